@@ -1,0 +1,30 @@
+"""graphfix repairs TensorFlow graphs: conditionals, gradients, clipping and sparse updates."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphfix._api import optimize as optimize
+    from graphfix._api import report as report
+    from graphfix._api import rewrite_concrete_function as rewrite_concrete_function
+    from graphfix._report import Report as Report
+
+# Loaded on first use, so that the command line can answer without importing TensorFlow.
+_HOMES = {
+    "Report": "_report",
+    "optimize": "_api",
+    "report": "_api",
+    "rewrite_concrete_function": "_api",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphfix' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"graphfix.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

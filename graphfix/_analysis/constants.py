@@ -1,0 +1,117 @@
+"""Values that are known while rewriting."""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix._analysis.base import Analysis
+from graphfix._ir.graph import ARG, Node, Value
+
+_MOST_ELEMENTS = 4096
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "AddV2": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "RealDiv": np.divide,
+    "FloorDiv": np.floor_divide,
+    "FloorMod": np.mod,
+    "Pow": np.power,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Sqrt": np.sqrt,
+    "Square": np.square,
+    "Reciprocal": lambda x: 1 / x,
+    "Maximum": np.maximum,
+    "Minimum": np.minimum,
+    "Equal": np.equal,
+    "NotEqual": np.not_equal,
+    "Less": np.less,
+    "LessEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterEqual": np.greater_equal,
+    "LogicalAnd": np.logical_and,
+    "LogicalOr": np.logical_or,
+    "LogicalNot": np.logical_not,
+    "IsFinite": np.isfinite,
+    "IsNan": np.isnan,
+    "IsInf": np.isinf,
+    "SelectV2": np.where,
+    "Cast": lambda x: x,
+}
+
+
+def _strided_slice(node: Node, x: Any, begin: Any, end: Any, strides: Any) -> Any:
+    if x.ndim != 1 or node.attr("ellipsis_mask") or node.attr("new_axis_mask"):
+        return None
+    if node.attr("shrink_axis_mask"):
+        return x[begin[0]]
+    return x[None if node.attr("begin_mask") else begin[0] : None if node.attr("end_mask") else end[0] : strides[0]]
+
+
+_SHAPED: dict[str, Callable[..., Any]] = {
+    "Reshape": lambda node, x, shape: x.reshape(shape),
+    "ExpandDims": lambda node, x, axis: np.expand_dims(x, int(axis.item())),
+    "Pack": lambda node, *parts: np.stack(parts, node.attr("axis", 0)),
+    "ConcatV2": lambda node, *parts: np.concatenate(parts[:-1], int(parts[-1])),
+    "Range": lambda node, start, stop, step: np.arange(start, stop, step) if abs(stop - start) < 64 else None,
+    "StridedSlice": _strided_slice,
+}
+
+
+def fold(op: str, dtype: tf.DType, *inputs: Any) -> np.ndarray | None:
+    """An elementwise op on known inputs, or None if this module cannot evaluate it."""
+    if op not in _ELEMENTWISE:
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(_ELEMENTWISE[op](*inputs)).astype(dtype.as_numpy_dtype)
+
+
+class Constants(Analysis[np.ndarray | None]):
+    """The value of a small tensor that is the same on every run, or None."""
+
+    unknown = None
+
+    def transfer(self, value: Value) -> Generator[Value, np.ndarray | None, np.ndarray | None]:
+        node, dtype = value.node, value.dtype
+        if dtype is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+            return None
+        if node.op == "Const":
+            tensor = node.attrs["value"].tensor
+            small = tf.TensorShape(tensor.tensor_shape).num_elements() <= _MOST_ELEMENTS
+            return tf.make_ndarray(tensor) if small else None
+        if node.op == ARG and node.binding is not None:
+            return np.asarray(node.binding) if node.binding.shape.num_elements() <= _MOST_ELEMENTS else None
+        if (source := self.facts.source(value)) is not None:
+            return (yield source)
+        if node.op in ("Shape", "Size", "Rank"):
+            return _measure(node.op, node.inputs[0].shape, dtype)
+        if node.op == "VariableShape":
+            variable = self.facts.root(node.inputs[0]).node.binding
+            data: Any = getattr(variable, "_handle_data", None)
+            known = data is not None and data.shape_and_type
+            return _measure("Shape", tf.TensorShape(data.shape_and_type[0].shape), dtype) if known else None
+        if node.op not in _ELEMENTWISE and node.op not in _SHAPED:
+            return None
+        inputs = []
+        for operand in node.inputs:
+            if (known := (yield operand)) is None:
+                return None
+            inputs.append(known)
+        try:
+            if node.op in _ELEMENTWISE:
+                return fold(node.op, dtype, *inputs)
+            result = _SHAPED[node.op](node, *inputs)
+        except (ValueError, IndexError, TypeError, ZeroDivisionError):  # the op would fail when run
+            return None
+        return None if result is None else np.asarray(result, dtype.as_numpy_dtype)
+
+
+def _measure(op: str, shape: tf.TensorShape, dtype: tf.DType) -> np.ndarray | None:
+    if shape.rank is None or (op != "Rank" and not shape.is_fully_defined()):
+        return None
+    answer = shape.rank if op == "Rank" else shape.as_list() if op == "Shape" else shape.num_elements()
+    return np.asarray(answer, np.int64).astype(dtype.as_numpy_dtype)

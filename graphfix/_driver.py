@@ -1,0 +1,108 @@
+"""Runs rules over a module until none finds more to do."""
+
+from collections.abc import Sequence
+
+import networkx as nx
+from absl import logging
+
+from graphfix._analysis.base import Facts
+from graphfix._errors import GraphfixError
+from graphfix._ir.edit import Edit
+from graphfix._ir.graph import Graph, Module, Node
+from graphfix._options import Options
+from graphfix._report import Remark
+from graphfix._rules import Context, Decline, Declined, Outcome, Repaired, Rule
+
+_MOST_ROUNDS = 24  # a round peels one level of nesting
+
+
+def run(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
+    """The repairs made, then the declines and warnings that still stand."""
+    rules = [rule for rule in rules if not rule.names & options.disable]
+    repairs: list[Remark] = []
+    standing: dict[int, list[Remark]] = {}
+    quiet = 0  # rules in a row that changed nothing
+    sweeper = _Sweeper(module, options)
+    for turn in range(_MOST_ROUNDS * len(rules)):
+        index = turn % len(rules)
+        remarks = sweeper.sweep(rules[index])
+        repaired = [remark for remark in remarks if remark.outcome == Repaired.kind]
+        repairs += [remark for remark in repaired if remark.message]
+        standing[index] = [remark for remark in remarks if remark.outcome != Repaired.kind]
+        if repaired:
+            quiet, busy = 0, rules[index]
+        elif (quiet := quiet + 1) == len(rules):
+            break
+    else:
+        if rules:
+            message = f"This rule was still rewriting after {_MOST_ROUNDS} rounds, and was stopped."
+            repairs.append(Remark(busy.name, "warning", message, "Please report this as a bug in graphfix."))
+    return repairs + [remark for index in sorted(standing) for remark in standing[index]]
+
+
+class _Sweeper:
+    def __init__(self, module: Module, options: Options) -> None:
+        self.module, self.options = module, options
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self.facts = Facts(self.module)
+        self.nodes = [node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink)]
+
+    def sweep(self, rule: Rule) -> list[Remark]:
+        """Offer each node to the rule once. Cycles are looked for once at the end, and edit by edit only if found."""
+        module = self.module
+        module.journal.clear()
+        remarks = self._offer(rule, careful=False)
+        if module.journal and not _acyclic(module.graphs()):
+            module.roll_back(0)
+            self._refresh()
+            remarks = self._offer(rule, careful=True)
+        if module.journal:
+            self._refresh()
+        return remarks
+
+    def _offer(self, rule: Rule, careful: bool) -> list[Remark]:
+        remarks = []
+        for node in self.nodes:
+            if (rule.ops is None or node.op in rule.ops) and (node.alive or node is node.graph.sink):
+                outcome = self._attempt(rule, node, careful)
+                if outcome is not None:
+                    file, line = self._line(outcome.at or node) or (None, None)
+                    remarks.append(Remark(rule.name, outcome.kind, outcome.message, outcome.advice, file, line))
+        return remarks
+
+    def _line(self, node: Node) -> tuple[str, int] | None:
+        """A function that carries no source borrows the line of its call."""
+        return node.line or next(filter(None, (site.line for site in self.facts.sites.enclosing(node.graph))), None)
+
+    def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
+        module, edit = self.module, Edit(node)
+        mark = len(module.journal)
+        outcome: Outcome | None
+        try:
+            outcome = rule.apply(node, Context(edit, self.facts, self.options))
+            if isinstance(outcome, Repaired):
+                edit.sweep()
+                if not careful or _acyclic(module.graphs()):
+                    return outcome
+                outcome = Declined("The repair would have made an op wait for its own result.", at=outcome.at)
+        except Decline as decline:
+            outcome = decline.outcome
+        except GraphfixError:
+            raise
+        except Exception as error:
+            logging.vlog(1, "graphfix: rule %s crashed", rule.name, exc_info=True)
+            first_line = str(error).strip().partition("\n")[0]
+            outcome = Declined(
+                f"The rule crashed, and the graph was left as it was: {type(error).__name__}: {first_line}",
+                "Please report this as a bug in graphfix.",
+            )
+        if len(module.journal) > mark:
+            module.roll_back(mark)
+            self.facts.forget()
+        return outcome
+
+
+def _acyclic(graphs: Sequence[Graph]) -> bool:
+    return all(nx.is_directed_acyclic_graph(graph.digraph()) for graph in graphs if graph.changed)

@@ -1,0 +1,5 @@
+"""The errors that graphfix raises on purpose."""
+
+
+class GraphfixError(ValueError):
+    """The user's program or file cannot be given a meaning. The driver lets this through, unlike a rule's crash."""

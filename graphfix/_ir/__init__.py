@@ -1,0 +1,1 @@
+"""One thin mutable layer over GraphDef and FunctionDef."""

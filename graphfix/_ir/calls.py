@@ -1,0 +1,210 @@
+"""How values cross into and out of calls, conditionals and loops."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._ir.graph import ARG, Graph, Module, Node, Value
+from graphfix._ir.live import rename_callees
+from graphfix._ir.ops import CALLS, CASES, IFS, WHILES
+
+
+def bodies(node: Node) -> list[Graph]:
+    """The functions of a call, If (then, else), Case or While (cond, body); none for any other op."""
+    if node.op in CALLS:
+        names = [node.attr("f")]
+    elif node.op in IFS:
+        names = [node.attr("then_branch"), node.attr("else_branch")]
+    elif node.op in CASES:
+        names = node.attr("branches", [])
+    elif node.op in WHILES:
+        names = [node.attr("cond"), node.attr("body")]
+    else:
+        return []
+    functions = node.graph.module.functions
+    found = [functions[name] for name in names if name in functions]
+    fits = len(found) == len(names) and all(len(body.args) == len(operands(node)) for body in found)
+    return found if fits else []
+
+
+def operands(node: Node) -> list[Value]:
+    """The inputs that become the arguments of the node's functions."""
+    return node.inputs[1:] if node.op in IFS or node.op in CASES else node.inputs
+
+
+def is_compiled(node: Node) -> bool:
+    """Whether a call runs under XLA."""
+    return node.op in CALLS and (bool(node.attr("_XlaMustCompile")) or any(map(must_compile, bodies(node))))
+
+
+def must_compile(graph: Graph) -> bool:
+    attrs = getattr(graph.proto, "attr", {})
+    return "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
+
+
+class CallSites:
+    """Who calls each function, at the moment that this was made."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self._sites: dict[Graph, list[Node]] = defaultdict(list)
+        for graph in module.graphs():
+            for node in graph.nodes.values():
+                for callee in dict.fromkeys(module.callees(node)):
+                    self._sites[callee].append(node)
+
+    def of(self, graph: Graph) -> list[Node]:
+        return self._sites.get(graph, [])
+
+    def only(self, graph: Graph) -> Node | None:
+        """The one node that runs this function, if its arguments are known to be that node's operands."""
+        sites = self.of(graph)
+        if len(sites) == 1 and graph.name not in self.module.exported and graph in bodies(sites[0]):
+            return sites[0]
+        return None
+
+    def enclosing(self, graph: Graph) -> Iterator[Node]:
+        """Every node through which the graph may be reached, innermost first."""
+        pending = list(self.of(graph))
+        seen = set(pending)
+        for site in pending:
+            yield site
+            fresh = [outer for outer in self.of(site.graph) if outer not in seen]
+            seen.update(fresh)
+            pending.extend(fresh)
+
+    def under_xla(self, graph: Graph) -> bool:
+        """Whether XLA may compile this graph."""
+        return must_compile(graph) or any(
+            is_compiled(site) or must_compile(site.graph) for site in self.enclosing(graph)
+        )
+
+    def passed(self, argument: Value) -> Value | None:
+        """The caller's value that an argument always equals."""
+        graph = argument.node.graph
+        site = self.only(graph) if argument.op == ARG else None
+        if site is None:
+            return None
+        index = graph.args.index(argument.node)
+        if site.op in WHILES and not is_loop_invariant(site, index):
+            return None
+        return operands(site)[index]
+
+
+def is_loop_invariant(loop: Node, index: int) -> bool:
+    body = bodies(loop)[1]
+    result = body.results[index]
+    while result.op == "Identity":
+        result = result.node.inputs[0]
+    return result is body.args[index].output
+
+
+def copy_node(node: Node, graph: Graph, prefix: str = "") -> Node:
+    """An unwired twin of a node, added to a graph."""
+    copy = Node(graph, prefix + node.name, node.op, node.attrs, node.device)
+    copy.proto, copy.trace, copy.origin = node.proto, node.trace, node.origin
+    for value in node.outputs:
+        copy.add_output(value.dtype, value.shape, value.port)
+    return graph.add(copy)
+
+
+def copy_body(body: Graph, graph: Graph, arguments: Sequence[Value], prefix: str = "") -> dict[Node, Node]:
+    """Copy a function's nodes into a graph. The copy of its sink is not in the graph: read its inputs and controls."""
+    values = dict(zip((node.output for node in body.args), arguments))
+    copies = {node: value.node for node, value in zip(body.args, arguments)}
+    inner = [node for node in body.nodes.values() if node.op != ARG]
+    for node in inner:
+        copies[node] = copy_node(node, graph, prefix)
+        values.update(zip(node.outputs, copies[node].outputs))
+    for node in inner:
+        graph.set_inputs(copies[node], [values[value] for value in node.inputs])
+        graph.set_controls(copies[node], [copies[control] for control in node.controls])
+        if prefix and "_class" in node.attrs:
+            names = [name[5:] for name in node.attr("_class")]
+            peers = [f"loc:@{copies[body.nodes[name]].name}".encode() for name in names if name in body.nodes]
+            graph.set_attr(copies[node], "_class", _tf.AttrValue(list={"s": peers}))
+    sink = Node(graph, "", body.sink.op)
+    sink.inputs = [values[value] for value in body.results]
+    sink.controls = dict.fromkeys(copies[node] for node in body.sink.controls)
+    return {node: copies[node] for node in inner} | {body.sink: sink}
+
+
+def clone_function(body: Graph) -> Graph:
+    clone = Graph(body.module, body.name)
+    clone.proto = body.proto
+    clone.args = [copy_node(node, clone) for node in body.args]
+    sink = copy_body(body, clone, [node.output for node in clone.args])[body.sink]
+    clone.set_inputs(clone.sink, sink.inputs)
+    clone.set_controls(clone.sink, sink.controls)
+    return body.module.add_function(clone)
+
+
+def specialize(node: Node, sites: CallSites | None = None) -> list[Graph]:
+    """Give the node functions that no one else calls, so that their signatures may change."""
+    sites = sites or CallSites(node.graph.module)
+    shared = [body for body in dict.fromkeys(bodies(node)) if sites.only(body) is not node]
+    rename_callees(node, {body.name: clone_function(body).name for body in shared})
+    return bodies(node)
+
+
+def add_operand(node: Node, value: Value) -> dict[Graph, Value]:
+    """Pass one more value to a specialized node. Returns the new argument of each of its functions."""
+    graph, arguments = node.graph, {}
+    for body in dict.fromkeys(bodies(node)):
+        arguments[body] = add_argument(body, value.dtype, value.shape)
+    if node.op in WHILES:
+        body = graph.module.functions[node.attr("body")]
+        body.set_inputs(body.sink, [*body.results, arguments[body]])
+        output = Value(node, len(node.outputs), value.dtype, value.shape, f"output:{len(node.outputs)}")
+        graph.assign(node, "outputs", [*node.outputs, output])
+        if node.attr("output_shapes"):
+            shapes = [output.shape.as_proto() for output in node.outputs]
+            graph.set_attr(node, "output_shapes", _tf.AttrValue(list={"shape": shapes}))
+        graph.assign(node, "proto", None)  # its full type describes the old outputs
+    graph.set_inputs(node, [*node.inputs, value])
+    _retype_operands(node)
+    return arguments
+
+
+def remove_operand(node: Node, index: int) -> None:
+    """Stop passing an operand that the functions of a specialized call, If or Case do not use."""
+    for body in dict.fromkeys(bodies(node)):
+        argument = body.args[index]
+        body.assign(body, "args", [other for other in body.args if other is not argument])
+        for user in list(argument.control_users):
+            body.remove_control(user, argument)
+        body.remove(argument)
+    position = index + len(node.inputs) - len(operands(node))
+    node.graph.set_inputs(node, node.inputs[:position] + node.inputs[position + 1 :])
+    _retype_operands(node)
+    if read_only := node.attr("_read_only_resource_inputs"):
+        shifted = [i - (i > position) for i in read_only if i != position]
+        node.graph.set_attr(node, "_read_only_resource_inputs", _tf.AttrValue(list={"i": shifted}))
+
+
+def add_argument(graph: Graph, dtype: tf.DType, shape: tf.TensorShape) -> Value:
+    node = Node(graph, "graphfix_input", ARG)
+    node.add_output(dtype, shape, "")
+    graph.assign(graph, "args", [*graph.args, graph.add(node)])
+    return node.output
+
+
+def _retype_operands(node: Node) -> None:
+    types = [value.dtype.as_datatype_enum for value in operands(node) if value.dtype is not None]
+    node.graph.set_attr(node, "T" if node.op in WHILES else "Tin", _tf.AttrValue(list={"type": types}))
+
+
+def carry_in(value: Value, graph: Graph) -> Value:
+    """The value of an outer graph as seen from a function nested in it. Each function between has one caller."""
+    if value.node.graph is graph:
+        return value
+    site = CallSites(graph.module).only(graph)
+    if site is None:
+        raise ValueError(f"{value} cannot reach {graph.name}, which has no single caller")
+    outer = carry_in(value, site.graph)
+    for index, operand in enumerate(operands(site)):
+        if operand is outer and (site.op not in WHILES or is_loop_invariant(site, index)):
+            return graph.args[index].output
+    return add_operand(site, outer)[graph]

@@ -1,0 +1,201 @@
+"""What a rule changes a graph with. Rules write plain TensorFlow; names, devices and edges are done here."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._ir import calls
+from graphfix._ir.graph import ARG, Graph, Node, Value
+from graphfix._ir.live import add_live_functions, rename_callees
+from graphfix._ir.ops import is_pure, is_removable
+from graphfix._ir.protos import read_node
+
+_SMALL_CONSTANT_BYTES = 512
+
+
+class Edit:
+    """Changes made on behalf of one node, the anchor. The driver undoes them all unless the rule reports a repair."""
+
+    def __init__(self, anchor: Node) -> None:
+        self.anchor = anchor
+        self.module = anchor.graph.module
+        self._batches: dict[Node, int] = {}  # new nodes, and the call of emit that made each
+        self._stand_ins: list[tuple[Any, dict[Value, tf.Tensor]]] = []
+
+    @property
+    def created(self) -> list[Node]:
+        return [node for node in self._batches if node.alive]
+
+    def emit(
+        self,
+        build: Callable[..., Any],
+        *args: Any,
+        like: Node | None = None,
+        after: Iterable[Node] = (),
+        in_place_of: Sequence[Node] = (),
+    ) -> Any:
+        """Trace `build` with a tensor for each Value in `args`, add its ops to the graph, and return its Values.
+
+        The ops take the graph, device and source line of `like` (by default the anchor), and values of outer graphs
+        are passed in. Ops with state are ordered as in a tf.function, run `after` the given nodes, and stand in the
+        order of side effects `in_place_of` the given ones, which the rule goes on to remove or replace.
+        """
+        like = like or (in_place_of[0] if in_place_of else self.anchor)
+        stand_ins: dict[Value, tf.Tensor] = {}
+        with _tf.context.eager_mode(), _tf.record.stop_recording():
+            scratch = _tf.FuncGraph("graphfix")
+            self._stand_ins.append((scratch, stand_ins))
+            try:
+                with scratch.as_default(), _tf.AutomaticControlDependencies():
+                    result = build(*tf.nest.map_structure(self._stand_in, args))
+            finally:
+                self._stand_ins.pop()
+
+        values = {tensor.op.name: calls.carry_in(value, like.graph) for value, tensor in stand_ins.items()}
+        for external, internal in scratch.captures:
+            if internal.op.type == "Placeholder":
+                values[internal.op.name] = calls.carry_in(self._bind(external), like.graph)
+        nodes = self._splice(scratch, values, like)
+        self._order([node for node in nodes.values() if not is_pure(node)], after, in_place_of)
+
+        def resolve(item: Any) -> Any:
+            if not isinstance(item, tf.Tensor):
+                return item
+            return values.get(item.op.name) or nodes[item.op.name].outputs[item.value_index]
+
+        return tf.nest.map_structure(resolve, result)
+
+    def tensor(self, value: Value) -> tf.Tensor:
+        """Inside `build`: the tensor that stands for a value."""
+        scratch, stand_ins = self._stand_ins[-1]
+        if value not in stand_ins:
+            with scratch.as_default(), tf.control_dependencies(None), tf.name_scope(""):
+                literal = value.node.attrs.get("value") if value.op == "Const" else None
+                small = value.shape.is_fully_defined() and value.shape.num_elements() <= _SMALL_CONSTANT_BYTES
+                if literal is not None and small:  # so that shape inference sees axes and sizes
+                    attrs = {"value": literal, "dtype": value.node.attrs["dtype"]}
+                    stand_ins[value] = scratch._create_op_internal("Const", [], [value.dtype], attrs=attrs).outputs[0]
+                else:
+                    stand_ins[value] = tf.compat.v1.placeholder(value.dtype, value.shape)
+        return stand_ins[value]
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Send the users of `old` to `new`, except those that were emitted together with `new`."""
+        graph, batch = old.node.graph, self._batches.get(new.node)
+        if old is new:
+            return
+        if old.dtype is not None and new.dtype is not None and old.dtype.base_dtype != new.dtype.base_dtype:
+            raise TypeError(f"{new} ({new.dtype.name}) cannot replace {old} ({old.dtype.name})")
+        uses = [(user, index) for user, index in old.uses if batch is None or self._batches.get(user) != batch]
+        if old.node.controls and is_pure(old.node):  # whoever used `old` also waited for these
+            if batch is None:
+                new = self.emit(tf.identity, new, like=old.node)
+            graph.add_controls(new.node, old.node.controls)
+        if new.node in self._batches and new.shape.is_compatible_with(old.shape):
+            new.shape = new.shape.merge_with(old.shape)
+        for user, index in uses:
+            graph.set_input(user, index, new)
+        self.module.loosened[old.node] = None
+
+    def set_input(self, node: Node, index: int, value: Value) -> None:
+        node.graph.set_input(node, index, value)
+
+    def remove(self, node: Node) -> None:
+        """Delete a node whose outputs are unused. What waited for it waits for what it waited for."""
+        graph = node.graph
+        earlier = [before for before in dict.fromkeys(node.predecessors()) if before.op != ARG]
+        for user in list(node.control_users):
+            graph.remove_control(user, node)
+            graph.add_controls(user, earlier)
+        graph.remove(node)
+
+    def inline(self, node: Node, body: Graph | None = None, operands: Sequence[Value] | None = None) -> list[Value]:
+        """Copy a function of the node beside it, in the node's place among side effects, and return its results."""
+        body = body or calls.bodies(node)[0]
+        graph = node.graph
+        copies = calls.copy_body(body, graph, calls.operands(node) if operands is None else operands, f"{node.name}/")
+        sink = copies.pop(body.sink)
+        batch = len(self._batches)
+        for copy in copies.values():
+            self._batches[copy] = batch
+            copy.device = copy.device or node.device
+            self.module.loosened[copy] = None
+        effects = [copy for copy in copies.values() if not is_pure(copy)]
+        self._order(effects, (), [node])
+        return sink.inputs
+
+    def inline_call(self, call: Node) -> None:
+        for old, new in zip(call.outputs, self.inline(call)):
+            self.replace(old, new)
+        self.remove(call)
+
+    def sweep(self) -> None:
+        """Delete the nodes that the changes so far have left unused."""
+        loosened = self.module.loosened
+        loosened.update(dict.fromkeys(self.created))
+        while loosened:
+            node, _ = loosened.popitem()
+            if node.alive and is_removable(node) and not any(value.uses for value in node.outputs):
+                self.remove(node)
+
+    def _stand_in(self, item: Any) -> Any:
+        return self.tensor(item) if isinstance(item, Value) else item
+
+    def _bind(self, tensor: tf.Tensor) -> Value:
+        """The argument of the main graph through which an eager tensor, such as a variable's handle, arrives."""
+        main = self.module.main
+        for node in main.args:
+            if node.binding is tensor:
+                return node.output
+        if main.origin is None:
+            raise ValueError("only a traced function can capture a tensor")
+        value = calls.add_argument(main, tensor.dtype, tensor.shape)
+        value.node.binding = tensor
+        return value
+
+    def _splice(self, scratch: Any, values: dict[str, Value], like: Node) -> dict[str, Node]:
+        graph, batch = like.graph, len(self._batches)
+        renamed = add_live_functions(self.module, scratch._functions.values())
+        nodes: dict[str, Node] = {}
+        operations = [operation for operation in scratch.get_operations() if operation.name not in values]
+        for operation in operations:
+            node = read_node(graph, operation.node_def, {})
+            node.name, node.trace = f"graphfix/{operation.name}", like.trace
+            node.device = node.device or like.device
+            node.attrs.pop("_class", None)
+            node.attrs.update({key: like.attrs[key] for key in ("_class",) if key in like.attrs})
+            for value, tensor in zip(node.outputs, operation.outputs):
+                value.shape = tensor.shape
+            nodes[operation.name] = graph.add(node)
+            self._batches[node] = batch
+            rename_callees(node, renamed)
+        for operation in operations:
+            node = nodes[operation.name]
+            inputs = [values.get(t.op.name) or nodes[t.op.name].outputs[t.value_index] for t in operation.inputs]
+            graph.set_inputs(node, inputs)
+            graph.set_controls(node, [nodes.get(c.name) or values[c.name].node for c in operation.control_inputs])
+        return nodes
+
+    def _order(self, effects: list[Node], after: Iterable[Node], in_place_of: Sequence[Node]) -> None:
+        replaced = set(in_place_of)
+        earlier = [*after, *(control for node in in_place_of for control in node.controls if control not in replaced)]
+        later = [user for node in in_place_of for user in node.control_users if user not in replaced]
+        for effect in effects:
+            graph = effect.graph
+            graph.add_controls(effect, earlier)
+            for user in later:
+                graph.add_controls(user, [effect])
+            if not is_removable(effect) and (graph.args or graph.origin or graph is not self.module.main):
+                graph.add_controls(graph.sink, [effect])
+
+
+def replay(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Inside `build`: the node's own op, on other inputs."""
+    attrs = {name: attr for name, attr in node.attrs.items() if not name.startswith("_")}
+    dtypes = [value.dtype for value in node.outputs]
+    graph = tf.compat.v1.get_default_graph()
+    return list(
+        graph._create_op_internal(node.op, [tf.convert_to_tensor(x) for x in inputs], dtypes, attrs=attrs).outputs
+    )

@@ -1,0 +1,78 @@
+"""Reads the functions of this process into the IR, with the shapes and source lines that only Python holds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from graphfix._ir.graph import Graph, Module, Node, function_attr
+from graphfix._ir.protos import read_function
+
+
+def read_concrete_function(function: Any) -> Module:
+    module = Module()
+    atomic = function._inference_function
+    add_live_functions(module, function.graph._functions.values())
+    module.main = _read(module, atomic)
+    captures = function._captured_inputs
+    if not any(map(callable, captures)):  # a capture by reference may stand for any number of arguments
+        for node, tensor in zip(module.main.args[len(module.main.args) - len(captures) :], captures):
+            node.binding = tensor if hasattr(tensor, "numpy") else None
+    module.journal.clear()
+    return module
+
+
+def add_live_functions(module: Module, atomics: Iterable[Any]) -> dict[str, str]:
+    """Add the functions that the module lacks. Returns the names that had to change."""
+    renamed: dict[str, str] = {}
+    added = []
+    pending = list(atomics)
+    seen = set()
+    for atomic in pending:
+        name = atomic.cached_definition.signature.name
+        known = module.functions.get(name)
+        if name in seen or (known is not None and known.origin is atomic and not known.changed):
+            continue
+        seen.add(name)
+        pending.extend(getattr(atomic, "children", ()))
+        added.append(module.add_function(_read(module, atomic)))
+        if added[-1].name != name:
+            renamed[name] = added[-1].name
+    for graph in added if renamed else ():
+        for node in graph.nodes.values():
+            rename_callees(node, renamed)
+    return renamed
+
+
+def rename_callees(node: Node, renamed: dict[str, str]) -> None:
+    for key, proto in node.attrs.items():
+        names = [proto.func] if proto.HasField("func") else list(proto.list.func)
+        if any(function.name in renamed for function in names):
+            copy = function_attr("")
+            copy.CopyFrom(proto)
+            for function in [copy.func] if copy.HasField("func") else copy.list.func:
+                function.name = renamed.get(function.name, function.name)
+            node.graph.set_attr(node, key, copy)
+
+
+def _read(module: Module, atomic: Any) -> Graph:
+    graph = read_function(module, atomic.cached_definition, _LiveSignatures(atomic))
+    graph.origin = atomic
+    source: Any = getattr(atomic, "_cached_graph", None)
+    if not hasattr(source, "inputs"):  # there was none, or it was dismantled with its function
+        return graph
+    operations = {operation.name: operation for operation in source.get_operations()}
+    arguments = {node: tensor.op for node, tensor in zip(graph.args, source.inputs)}
+    for node in graph.nodes.values():
+        operation = arguments.get(node) or operations.get(node.name)
+        if operation is not None and (node in arguments or operation.type == node.op):
+            node.origin, node.trace = operation, operation.traceback
+            for value, tensor in zip(node.outputs, operation.outputs):
+                value.shape = tensor.shape
+    return graph
+
+
+class _LiveSignatures(dict[str, Any]):
+    """The signatures of the functions that a body may use as ops."""
+
+    def __init__(self, atomic: Any) -> None:
+        definitions = (child.cached_definition for child in getattr(atomic, "children", ()))
+        super().__init__((definition.signature.name, definition.signature) for definition in definitions)

@@ -1,0 +1,66 @@
+"""What the op registry and a few short lists say about a node."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._ir.graph import ARG, SINK, Node, Value
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+IFS = frozenset({"If", "StatelessIf"})
+CASES = frozenset({"Case", "StatelessCase"})
+WHILES = frozenset({"While", "StatelessWhile"})
+VARIABLE_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+IDENTITIES = frozenset({"Identity", "Snapshot", "StopGradient", "PreventGradient"})
+
+# Stateless by the registry, but part of a graph's interface or of TF1 control flow.
+_STRUCTURAL = frozenset(
+    {ARG, SINK, "Placeholder", "PlaceholderWithDefault", "NoOp", "Switch", "Merge", "Enter", "Exit", "NextIteration"}
+)
+
+
+@functools.cache
+def op_def(op: str) -> Any | None:
+    return _tf.op_def_registry.get(op)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether running the node again, or not at all, changes nothing. An unknown op is not pure."""
+    definition = op_def(node.op)
+    if definition is None or definition.is_stateful:
+        return False
+    return not any(argument.is_ref for argument in definition.input_arg)
+
+
+def is_removable(node: Node) -> bool:
+    """Whether the node can go once its outputs are unused."""
+    return node.op in VARIABLE_READS or (is_pure(node) and node.op not in _STRUCTURAL)
+
+
+def signature_outputs(signature: Any, attrs: dict[str, Any]) -> list[tuple[tf.DType | None, str]]:
+    """The dtype and FunctionDef port of each output, for an OpDef and a node's attributes."""
+
+    def attr(name: str) -> Any:
+        if name in attrs:
+            return attrs[name]
+        return next((known.default_value for known in signature.attr if known.name == name), _tf.AttrValue())
+
+    outputs: list[tuple[tf.DType | None, str]] = []
+    for argument in signature.output_arg:
+        if argument.type_list_attr:
+            types = list(attr(argument.type_list_attr).list.type)
+        else:
+            count = attr(argument.number_attr).i if argument.number_attr else 1
+            types = [attr(argument.type_attr).type if argument.type_attr else argument.type] * count
+        outputs += [(tf.as_dtype(kind) if kind else None, f"{argument.name}:{i}") for i, kind in enumerate(types)]
+    return outputs
+
+
+def skip(value: Value, ops: Iterable[str] = IDENTITIES) -> Value:
+    """Follow first inputs back through the given ops."""
+    while value.op in ops:
+        value = value.node.inputs[0]
+    return value

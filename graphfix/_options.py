@@ -1,0 +1,29 @@
+"""What the user asked for, checked once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from graphfix._errors import GraphfixError
+
+_CHOICES = {"sparse": ("exact", "lazy", "immediate"), "on_nonfinite": ("allow", "skip", "raise")}
+
+
+@dataclass(frozen=True)
+class Options:
+    sparse: str = "exact"
+    on_nonfinite: str = "allow"
+    disable: frozenset[str] = frozenset()
+    offline: bool = False  # the graph came from a file: no shim saw its source, and no Python will run beside it
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise GraphfixError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+
+
+def disabled_names(disable: str | Iterable[str], known: Iterable[str]) -> frozenset[str]:
+    names = frozenset([disable] if isinstance(disable, str) else disable)
+    known = sorted(set(known))
+    if unknown := sorted(map(repr, names.difference(known))):
+        raise GraphfixError(f"Cannot disable {', '.join(unknown)}: no such rule. The rules are: {', '.join(known)}.")
+    return names

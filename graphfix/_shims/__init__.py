@@ -1,0 +1,8 @@
+"""Shims: for code that raises before there is a graph, or that treats IndexedSlices nonlinearly."""
+
+from graphfix._tracing.function import SEPARATE_TRACES
+from graphfix._tracing.shims import Shim
+
+SHIMS: tuple[Shim, ...] = (
+    SEPARATE_TRACES,
+)  # fmt: skip

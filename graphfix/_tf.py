@@ -1,0 +1,18 @@
+"""Every private TensorFlow name that graphfix imports, so that a new release breaks one file."""
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.client.pywrap_tf_session import TF_SetOpStackTrace
+from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+from tensorflow.python.framework import func_graph, op_def_registry, ops
+from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import tf_decorator, tf_stack

@@ -1,0 +1,91 @@
+"""A tf.function that traces with shims and rewrites each trace before anyone sees it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._report import Remark
+from graphfix._tracing.rewrite import Recipe, rewrite
+from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
+
+REMARKS = "_graphfix_remarks"  # the attribute under which a function or a model keeps its log
+
+
+class OptimizedFunction(_tf.Function):
+    """Arguments, variables, AutoGraph and retracing are all left to tf.function."""
+
+    _recipe: Recipe
+    _graphfix_remarks: list[Remark]
+
+    def _generate_tracing_options(self, fn: Any, scope_type: Any) -> Any:
+        options = super()._generate_tracing_options(fn, scope_type)
+        traced, recipe = options.python_function, self._recipe
+
+        def trace(*args: Any, **kwargs: Any) -> Any:
+            with shimmed(recipe.shims, recipe.options):
+                return traced(*args, **kwargs)
+
+        options.python_function = _tf.tf_decorator.make_decorator(traced, trace)
+        options.function_cache = _RewritingCache(options.function_cache, recipe, self._graphfix_remarks)
+        return options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if tf.config.functions_run_eagerly() and tf.executing_eagerly():
+            with shimmed(self._recipe.shims, self._recipe.options):
+                return super().__call__(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        bound = super().__get__(instance, owner)
+        if isinstance(bound, OptimizedFunction) and "_recipe" not in vars(bound):
+            adopt(bound, self._recipe)
+        return bound
+
+    def _clone(self, python_function: Any) -> Any:
+        """A strategy clones a per-replica function, to trace all replicas together."""
+        return adopt(super()._clone(python_function), self._recipe, self._graphfix_remarks)
+
+
+def adopt(function: Any, recipe: Recipe, log: list[Remark] | None = None) -> OptimizedFunction:
+    """Make a tf.function that has not been traced yet an optimized one."""
+    function.__class__ = OptimizedFunction
+    function._recipe = recipe
+    function._graphfix_remarks = [] if log is None else log
+    return function
+
+
+class _RewritingCache:
+    """tf.function files each new trace here and then goes on using it, so the trace is rewritten in place."""
+
+    def __init__(self, cache: Any, recipe: Recipe, log: list[Remark]) -> None:
+        self._cache, self._recipe, self._log = cache, recipe, log
+        self.lookup, self.generalize = cache.lookup, cache.generalize
+
+    def __len__(self) -> int:
+        return len(self._cache)
+
+    def add(self, function: Any, context: Any) -> None:
+        session = session_of(function.graph)
+        traced = copy.copy(function)
+        rewritten, remarks = rewrite(traced, self._recipe, session.remarks if session else ())
+        function.__class__, function.__dict__ = rewritten.__class__, rewritten.__dict__
+        setattr(function, REMARKS, remarks)
+        self._log.extend(remark for remark in remarks if remark not in set(self._log))
+        if (outer := current_session()) is not None:
+            outer.remarks.extend(remark for remark in remarks if remark.outcome == "repaired")
+        self._cache.add(function, context)
+
+
+def _separate_traces(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A nested tf.function must not share traces made with shims and without."""
+    context, session = original(*args, **kwargs), current_session()
+    assert session is not None
+    return context._replace(context=(context.context, "graphfix", session.options))
+
+
+SEPARATE_TRACES = Shim(
+    "tensorflow.python.eager.polymorphic_function.function_context", "make_function_context", _separate_traces
+)
