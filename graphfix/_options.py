@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from graphfix._errors import GraphfixError
 
-_CHOICES = {"sparse": ("exact", "lazy", "immediate"), "on_nonfinite": ("allow", "skip", "raise")}
+TARGETS = ("auto", "cpu", "gpu", "xla")
+
+_CHOICES = {"sparse": ("exact", "lazy", "immediate"), "on_nonfinite": ("allow", "skip", "raise"), "target": TARGETS}
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Options:
     sparse: str = "exact"
     on_nonfinite: str = "allow"
     disable: frozenset[str] = frozenset()
+    target: str = "auto"  # where the graph will run; "auto" goes by the graph and, unless offline, by this machine
     offline: bool = False  # the graph came from a file: no shim saw its source, and no Python will run beside it
 
     def __post_init__(self) -> None:
