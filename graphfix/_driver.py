@@ -6,6 +6,7 @@ import networkx as nx
 from absl import logging
 
 from graphfix._analysis.base import Facts
+from graphfix._drawing import draw_edit, draw_place
 from graphfix._errors import GraphfixError
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Module, Node
@@ -68,9 +69,19 @@ class _Sweeper:
             if (rule.ops is None or node.op in rule.ops) and (node.alive or node is node.graph.sink):
                 outcome = self._attempt(rule, node, careful)
                 if outcome is not None:
-                    file, line = self._line(outcome.at or node) or (None, None)
-                    remarks.append(Remark(rule.name, outcome.kind, outcome.message, outcome.advice, file, line))
+                    remarks.append(self._remark(rule, node, outcome))
         return remarks
+
+    def _remark(self, rule: Rule, node: Node, outcome: Outcome) -> Remark:
+        if not outcome.message:
+            return Remark(rule.name, outcome.kind, "")
+        at = outcome.at or node
+        file, line = self._line(at) or (None, None)
+        before, after = (
+            draw_edit(node, self.module.rewired) if isinstance(outcome, Repaired) else (draw_place(at), None)
+        )
+        words = rule.name, outcome.kind, outcome.message, outcome.advice
+        return Remark(*words, file, line, before=before, after=after, skips=outcome.skips)
 
     def _line(self, node: Node) -> tuple[str, int] | None:
         """A function that carries no source borrows the line of its call."""
@@ -79,6 +90,7 @@ class _Sweeper:
     def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
         module, edit = self.module, Edit(node)
         mark = len(module.journal)
+        module.rewired.clear()
         outcome: Outcome | None
         try:
             outcome = rule.apply(node, Context(edit, self.facts, self.options))

@@ -29,6 +29,7 @@ class Outcome:
     message: str
     advice: str = ""
     at: Node | None = None
+    skips: Callable[[], int] | None = None  # for a guard: reads how many steps it has dropped
 
 
 class Repaired(Outcome):

@@ -169,6 +169,7 @@ class Graph:
         self.nodes[node.name] = node
         self._record(lambda: self.nodes.pop(node.name))
         self._note_calls(node)
+        self.module.rewired[node] = None
         self.set_inputs(node, inputs)
         self.set_controls(node, controls)
         return node
@@ -187,6 +188,7 @@ class Graph:
         if any(value.node.graph is not self for value in inputs):
             raise ValueError(f"{node} cannot take a value of another graph")
         old = node.inputs
+        self.module.rewired.setdefault(node, old)
         link_inputs(node, inputs)
         self.module.loosened.update(dict.fromkeys(value.node for value in old))
         self._record(lambda: link_inputs(node, old))
@@ -274,6 +276,7 @@ class Module:
         self.exported: set[str] = set()  # functions that are called by name from outside, so keep their signatures
         self.journal: list[Callable[[], object]] = []
         self.loosened: dict[Node, None] = {}  # nodes that lost a use, and so may be dead
+        self.rewired: dict[Node, list[Value] | None] = {}  # inputs before the current edit; None for a new node
         self.call_changes = 0  # goes up whenever the call graph may have changed
 
     def callees(self, node: Node) -> list[Graph]:
