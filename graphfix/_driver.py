@@ -27,9 +27,9 @@ def run(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]
     for turn in range(_MOST_ROUNDS * len(rules)):
         index = turn % len(rules)
         remarks = sweeper.sweep(rules[index])
-        repaired = [remark for remark in remarks if remark.outcome == Repaired.kind]
+        repaired = [remark for remark, with_repair in remarks if with_repair]
         repairs += [remark for remark in repaired if remark.message]
-        standing[index] = [remark for remark in remarks if remark.outcome != Repaired.kind]
+        standing[index] = [remark for remark, with_repair in remarks if not with_repair]
         if repaired:
             quiet, busy = 0, rules[index]
         elif (quiet := quiet + 1) == len(rules):
@@ -50,7 +50,7 @@ class _Sweeper:
         self.facts = Facts(self.module)
         self.nodes = [node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink)]
 
-    def sweep(self, rule: Rule) -> list[Remark]:
+    def sweep(self, rule: Rule) -> list[tuple[Remark, bool]]:
         """Offer each node to the rule once. Cycles are looked for once at the end, and edit by edit only if found."""
         module = self.module
         module.journal.clear()
@@ -63,13 +63,15 @@ class _Sweeper:
             self._refresh()
         return remarks
 
-    def _offer(self, rule: Rule, careful: bool) -> list[Remark]:
-        remarks = []
+    def _offer(self, rule: Rule, careful: bool) -> list[tuple[Remark, bool]]:
+        """Each remark, and whether it came with a repair."""
+        remarks: list[tuple[Remark, bool]] = []
         for node in self.nodes:
             if (rule.ops is None or node.op in rule.ops) and (node.alive or node is node.graph.sink):
                 outcome = self._attempt(rule, node, careful)
                 if outcome is not None:
-                    remarks.append(self._remark(rule, node, outcome))
+                    repaired = isinstance(outcome, Repaired)
+                    remarks += [(self._remark(rule, node, part), repaired) for part in (outcome, *outcome.also)]
         return remarks
 
     def _remark(self, rule: Rule, node: Node, outcome: Outcome) -> Remark:

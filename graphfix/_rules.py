@@ -30,6 +30,7 @@ class Outcome:
     advice: str = ""
     at: Node | None = None
     skips: Callable[[], int] | None = None  # for a guard: reads how many steps it has dropped
+    also: tuple["Outcome", ...] = ()  # for a repair: more remarks, which stay in the log as long as it does
 
 
 class Repaired(Outcome):
