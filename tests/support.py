@@ -11,9 +11,9 @@ from graphfix._tracing.function import adopt
 from graphfix._tracing.rewrite import Recipe
 
 
-def with_rules(*rules, **tf_function_options):
+def with_rules(*rules, target="auto", **tf_function_options):
     """A decorator like graphfix.optimize that runs only the given rules."""
-    return lambda fn: adopt(tf.function(fn, **tf_function_options), Recipe(rules, SHIMS, Options()))
+    return lambda fn: adopt(tf.function(fn, **tf_function_options), Recipe(rules, SHIMS, Options(target=target)))
 
 
 def remarks(step, rule=None, outcome=None):

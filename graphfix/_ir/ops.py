@@ -59,6 +59,12 @@ def signature_outputs(signature: Any, attrs: dict[str, Any]) -> list[tuple[tf.DT
     return outputs
 
 
+def named_inputs(node: Node) -> dict[str, Value]:
+    """The inputs by their registered names, for a known op that takes no list."""
+    definition: Any = op_def(node.op)
+    return dict(zip((argument.name for argument in definition.input_arg), node.inputs, strict=True))
+
+
 def skip(value: Value, ops: Iterable[str] = IDENTITIES) -> Value:
     """Follow first inputs back through the given ops."""
     while value.op in ops:

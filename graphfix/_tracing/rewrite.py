@@ -1,12 +1,12 @@
 """Rewrites one traced function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from absl import logging
 
-from graphfix import _driver
+from graphfix import _driver, _tf
 from graphfix._ir.live import read_concrete_function
 from graphfix._options import Options
 from graphfix._report import Remark, Report
@@ -27,7 +27,10 @@ class Recipe:
 def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = ()) -> tuple[Any, list[Remark]]:
     """The rewritten ConcreteFunction, which is `function` itself if no rule changed it, and the log."""
     module = read_concrete_function(function)
-    remarks = [*noted, *_driver.run(module, recipe.rules, recipe.options)]
+    options = recipe.options
+    if _tf.control_flow_util.GraphOrParentsInXlaContext(function.graph):  # it is called from a compiled function
+        options = replace(options, target="xla")
+    remarks = [*noted, *_driver.run(module, recipe.rules, options)]
     changed = any(graph.changed for graph in module.graphs())
     rewritten = rebuild(function, module) if changed else function
     if any(remark.outcome == "repaired" for remark in remarks):
