@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from graphfix._ir.calls import CallSites, bodies
 from graphfix._ir.graph import ARG, Module, Value
-from graphfix._ir.ops import CALLS, IDENTITIES
+from graphfix._ir.ops import CALLS, IDENTITIES, is_reference
 
 Fact = TypeVar("Fact")
 Kind = TypeVar("Kind")
@@ -39,7 +39,7 @@ class Facts:
         """The value that this one merely passes on: through an identity, into a function or out of a call."""
         node = value.node
         if node.op in IDENTITIES:
-            return node.inputs[0]
+            return None if is_reference(node.inputs[0]) else node.inputs[0]
         if node.op == "IdentityN":
             return node.inputs[value.index]
         if node.op == ARG:

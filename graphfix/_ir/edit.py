@@ -1,12 +1,13 @@
 """What a rule changes a graph with. Rules write plain TensorFlow; names, devices and edges are done here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._ir import calls
+from graphfix._ir.frames import SWITCHES
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.live import add_live_functions, rename_callees
 from graphfix._ir.ops import is_pure, is_removable
@@ -124,6 +125,9 @@ class Edit:
             self.module.loosened[copy] = None
         effects = [copy for copy in copies.values() if not is_pure(copy)]
         self._order(effects, (), [node])
+        self._join_frame(copies.values(), node)
+        if self._runs_on_demand(graph) and sink.controls:
+            return [self._after(value, sink.controls, node) for value in sink.inputs]
         return sink.inputs
 
     def inline_call(self, call: Node) -> None:
@@ -176,7 +180,34 @@ class Edit:
             inputs = [values.get(t.op.name) or nodes[t.op.name].outputs[t.value_index] for t in operation.inputs]
             graph.set_inputs(node, inputs)
             graph.set_controls(node, [nodes.get(c.name) or values[c.name].node for c in operation.control_inputs])
+        self._join_frame(nodes.values(), like)
         return nodes
+
+    def _join_frame(self, nodes: Collection[Node], like: Node) -> None:
+        """Put new nodes in the TF1 branch or loop that `like` is in."""
+        graph, pivot = like.graph, like.graph.frames.pivot(like)
+        if pivot is None:
+            return
+        for node in nodes:
+            graph.frames.join(node, like)
+        if pivot.op in SWITCHES:  # a control edge cannot name one side of a Switch
+            passers = (user.output for user in pivot.users if user.op == "Identity" and user not in nodes)
+            pivot = next(passers, None) or self._after(pivot, (), like)
+        for node in nodes:
+            if not node.inputs:
+                graph.add_controls(node, [pivot.node])
+
+    def _after(self, value: Value, controls: Iterable[Node], like: Node) -> Value:
+        """The value again, once the given nodes have run."""
+        attrs = {"T": _tf.AttrValue(type=tf.as_dtype(value.dtype).as_datatype_enum)}
+        node = Node(like.graph, "graphfix/Identity", "Identity", attrs, like.device)
+        node.add_output(value.dtype, value.shape, "output:0")
+        like.graph.frames.join(node, like)
+        return like.graph.add(node, [value], controls).output
+
+    def _runs_on_demand(self, graph: Graph) -> bool:
+        """A GraphDef runs only what a fetch needs, where a function also runs what its sink waits for."""
+        return graph is self.module.main and not (graph.args or graph.origin)
 
     def _order(self, effects: list[Node], after: Iterable[Node], in_place_of: Sequence[Node]) -> None:
         replaced = set(in_place_of)
@@ -187,7 +218,7 @@ class Edit:
             graph.add_controls(effect, earlier)
             for user in later:
                 graph.add_controls(user, [effect])
-            if not is_removable(effect) and (graph.args or graph.origin or graph is not self.module.main):
+            if not is_removable(effect) and not self._runs_on_demand(graph):
                 graph.add_controls(graph.sink, [effect])
 
 

@@ -10,6 +10,7 @@ import networkx as nx
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._ir.frames import Frames
 from graphfix._source import Line, user_line
 
 ARG = "_Arg"  # the op of a function's argument
@@ -129,6 +130,7 @@ class Graph:
         self.proto: Any = None  # the FunctionDef or GraphDef it was read from
         self.origin: Any = None  # the live AtomicFunction that it equals, until it is changed
         self.changed = False
+        self.frames = Frames()
         self._suffixes: dict[str, int] = {}
 
     @property
@@ -302,6 +304,11 @@ class Module:
         self.functions[name] = graph
         self.journal.append(lambda: self.functions.pop(name))
         return graph
+
+    def rename_function(self, graph: Graph, name: str) -> None:
+        """Once the rules are done. Its callers are left to `rename_callees`."""
+        self.functions[name] = self.functions.pop(graph.name)
+        graph.name = name
 
     def roll_back(self, mark: int) -> None:
         """Undo every change since the journal had this length."""

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._ir.frames import SWITCHES
 from graphfix._ir.graph import ARG, SINK, Node, Value
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -27,6 +28,17 @@ def op_def(op: str) -> Any | None:
     return _tf.op_def_registry.get(op)
 
 
+@functools.cache
+def default_attrs(op: str) -> dict[str, Any]:
+    known = getattr(op_def(op), "attr", ())
+    return {attr.name: attr.default_value for attr in known if attr.HasField("default_value")}
+
+
+def is_reference(value: Value) -> bool:
+    """Whether the value is a TF1 reference variable, which each user reads at its own moment."""
+    return any(argument.is_ref for argument in getattr(op_def(value.op), "output_arg", ()))
+
+
 def is_pure(node: Node) -> bool:
     """Whether running the node again, or not at all, changes nothing. An unknown op is not pure."""
     definition = op_def(node.op)
@@ -37,6 +49,8 @@ def is_pure(node: Node) -> bool:
 
 def is_removable(node: Node) -> bool:
     """Whether the node can go once its outputs are unused."""
+    if node.control_users and any(value.op in SWITCHES for value in node.inputs):
+        return False  # waiting for the Switch instead would not tell which side was taken
     return node.op in VARIABLE_READS or (is_pure(node) and node.op not in _STRUCTURAL)
 
 

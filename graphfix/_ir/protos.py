@@ -24,7 +24,17 @@ def read_graph_def(graph_def: Any, outputs: Iterable[str] = ()) -> Module:
     fetched = [name for name, node in wanted if node.outputs and not name.startswith("^")]
     link_inputs(graph.sink, [_value(graph, name, nested=False) for name in fetched])
     link_controls(graph.sink, [node for name, node in wanted if name not in fetched])
+    _export_uncalled(module)
     return module
+
+
+def _export_uncalled(module: Module) -> None:
+    """Gradient functions, and those that no node calls, can only be wanted by name."""
+    library, graphs = module.main.proto.library, (module.main, *module.functions.values())
+    called = {callee.name for graph in graphs for node in graph.nodes.values() for callee in module.callees(node)}
+    gradients = {entry.gradient_func for entry in (*library.gradient, *library.registered_gradients)}
+    gradients.update(entry.function_name for entry in library.gradient)
+    module.exported.update(name for name in module.functions if name in gradients or name not in called)
 
 
 def read_library(module: Module, function_defs: Iterable[Any]) -> None:
@@ -112,18 +122,17 @@ def _value(graph: Graph, name: str, nested: bool) -> Value:
 
 
 def write_graph_def(module: Module) -> Any:
-    """The main graph with its whole library. Unchanged graphs are copied as they were read."""
+    """The main graph with the functions that can still run. Unchanged graphs are copied as they were read."""
     proto = _tf.GraphDef()
     proto.CopyFrom(module.main.proto)
     if module.main.changed:
         del proto.node[:]
         for node in module.main.ordered():
             _write_node(node, proto.node.add(), nested=False)
-    originals = {function.signature.name for function in proto.library.function}
     reachable = set(module.graphs())
     del proto.library.function[:]
-    for name, graph in module.functions.items():
-        if name in originals or graph in reachable:
+    for graph in module.functions.values():
+        if graph in reachable:
             proto.library.function.append(write_function(graph) if graph.changed else graph.proto)
     return proto
 

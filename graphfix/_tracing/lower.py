@@ -29,8 +29,7 @@ def lower_module(module: Module) -> Any:
         if graph is not module.main and (graph.changed or graph.origin is None):
             name = f"{graph.name.partition('_graphfix')[0]}_graphfix_{_tf.ops.uid()}"
             renamed[graph.name] = name
-            module.functions[name] = module.functions.pop(graph.name)
-            graph.name = name
+            module.rename_function(graph, name)
             graph.origin = _tf.atomic_function.from_func_graph(name, _func_graph(graph), function_attrs(graph))
             graph.changed = False
     module.main.changed = False
