@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from graphfix._api import optimize as optimize
     from graphfix._api import report as report
     from graphfix._api import rewrite_concrete_function as rewrite_concrete_function
+    from graphfix._offline import rewrite_graph_def as rewrite_graph_def
+    from graphfix._offline import rewrite_saved_model as rewrite_saved_model
     from graphfix._report import Report as Report
 
 # Loaded on first use, so that the command line can answer without importing TensorFlow.
@@ -15,6 +17,8 @@ _HOMES = {
     "optimize": "_api",
     "report": "_api",
     "rewrite_concrete_function": "_api",
+    "rewrite_graph_def": "_offline",
+    "rewrite_saved_model": "_offline",
 }
 
 __all__ = sorted(_HOMES)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from graphfix._errors import GraphfixError
 
+SPARSE_MODES = ("exact", "lazy", "immediate")
 TARGETS = ("auto", "cpu", "gpu", "xla")
 
-_CHOICES = {"sparse": ("exact", "lazy", "immediate"), "on_nonfinite": ("allow", "skip", "raise"), "target": TARGETS}
+_CHOICES = {"sparse": SPARSE_MODES, "on_nonfinite": ("allow", "skip", "raise"), "target": TARGETS}
 
 
 @dataclass(frozen=True)

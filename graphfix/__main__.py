@@ -1,0 +1,5 @@
+"""`python -m graphfix` is the graphfix command."""
+
+from graphfix._cli import main
+
+main()

@@ -1,0 +1,184 @@
+"""The graphfix command. TensorFlow is imported only once a command needs it and its paths have been checked."""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import signal
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import app, logging
+from absl.flags import argparse_flags
+
+import graphfix
+from graphfix._errors import GraphfixError
+from graphfix._files.destination import check_destination, staged
+from graphfix._files.log import read_log, to_report
+from graphfix._files.source import Source, locate, real_path
+from graphfix._options import SPARSE_MODES, TARGETS
+from graphfix._report import OUTCOMES
+
+CLEAN, FOUND, ERROR = 0, 1, 2
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a model's names must not steer a terminal
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written files are removed
+    app.run(run, ["graphfix", *(sys.argv[1:] if argv is None else argv)], flags_parser=parse)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse_flags.ArgumentParser(
+        prog="graphfix", description="Repairs exported TensorFlow graphs. Every command exits with 2 on an error."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, inherited_absl_flags=None)
+        added.set_defaults(action=action)
+        return added
+
+    rewrite = command("rewrite", _rewrite, "Write a repaired copy of a model, and print the log.")
+    _add_model_arguments(rewrite)
+    rewrite.add_argument("destination", metavar="DESTINATION", help="appears whole or not at all")
+    rewrite.add_argument("--overwrite", action="store_true", help="replace a destination that exists")
+    check = command("check", _rewrite, "Print the log and write no model. Exit with 1 if there is anything in it.")
+    _add_model_arguments(check)
+    check.set_defaults(destination=None, overwrite=False)
+    log = command("log", _log, "Print a report that was saved as JSON.")
+    log.add_argument("report", metavar="REPORT.json")
+    _add_list(log, "--rule", "show only the remarks of these rules")
+    log.add_argument("--outcome", action="append", choices=OUTCOMES, help="show only these; may be repeated")
+    form = log.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON instead of text")
+    form.add_argument("--html", nargs="?", const="-", metavar="FILE", help="write a page to FILE, or print it")
+    command("rules", _rules, "List the rules with their promises.")
+    return parser.parse_args(list(argv[1:]))
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a SavedModel, a folder of numbered versions, or a GraphDef file")
+    add("--report", metavar="FILE", help="also write the log as JSON")
+    add("--sparse", choices=SPARSE_MODES, default="exact", help="lazy lets idle rows stand, which changes training")
+    add("--merge-rows", "--merge_rows", action="store_true", help="sum repeated rows before nonlinear work on them")
+    add("--target", choices=TARGETS, default="auto", help="where the model will run")
+    _add_list(parser, "--disable", "rules to leave out")
+    _add_list(parser, "--outputs", "tensors and nodes that are fetched by name, and must keep it")
+
+
+def _add_list(parser: argparse.ArgumentParser, flag: str, summary: str) -> None:
+    def split(text: str) -> list[str]:
+        return [name.strip() for name in text.split(",") if name.strip()]
+
+    parser.add_argument(flag, action="extend", type=split, default=[], metavar="NAME,...", help=summary)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """The exit status. Nothing may escape, as Python's own status for a crash would read as "found something"."""
+    try:
+        return arguments.action(arguments)
+    except (GraphfixError, OSError) as error:
+        cause = str(error)
+    except KeyboardInterrupt:
+        cause = "Interrupted. Nothing half-written was kept."
+    except MemoryError:
+        cause = "Out of memory. The graph is held in memory several times over; its variables are not."
+    except Exception as error:
+        logging.vlog(1, "graphfix crashed", exc_info=True)
+        cause = f"{type(error).__name__}: {error}. Please report this as a bug, with the output of graphfix -v=1."
+    _print(f"graphfix: error: {' '.join(cause.split())}", sys.stderr)
+    return ERROR
+
+
+def _rewrite(arguments: argparse.Namespace) -> int:
+    source, destination, report_path = locate(arguments.source), None, None
+    if arguments.destination is not None:
+        folder, overwrite = bool(source.models), arguments.overwrite
+        destination = check_destination(arguments.destination, source.path, folder=folder, overwrite=overwrite)
+    if arguments.report is not None:
+        report_path = check_destination(arguments.report, source.path, folder=False, overwrite=True, role="report")
+        if destination is not None and _collides(report_path, source, destination):
+            raise GraphfixError("The report would take the place of the new model's own files. Choose another path.")
+    _import_tensorflow()
+    names = ("overwrite", "outputs", "sparse", "merge_rows", "target", "disable")
+    options = {name: getattr(arguments, name) for name in names}
+    report = graphfix.rewrite_saved_model(source.path, destination, **options)
+    if report_path is not None:
+        _write(report_path, report.to_json() + "\n")
+    _print(str(report))
+    return FOUND if report.remarks and destination is None else CLEAN
+
+
+def _collides(report: Path, source: Source, destination: Path) -> bool:
+    if report.is_relative_to(destination):
+        return not source.models or (source.path / report.relative_to(destination)).exists()
+    return destination.is_relative_to(report)
+
+
+def _log(arguments: argparse.Namespace) -> int:
+    path = real_path(arguments.report, "report")
+    data = read_log(path)
+    for key, wanted in (("rule", arguments.rule), ("outcome", arguments.outcome)):
+        data["remarks"] = [remark for remark in data["remarks"] if not wanted or remark[key] in wanted]
+    if (arguments.rule or arguments.outcome) and not (data["remarks"] or arguments.json):
+        data["summary"] = "no remark matches"
+    if arguments.json:
+        _print(json.dumps(data, indent=2))
+    elif arguments.html is None:
+        _print(str(to_report(data)))
+    elif arguments.html == "-":
+        sys.stdout.buffer.write(to_report(data).to_html().encode())
+    else:
+        page = check_destination(arguments.html, path, folder=False, overwrite=True, role="page")
+        _write(page, to_report(data).to_html())
+    return CLEAN
+
+
+def _rules(arguments: argparse.Namespace) -> int:
+    _import_tensorflow()
+    from graphfix._recipe import make_recipe
+
+    for rule in make_recipe().rules:
+        group = f" (also disabled by {rule.group})" if rule.group else ""
+        summary = textwrap.fill(rule.summary, 100, initial_indent="    ", subsequent_indent="    ")
+        _print(f"{rule.name}: {rule.promise.value}{group}\n{summary}")
+    return CLEAN
+
+
+def _import_tensorflow() -> None:
+    """Its start-up notices come from C++ and obey no setting, so standard error is shut for the moment."""
+    if "tensorflow" in sys.modules:
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        importlib.import_module("tensorflow")
+    except ImportError as error:
+        raise GraphfixError(f"TensorFlow cannot be imported ({error}). Install tensorflow or tensorflow-cpu.") from None
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def _write(path: Path, text: str) -> None:
+    with staged(path, overwrite=True) as new:
+        new.write_text(text, encoding="utf-8")
+
+
+def _print(text: str, stream: Any = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    text = _UNPRINTABLE.sub("?", text).encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,1 @@
+"""The file front ends: SavedModels, GraphDefs and JSON reports."""

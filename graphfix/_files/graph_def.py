@@ -1,0 +1,85 @@
+"""Rewrites one GraphDef, bare or from a SavedModel."""
+
+import copy
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graphfix import _driver
+from graphfix._errors import GraphfixError
+from graphfix._files import validate
+from graphfix._files.debug_info import attach_traces
+from graphfix._files.inference import infer_shapes
+from graphfix._files.interface import Interface, leaves
+from graphfix._ir.graph import ARG, Module, Node
+from graphfix._ir.live import rename_callees
+from graphfix._ir.ops import default_attrs
+from graphfix._ir.protos import read_graph_def, write_function, write_graph_def
+from graphfix._report import Remark
+from graphfix._tracing.rewrite import Recipe
+
+
+def read(graph_def: Any, debug_info: Any = None) -> Module:
+    """The checked IR of a graph from a file, with the shapes, defaults and source lines that rules expect."""
+    try:
+        validate.check_protos(graph_def)
+        module = read_graph_def(graph_def)
+        for graph in validate.callees_first(module):
+            for node in graph.nodes.values():
+                node.attrs = _defaults(node) | node.attrs
+            graph.frames.survey(graph)
+            infer_shapes(graph, graph_def.versions)
+    except GraphfixError:
+        raise
+    except (ValueError, TypeError, OverflowError) as error:  # TensorFlow knows no such dtype or shape
+        raise validate.malformed(repr(str(error)[:200])) from error
+    attach_traces(module, graph_def.debug_info if debug_info is None else debug_info)
+    return module
+
+
+def repair(module: Module, recipe: Recipe, fetched: Iterable[str], fed: Iterable[str] = ()) -> list[Remark]:
+    interface = Interface(module.main, fetched, fed)
+    remarks = _driver.run(module, recipe.rules, recipe.options)
+    if module.main.changed:
+        interface.restore()
+    return [replace(remark, source="") for remark in remarks]  # a file that the graph names is not ours to read
+
+
+def is_changed(module: Module) -> bool:
+    return any(graph.changed for graph in module.graphs())
+
+
+def write(module: Module) -> Any:
+    """Defaults that `read` filled in are left out again, as an older server may not know those attributes."""
+    for graph in module.graphs():
+        for node in graph.nodes.values() if graph.changed else ():
+            if node.proto is not None and node.op != ARG:
+                added = {key: attr for key, attr in _defaults(node).items() if key not in node.proto.attr}
+                node.attrs = {key: attr for key, attr in node.attrs.items() if key not in added or attr != added[key]}
+    return write_graph_def(module)
+
+
+def _defaults(node: Node) -> dict[str, Any]:
+    return {} if node.op == ARG else default_attrs(node.op)
+
+
+def rewrite_bare(graph_def: Any, outputs: Sequence[str] | None, recipe: Recipe) -> tuple[Any, list[Remark]]:
+    module = read(graph_def)
+    remarks = repair(module, recipe, leaves(module.main) if outputs is None else outputs)
+    if not is_changed(module):
+        return copy.deepcopy(graph_def), remarks
+    _rename_changed_functions(module)
+    return write(module), remarks
+
+
+def _rename_changed_functions(module: Module) -> None:
+    """A process knows functions by name, and may hold the old graph's too."""
+    renamed: dict[str, str] = {}
+    for graph in validate.callees_first(module):
+        for node in graph.nodes.values() if renamed else ():
+            rename_callees(node, renamed)
+        if graph.changed and graph is not module.main and graph.name not in module.exported:
+            digest = hashlib.sha256(write_function(graph).SerializeToString(deterministic=True)).hexdigest()[:12]
+            renamed[graph.name] = f"{graph.name.partition('_graphfix')[0]}_graphfix_{digest}"
+            module.rename_function(graph, renamed[graph.name])
