@@ -15,7 +15,7 @@ from graphfix._analysis.kernels import Target, devices_of, has_kernel, target_of
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import named_inputs, op_def, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, rule
-from graphfix.passes.lazy_update import LAZY, LAZY_ADVICE, is_lazy
+from graphfix.passes.lazy_update import laziness
 from graphfix.passes.sparse_apply_ops import FORMULAS, Rows
 
 Update = Callable[[Rows, tf.Tensor], Rows]
@@ -49,13 +49,13 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
         for table, new in zip(tables, method(update, rows, ids, grad)):
             tf.raw_ops.ResourceScatterUpdate(resource=table, indices=ids, updates=new)
 
-    lazy = is_lazy(node, facts)
+    lazy = laziness(node, facts)
     edit.emit(build, tables, ids, grad, inputs, in_place_of=[node])
     edit.remove(node)
     if lacking := sorted({new.op for new in edit.created if not has_kernel(new, target)}):
         return Declined(f"{fault}, nor for {', '.join(lacking)}, which would replace it.", "Keep the table in float32.")
     message = f"{fault}. The op now gathers its rows, updates them and scatters them back."
-    return Repaired(f"{message} {LAZY}", LAZY_ADVICE) if lazy else Repaired(message)
+    return Repaired(message, also=(lazy,) if lazy else ())
 
 
 def _once(update: Update, rows: Rows, ids: tf.Tensor, grad: tf.Tensor) -> Rows:
