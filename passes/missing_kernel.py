@@ -66,7 +66,7 @@ def _once(update: Update, rows: Rows, ids: tf.Tensor, grad: tf.Tensor) -> Rows:
 def _summed(update: Update, rows: Rows, ids: tf.Tensor, grad: tf.Tensor) -> Rows:
     """Each row is updated once, by the sum of its gradients."""
     _, group = _groups(ids)
-    return update(rows, tf.gather(tf.math.unsorted_segment_sum(grad, group, tf.size(ids)), group))
+    return update(rows, tf.gather(tf.math.unsorted_segment_sum(grad, group, tf.size(group)), group))
 
 
 def _in_turn(update: Update, rows: Rows, ids: tf.Tensor, grad: tf.Tensor) -> Rows:
@@ -74,7 +74,7 @@ def _in_turn(update: Update, rows: Rows, ids: tf.Tensor, grad: tf.Tensor) -> Row
     order, group = _groups(ids)
     sizes = _place(tf.ones_like(group), group)
     first, count = tf.gather(tf.cumsum(sizes, exclusive=True), group), tf.gather(sizes, group)
-    column = tf.concat([[tf.size(ids)], tf.ones([tf.rank(grad) - 1], tf.int32)], 0)
+    column = tf.concat([[tf.size(group)], tf.ones([tf.rank(grad) - 1], tf.int32)], 0)
 
     def take_turn(turn: tf.Tensor, rows: Rows) -> tuple[tf.Tensor, Rows]:
         updated = update(rows, tf.gather(grad, tf.gather(order, first + tf.minimum(turn, count - 1))))
@@ -90,7 +90,8 @@ def _groups(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
     Both are int64, because a GPU does int32 arithmetic on the host.
     """
-    ranked, order = tf.math.top_k(tf.cast(ids, tf.int64), tf.size(ids))
+    ids = tf.cast(ids, tf.int64)
+    ranked, order = tf.math.top_k(ids, tf.size(ids))
     previous = tf.concat([ranked[:1], ranked[:-1]], 0)
     run = tf.cumsum(tf.cast(tf.not_equal(ranked, previous), tf.int64))
     return tf.cast(order, tf.int64), _place(run, order)
@@ -98,7 +99,7 @@ def _groups(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _place(numbers: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     """Zeros, with each number added at its position. A GPU has no int64 kernel for this."""
-    return tf.cast(tf.math.unsorted_segment_sum(tf.cast(numbers, tf.int32), positions, tf.size(positions)), tf.int64)
+    return tf.cast(tf.math.unsorted_segment_sum(tf.cast(numbers, tf.int32), positions, tf.size(numbers)), tf.int64)
 
 
 def _is_unique(ids: Value) -> bool:

@@ -43,7 +43,7 @@ def test_int32_arithmetic_on_data_is_a_trip_and_on_shapes_is_not():
     spec = tf.TensorSpec([None, 3])
     assert list(trips(lambda x: tf.cast(x, tf.int32) + 1, spec)) == ["AddV2"]
     assert not trips(lambda x: tf.cast(x, tf.int64) + 1, spec)
-    assert not trips(lambda x: tf.reshape(x, [tf.shape(x)[0] * 3]), spec)
+    assert not trips(lambda x: tf.reshape(x, [tf.reduce_prod(tf.shape(x)) // 1]), spec)
 
 
 def test_nothing_is_said_where_there_is_no_gpu():
