@@ -1,0 +1,46 @@
+import gzip
+import unicodedata
+
+import pytest
+from text_files import InputError, read_text
+
+TEXT = "Le café de Zoë\nétait fermé.\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(
+            TEXT.encode(name)
+            for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
+        ),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r").encode(),
+        unicodedata.normalize("NFD", TEXT).encode(),
+    ],
+)
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    assert read_text(tmp_path / "text") == TEXT
+
+
+def test_one_broken_byte_does_not_turn_utf8_into_latin1(tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.encode() + b"\xc3")
+    assert read_text(tmp_path / "text").startswith(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"", "empty"), (b"\xef\xbb\xbf \r\n", "empty"), (gzip.compress(TEXT.encode(), mtime=0), "not text")],
+)
+def test_a_file_without_text_is_named(tmp_path, data, cause):
+    (tmp_path / "notes").write_bytes(data)
+    with pytest.raises(InputError, match=f"notes.*{cause}"):
+        read_text(tmp_path / "notes")
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(InputError, match="absent: No such file"):
+        read_text(tmp_path / "absent")
+    with pytest.raises(InputError, match="Cannot read"):
+        read_text(tmp_path)
