@@ -17,19 +17,12 @@ class Facts:
     def __init__(self, module: Module) -> None:
         self.module = module
         self._made: dict[Any, Any] = {}
-        self._sites: tuple[tuple[int, int], CallSites] | None = None
+        self.sites = CallSites(module)
 
     def __getitem__(self, kind: Callable[["Facts"], Kind]) -> Kind:
         if kind not in self._made:
             self._made[kind] = kind(self)
         return self._made[kind]
-
-    @property
-    def sites(self) -> CallSites:
-        stamp = (len(self.module.functions), self.module.call_changes)
-        if self._sites is None or self._sites[0] != stamp:
-            self._sites = stamp, CallSites(self.module)
-        return self._sites[1]
 
     def forget(self) -> None:
         """Drop what was worked out, after a change that does not keep values as they were."""

@@ -1,6 +1,5 @@
 """How values cross into and out of calls, conditionals and loops."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -45,18 +44,25 @@ def must_compile(graph: Graph) -> bool:
 
 
 class CallSites:
-    """Who calls each function, at the moment that this was made."""
+    """Who calls each function now. A call in a function that can no longer run does not count."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
-        self._sites: dict[Graph, list[Node]] = defaultdict(list)
-        for graph in module.graphs():
-            for node in graph.nodes.values():
-                for callee in dict.fromkeys(module.callees(node)):
-                    self._sites[callee].append(node)
+        self._known: dict[Graph, list[Node]] = {}
+        self._stamp = module.call_changes
 
     def of(self, graph: Graph) -> list[Node]:
-        return self._sites.get(graph, [])
+        module = self.module
+        if self._stamp != module.call_changes:
+            self._known, self._stamp = {}, module.call_changes
+        if graph not in self._known:
+            self._known[graph] = []  # what a recursive function sees
+            sites = (node for node in module.mentions.get(graph.name, ()) if node.alive)
+            self._known[graph] = [node for node in sites if graph in module.callees(node) and self._can_run(node.graph)]
+        return self._known[graph]
+
+    def _can_run(self, graph: Graph) -> bool:
+        return graph is self.module.main or graph.name in self.module.exported or bool(self.of(graph))
 
     def only(self, graph: Graph) -> Node | None:
         """The one node that runs this function, if its arguments are known to be that node's operands."""

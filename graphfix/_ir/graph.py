@@ -170,7 +170,7 @@ class Graph:
         node.name = self.fresh_name(node.name)
         self.nodes[node.name] = node
         self._record(lambda: self.nodes.pop(node.name))
-        self._note_calls(node)
+        self.module.note_calls(node)
         self.module.rewired[node] = None
         self.set_inputs(node, inputs)
         self.set_controls(node, controls)
@@ -184,7 +184,7 @@ class Graph:
         self.set_controls(node, ())
         del self.nodes[node.name]
         self._record(lambda: self.nodes.__setitem__(node.name, node))
-        self._note_calls(node)
+        self.module.note_calls(node)
 
     def set_inputs(self, node: Node, inputs: Sequence[Value]) -> None:
         if any(value.node.graph is not self for value in inputs):
@@ -196,7 +196,21 @@ class Graph:
         self._record(lambda: link_inputs(node, old))
 
     def set_input(self, node: Node, index: int, value: Value) -> None:
-        self.set_inputs(node, [*node.inputs[:index], value, *node.inputs[index + 1 :]])
+        """Touches one edge, as the sink or an AddN may have thousands."""
+        if value.node.graph is not self:
+            raise ValueError(f"{node} cannot take a value of another graph")
+
+        def link(operand: Value) -> None:
+            del node.inputs[index].uses[node, index]
+            node.inputs = node.inputs.copy()  # others may hold the old list
+            node.inputs[index] = operand
+            operand.uses[node, index] = None
+
+        old = node.inputs[index]
+        self.module.rewired.setdefault(node, node.inputs)
+        self.module.loosened[old.node] = None
+        link(value)
+        self._record(lambda: link(old))
 
     def set_controls(self, node: Node, controls: Iterable[Node]) -> None:
         old = list(node.controls)
@@ -215,11 +229,7 @@ class Graph:
         """Set an attribute to an AttrValue, or drop it with None."""
         attrs = {**node.attrs, name: value}
         self.assign(node, "attrs", {key: item for key, item in attrs.items() if item is not None})
-        self._note_calls(node)
-
-    def _note_calls(self, node: Node) -> None:
-        if function_names(node):
-            self.module.call_changes += 1
+        self.module.note_calls(node)
 
     def _set_control(self, node: Node, control: Node, present: bool) -> None:
         def apply(linked: bool) -> None:
@@ -279,7 +289,16 @@ class Module:
         self.journal: list[Callable[[], object]] = []
         self.loosened: dict[Node, None] = {}  # nodes that lost a use, and so may be dead
         self.rewired: dict[Node, list[Value] | None] = {}  # inputs before the current edit; None for a new node
+        self.mentions: dict[str, dict[Node, None]] = {}  # every node that has ever used each name as a function
         self.call_changes = 0  # goes up whenever the call graph may have changed
+
+    def note_calls(self, node: Node) -> None:
+        """Called when a node is read, added, removed or given an attribute."""
+        names = function_names(node)
+        for name in (node.op, *names):  # an op may be a function that is yet to be read
+            self.mentions.setdefault(name, {})[node] = None
+        if names or node.op in self.functions:
+            self.call_changes += 1
 
     def callees(self, node: Node) -> list[Graph]:
         return [self.functions[name] for name in (node.op, *function_names(node)) if name in self.functions]

@@ -43,6 +43,9 @@ def add_live_functions(module: Module, atomics: Iterable[Any]) -> dict[str, str]
 
 
 def rename_callees(node: Node, renamed: dict[str, str]) -> None:
+    if node.op in renamed:
+        node.graph.assign(node, "op", renamed[node.op])
+        node.graph.module.note_calls(node)
     for key, proto in node.attrs.items():
         names = [proto.func] if proto.HasField("func") else list(proto.list.func)
         if any(function.name in renamed for function in names):

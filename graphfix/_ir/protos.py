@@ -84,6 +84,7 @@ def _read_nodes(graph: Graph, protos: Iterable[Any], signatures: Mapping[str, An
         if graph.nodes.setdefault(node.name, node) is not node:
             raise GraphfixError(f"The graph is malformed: two nodes of {graph.name!r} are named {node.name!r}.")
     for node in nodes:
+        graph.module.note_calls(node)
         names = node.proto.input
         link_inputs(node, [_value(graph, name, nested) for name in names if not name.startswith("^")])
         link_controls(node, [_node(graph, name[1:]) for name in names if name.startswith("^")])
