@@ -12,7 +12,7 @@ class Frame(NamedTuple):
 
 
 def attach_traces(module: Module, info: Any) -> None:
-    files = {index: name for index, name in enumerate(info.files) if name.endswith((".py", ">"))}
+    files = {index: name for index, name in enumerate(info.files) if str(name).endswith((".py", ">"))}
 
     def frames(places: Any) -> list[Frame]:
         return [Frame(files[at.file_index], at.line) for at in places if at.file_index in files]
@@ -25,7 +25,7 @@ def attach_traces(module: Module, info: Any) -> None:
     traces = {key: frames(trace.file_line_cols) for key, trace in info.traces.items()}  # as older releases wrote it
     traces.update((key, shared(trace_id)) for key, trace_id in info.name_to_trace_id.items())
     for key, trace in traces.items():
-        name, _, function = key.partition("@")
+        name, _, function = str(key).partition("@")  # a damaged string arrives as bytes
         graph = module.functions.get(function) if function else module.main
         if graph is not None and name in graph.nodes:
             graph.nodes[name].trace = trace
