@@ -4,11 +4,16 @@ from graphfix._rules import Rule
 from graphfix.passes.host_trip import host_trip
 from graphfix.passes.lazy_update import lazy_update
 from graphfix.passes.missing_kernel import missing_kernel
+from graphfix.passes.nonfinite_guard import nonfinite_guard
+from graphfix.passes.side_effect_warnings import dead_assert, py_func
 
 RULES: tuple[Rule, ...] = (
     # Conditionals
 
     # Gradients
+
+    # The guard of on_nonfinite, which works on the plain dense update
+    nonfinite_guard,
 
     # Sparse gradients and updates
 
@@ -17,5 +22,7 @@ RULES: tuple[Rule, ...] = (
     lazy_update,
     host_trip,
 
-    # Guards and warnings
+    # Warnings
+    dead_assert,
+    py_func,
 )  # fmt: skip

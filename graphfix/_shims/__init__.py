@@ -1,8 +1,10 @@
 """Shims: for code that raises before there is a graph, or that treats IndexedSlices nonlinearly."""
 
+from graphfix._shims.tapes import TAPE_SHIMS
 from graphfix._tracing.function import SEPARATE_TRACES
 from graphfix._tracing.shims import Shim
 
 SHIMS: tuple[Shim, ...] = (
     SEPARATE_TRACES,
+    *TAPE_SHIMS,
 )  # fmt: skip

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._nonfinite import raising
 from graphfix._report import Remark
 from graphfix._tracing.rewrite import Recipe, rewrite
 from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
@@ -36,6 +37,11 @@ class OptimizedFunction(_tf.Function):
         if tf.config.functions_run_eagerly() and tf.executing_eagerly():
             with shimmed(self._recipe.shims, self._recipe.options):
                 return super().__call__(*args, **kwargs)
+        if self._recipe.options.on_nonfinite == "raise" and tf.executing_eagerly():
+            with raising(self, args, kwargs):
+                return super().__call__(*args, **kwargs)
+        if (outer := current_session()) is not None and outer.options.one_recipe:
+            return super()._clone(self.python_function)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any) -> Any:

@@ -1,0 +1,88 @@
+"""Moves nodes under a new conditional, and brings values out of functions."""
+
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._ir import calls
+from graphfix._ir.graph import ARG, Graph, Node, Value, function_attr
+from graphfix._ir.ops import CALLS, is_removable
+
+
+def put_under_if(region: Sequence[Node], predicate: Value, like: Node) -> Node:
+    """Replace nodes by an If that has a copy of them in each branch.
+
+    The nodes come in running order, and no path between two of them leaves the region.
+    """
+    graph, inside = predicate.node.graph, set(region)
+    taken = dict.fromkeys(value for node in region for value in node.inputs if value.node not in inside)
+    constants = [value.node for value in taken if value.op == "Const" and not value.node.controls]
+    passed = [value for value in taken if value.node not in constants]
+    given = [value for node in region for value in node.outputs if not inside.issuperset(value.users)]
+    branches = [_branch(graph, name, [*constants, *region], passed, given) for name in ("then", "else")]
+
+    attrs = {
+        "Tcond": _tf.AttrValue(type=tf.bool.as_datatype_enum),
+        "Tin": _types(passed),
+        "Tout": _types(given),
+        "output_shapes": _shapes(given),
+        "then_branch": function_attr(branches[0].name),
+        "else_branch": function_attr(branches[1].name),
+        "_lower_using_switch_merge": _tf.AttrValue(b=True),  # only so can a branch span devices
+    }
+    conditional = Node(graph, "graphfix/if", "If", attrs)
+    conditional.trace = like.trace
+    earlier = [control for node in region for control in node.controls if control not in inside]
+    graph.add(conditional, [predicate, *passed], earlier)
+    for index, value in enumerate(given):
+        output = conditional.add_output(value.dtype, value.shape, f"output:{index}")
+        for user, position in list(value.uses):
+            if user not in inside:
+                graph.set_input(user, position, output)
+    graph.add_controls(graph.sink, [conditional])
+    for node in reversed(region):
+        for user in list(node.control_users):
+            graph.remove_control(user, node)
+            graph.add_controls(user, [conditional])
+        graph.remove(node)
+    return conditional
+
+
+def _branch(outer: Graph, name: str, nodes: Sequence[Node], passed: Sequence[Value], given: Sequence[Value]) -> Graph:
+    body = Graph(outer.module, f"graphfix_{name}")
+    values = {value: calls.add_argument(body, value.dtype, value.shape) for value in passed}
+    for value, argument in values.items():
+        if value.op == ARG:
+            argument.node.origin = value.node.origin  # which knows what is behind a handle
+    copies: dict[Node, Node] = {}
+    for node in nodes:
+        copy = copies[node] = calls.copy_node(node, body)
+        values.update(zip(node.outputs, copy.outputs))
+        body.set_inputs(copy, [values[value] for value in node.inputs])
+        body.set_controls(copy, [copies[control] for control in node.controls if control in copies])
+    body.set_inputs(body.sink, [values[value] for value in given])
+    body.set_controls(body.sink, [copy for copy in copies.values() if not is_removable(copy)])
+    return outer.module.add_function(body)
+
+
+def add_result(node: Node, results: Mapping[Graph, Value]) -> Value:
+    """Give a specialized call, If or Case one more output, from a value of each of its functions."""
+    graph, sample = node.graph, next(iter(results.values()))
+    for body, value in results.items():
+        body.set_inputs(body.sink, [*body.results, value])
+    output = Value(node, len(node.outputs), sample.dtype, sample.shape, f"output:{len(node.outputs)}")
+    graph.assign(node, "outputs", [*node.outputs, output])
+    graph.assign(node, "proto", None)  # its full type describes the old outputs
+    graph.set_attr(node, "Tout", _types(node.outputs))
+    if node.op not in CALLS:
+        graph.set_attr(node, "output_shapes", _shapes(node.outputs))
+    return output
+
+
+def _types(values: Sequence[Value]) -> _tf.AttrValue:
+    return _tf.AttrValue(list={"type": [value.dtype.as_datatype_enum for value in values if value.dtype is not None]})
+
+
+def _shapes(values: Sequence[Value]) -> _tf.AttrValue:
+    return _tf.AttrValue(list={"shape": [value.shape.as_proto() for value in values]})

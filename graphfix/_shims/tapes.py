@@ -1,0 +1,117 @@
+"""A graph does not show which value is the loss, or which gradient was asked for and came back None."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._nonfinite import GUARD, LOSS, mark
+from graphfix._source import user_line
+from graphfix._tracing.shims import Session, Shim, current_session
+
+NO_GRADIENT = "no-gradient"
+
+
+def _taking_gradients(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    gradients, session = original(*args, **kwargs), current_session()
+    assert session is not None
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    targets, sources = given.get("target", given.get("ys")), given.get("sources", given.get("xs"))
+    variables = [getattr(source, "_value", source) for source in tf.nest.flatten(sources)]  # Keras 3 wraps its own
+    pairs = [pair for pair in zip(variables, tf.nest.flatten(gradients)) if isinstance(pair[0], tf.Variable)]
+    losses = [target for target in tf.nest.flatten(targets) if isinstance(target, tf.Tensor)]
+    if given.get("output_gradients", given.get("grad_ys")) is not None:
+        losses = []  # only a part of a longer backward pass
+    if pairs and session.options.on_nonfinite != "allow" and GUARD not in session.options.disable:
+        _mark(losses, pairs)
+    if losses and NO_GRADIENT not in session.options.disable and not tf.executing_eagerly():
+        _warn_of_missing(session, losses, [variable for variable, gradient in pairs if gradient is None])
+    return gradients
+
+
+def _name(variable: tf.Variable) -> str:
+    return f"`{variable.name.removesuffix(':0')}`"
+
+
+def _mark(losses: list[tf.Tensor], pairs: list[tuple[tf.Variable, Any]]) -> None:
+    watched = [(LOSS, loss) for loss in losses]
+    for variable, gradient in pairs:
+        if gradient is not None:
+            rows = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+            watched.append((f"the gradient of {_name(variable)}", rows))
+    for label, tensor in watched:
+        if not tf.executing_eagerly():
+            mark(tensor, label)
+        elif not tf.reduce_all(tf.math.is_finite(tf.abs(tensor))):
+            raise FloatingPointError(f"A NaN or infinity is in {label}, and a step run eagerly cannot be skipped.")
+
+
+def _warn_of_missing(session: Session, losses: list[tf.Tensor], variables: list[tf.Variable]) -> None:
+    cuts = _cuts(losses) if variables else {}
+    for variable in variables:
+        name = f"{_name(variable)} {variable.shape}"
+        handles = [handle.op for handle in _handles(variable) if handle.op in cuts]
+        if not handles:
+            message = f"The variable {name} gets no gradient: the loss does not depend on it."
+            session.note(NO_GRADIENT, "warning", message, "Use it in the loss, or leave it out of the sources.")
+        elif (cut := cuts[handles[0]]) is None:
+            message = f"The variable {name} gets no gradient: the tape did not record its way to the loss."
+            advice = "Compute the loss inside the tape's block, and watch the variable if it is not trainable."
+            session.note(NO_GRADIENT, "warning", message, advice)
+        else:
+            line = user_line(cut.traceback)
+            message = f"The variable {name} gets no gradient: {cut.type} cuts it off."
+            advice = "If it should learn, use a differentiable op there, or give that op a tf.custom_gradient."
+            session.note(NO_GRADIENT, "warning", message, advice, line)
+
+
+def _handles(variable: tf.Variable) -> Iterator[tf.Tensor]:
+    """The variable's handles in the graph being traced, found without capturing anything new."""
+    wanted = {id(getattr(part, "_handle", None)) for part in getattr(variable, "_values", [variable])}
+    graph = tf.compat.v1.get_default_graph()
+    while hasattr(graph, "captures"):
+        for internal in graph.internal_captures:
+            if id(_outermost(internal)) in wanted:
+                yield internal
+        graph = graph.outer_graph
+
+
+def _outermost(tensor: tf.Tensor) -> tf.Tensor:
+    captures = getattr(tensor.graph, "captures", ()) if tf.is_symbolic_tensor(tensor) else ()
+    return next((_outermost(external) for external, internal in captures if internal is tensor), tensor)
+
+
+def _cuts(losses: list[tf.Tensor]) -> dict[tf.Operation, tf.Operation | None]:
+    """For each op that the losses depend on, an op that blocks the way back to it, or None if some way is open."""
+    cuts: dict[tf.Operation, tf.Operation | None] = {}
+    open_ways = [(loss.op, None) for loss in losses if tf.is_symbolic_tensor(loss)]
+    blocked_ways: list[tuple[tf.Operation, Any]] = []
+    for ways in (open_ways, blocked_ways):
+        for operation, cut in ways:
+            if operation not in cuts:
+                cuts[operation] = cut
+                # Of a run of blocking ops, such as ArgMax and then Cast, the earliest is the one to name.
+                cut = operation if _blocks(operation) else cut
+                (open_ways if cut is None else blocked_ways).extend((x.op, cut) for x in operation.inputs)
+    return cuts
+
+
+def _blocks(operation: tf.Operation) -> bool:
+    carriers = (tf.resource, tf.variant)
+    if not any(x.dtype.is_floating or x.dtype.is_complex or x.dtype in carriers for x in operation.outputs):
+        return True
+    if operation.type in ("Floor", "Ceil", "Round", "Rint", "FloorDiv"):  # their gradient functions return None
+        return True
+    try:
+        return bool(operation.inputs) and _tf.ops.get_gradient_function(operation) is None
+    except LookupError:  # a call, whose gradient is made on demand
+        return False
+
+
+TAPE_SHIMS = (
+    Shim("tensorflow.python.eager.backprop", "GradientTape.gradient", _taking_gradients),
+    Shim("tensorflow.python.ops.gradients_impl", "gradients", _taking_gradients),
+    Shim("tensorflow.python.ops.gradients_impl", "gradients_v2", _taking_gradients),
+)

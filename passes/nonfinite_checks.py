@@ -1,0 +1,91 @@
+"""Which values decide that a step is not finite. The guard is built on these."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from graphfix._ir import calls
+from graphfix._ir.branching import add_result
+from graphfix._ir.edit import Edit
+from graphfix._ir.graph import Graph, Node, Value
+from graphfix._ir.ops import IFS, WHILES
+from graphfix._ir.paths import downstream, upstream
+from graphfix._ir.state import PY_FUNCS, handle_of, holds, is_collective, is_write, written_variables
+from graphfix._nonfinite import LOSS, label_of
+
+
+class Check(NamedTuple):
+    label: str
+    value: Value  # floats that must be finite, or a verdict that must be true
+
+
+def is_mark(node: Node) -> bool:
+    return bool(label_of(node))
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating
+
+
+def all_finite(value: tf.Tensor) -> tf.Tensor:
+    """x - x is 0 or NaN, so its sum cannot overflow, and a CPU sums floats much faster than it reduces booleans."""
+    if value.dtype == tf.bool:
+        return value
+    return tf.math.is_finite(value if value.shape.rank == 0 else tf.reduce_sum(value - value))
+
+
+def take_marks(graph: Graph, edit: Edit) -> list[Check]:
+    """Remove the marks of a graph and of its functions, and return what they asked for."""
+    checks = []
+    for node in graph.ordered():
+        if is_mark(node):
+            checks.append(Check(label_of(node), node.inputs[0]))
+            edit.remove(node)
+        elif holds(node, is_mark):
+            checks.append(Check("a loss or gradient of an inner function", _verdict_of(node, edit)))
+    return list(dict.fromkeys(checks))
+
+
+def _verdict_of(node: Node, edit: Edit) -> Value:
+    def verdict(body: Graph, *so_far: Value) -> Value:
+        values = [*so_far, *(check.value for check in take_marks(body, edit))]
+        return edit.emit(lambda xs: tf.reduce_all([True, *map(all_finite, xs)]), values, like=body.sink)
+
+    bodies = calls.specialize(node)
+    if node.op not in WHILES:
+        return add_result(node, {body: verdict(body) for body in dict.fromkeys(bodies)})
+    body = bodies[1]
+    so_far = calls.add_operand(node, edit.emit(lambda: tf.constant(True), like=node))[body]
+    position = len(body.results) - 1
+    body.set_input(body.sink, position, verdict(body, so_far))
+    return node.outputs[position]
+
+
+def adapts_to_overflow(graph: Graph, checks: list[Check]) -> bool:
+    """Whether the step tests its own gradients, and either way tunes a variable that they depend on: a loss scale."""
+    early = upstream(check.value.node for check in checks)
+    used = {handle_of(value) for node in early for value in node.inputs if value.dtype == tf.resource}
+    return any(
+        used.intersection(*(written_variables(node, body) for body in calls.bodies(node)))
+        and any(before.op == "IsFinite" for before in upstream([node.inputs[0].node]) - early)
+        for node in graph.nodes.values()
+        if node.op in IFS and calls.bodies(node)
+    )
+
+
+def shared_checks(graph: Graph, checks: list[Check]) -> list[Check]:
+    """The results of collectives. Workers must reach the same verdict, or some would wait for ever."""
+    late = downstream(check.value.node for check in checks)
+    shared = [node for node in graph.ordered() if node in late and holds(node, is_collective)]
+    return [Check("a sum over replicas", value) for node in shared for value in node.outputs if is_float(value)]
+
+
+def python_checks(graph: Graph, checks: list[Check]) -> list[Check]:
+    """What a py_func in the update is given. Finite gradients can still overflow on their way to it."""
+    if not (py_funcs := [node for node in graph.ordered() if node.op in PY_FUNCS]):
+        return []
+    steering = upstream(value.node for node in graph.nodes.values() if holds(node, is_write) for value in node.inputs)
+    steering &= downstream(user for check in checks if check.label != LOSS for user in check.value.users)
+    solvers = [node for node in py_funcs if node in steering and any(value.uses for value in node.outputs)]
+    first = [node for node in solvers if upstream(value.node for value in node.inputs).isdisjoint(solvers)]
+    return [Check("an input of a py_func", value) for node in first for value in node.inputs if is_float(value)]
