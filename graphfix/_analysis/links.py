@@ -1,0 +1,99 @@
+"""Where a value comes from, across calls, conditionals and loops, and from a backward function to its forward one."""
+
+from collections.abc import Generator
+
+from graphfix._analysis.base import Analysis, Facts
+from graphfix._ir.calls import bodies, is_loop_invariant, operands
+from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES, is_pure
+
+_PASS_ON = IDENTITIES | {"EnsureShape", "CheckNumerics", "Switch", "RefSwitch", "Enter", "Exit", "NextIteration"}
+_DEEPEST_COMPARISON = 5
+
+
+def sources(facts: Facts, value: Value) -> list[Value]:
+    """The values of which this one is always a copy of one; none if it is computed here or comes from outside."""
+    node = value.node
+    if node.op in _PASS_ON:
+        return node.inputs[:1]
+    if node.op == "IdentityN":
+        return [node.inputs[value.index]]
+    if node.op == "Merge":
+        return node.inputs if value.index == 0 else []
+    if node.op == ARG:
+        graph, sites = node.graph, facts.sites.of(node.graph)
+        if graph.name in facts.module.exported or not all(graph in bodies(site) for site in sites):
+            return []
+        return [source for site in sites for source in _entering(site, graph.args.index(node))]
+    if node.op == "OptionalGetValue":
+        return _contents(facts, node.inputs[0], value.index)
+    if node.op == "TensorListPopBack" and value.index == 1:
+        return _contents(facts, node.inputs[0], 0)
+    if called := bodies(node):
+        if node.op in WHILES:
+            return _entering(node, value.index)
+        results = [body.results[value.index] for body in called if value.index < len(body.results)]
+        return [result for result in results if result.op != "FakeParam"]
+    return []
+
+
+def _entering(site: Node, index: int) -> list[Value]:
+    passed = [operands(site)[index]]
+    if site.op in WHILES and not is_loop_invariant(site, index):
+        passed.append(bodies(site)[1].results[index])
+    return passed
+
+
+def _contents(facts: Facts, container: Value, index: int) -> list[Value]:
+    """What was put into the optional or the stack in which a forward function keeps values for its gradient."""
+    graph = container.node.graph
+    site = facts.sites.only(graph)
+    branch = bodies(site).index(graph) if site is not None and site.op in IFS | CASES else None
+    found, pending, seen = [], [container], {container}
+    for value in pending:
+        earlier = sources(facts, value)
+        if value.op in IFS | CASES and branch is not None and len(earlier) > branch:
+            earlier = [earlier[branch]]  # the branches share their slots, and each is read by its own gradient
+        if value.op == "OptionalFromValue":
+            found.append(value.node.inputs[index])
+        elif value.op in ("TensorListPushBack", "TensorListPopBack") and value.index == 0:
+            earlier = value.node.inputs[:1]
+            found += value.node.inputs[1:] if value.op == "TensorListPushBack" else []
+        elif not earlier and value.op not in ("OptionalNone", "EmptyTensorList"):
+            return []
+        pending += [source for source in earlier if source not in seen]
+        seen.update(earlier)
+    return found
+
+
+class Origins(Analysis[Value | None]):
+    """The one place in the module's text where a value is computed. Two calls of a function share their origins."""
+
+    unknown = None
+
+    def transfer(self, value: Value) -> Generator[Value, Value | None, Value | None]:
+        found = set()
+        for source in sources(self.facts, value):
+            found.add((yield source))
+        return (found.pop() or value) if len(found) == 1 else value
+
+    def of(self, value: Value) -> Value:
+        return self(value) or value
+
+
+def same(facts: Facts, first: Value, second: Value, depth: int = _DEEPEST_COMPARISON) -> bool:
+    """Whether two values are always equal: the same ops on the same inputs, or two reads with no write between."""
+    first, second = facts.root(first), facts.root(second)
+    if first is second:
+        return True
+    a, b = first.node, second.node
+    if not depth or a.op != b.op or first.index != second.index or len(a.inputs) != len(b.inputs):
+        return False
+    if a.op in ("ReadVariableOp", "ResourceGather"):
+        if a.graph is not b.graph or a.controls.keys() != b.controls.keys():
+            return False
+    elif not is_pure(a) or not (a.inputs or a.op == "Const"):
+        return False
+    if any(a.attrs.get(name) != b.attrs.get(name) for name in {*a.attrs, *b.attrs} if not name.startswith("_")):
+        return False
+    return all(same(facts, x, y, depth - 1) for x, y in zip(a.inputs, b.inputs))

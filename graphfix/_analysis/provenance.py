@@ -1,0 +1,259 @@
+"""Gradient provenance: which ops compute a gradient, and which forward op each of them serves."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from graphfix._analysis.base import Facts
+from graphfix._analysis.constants import Constants
+from graphfix._analysis.gradient_formulas import ANY, FORMULAS, OF_X, OUT, SPELLINGS, G, Pattern, X, Y
+from graphfix._analysis.links import Origins
+from graphfix._analysis.op_kinds import SELECTS
+from graphfix._ir.calls import bodies, operands
+from graphfix._ir.graph import SINK, Node, Value
+from graphfix._ir.ops import WHILES, skip
+
+SCOPE = "gradient_tape"  # ops that a rule adds to a backward pass go in this name scope
+_AUTODIFF_SCOPE = re.compile(rf"(^|/){SCOPE}(_\d+)?/|[^/]_grad(_\d+)?/")
+_FORWARD_NAME = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
+_BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop")
+_NEAREST = 12  # how many ops round a backward op are searched for a forward value
+
+_BY_ROOT: dict[str, list[tuple[frozenset[str], Pattern]]] = defaultdict(list)
+for _ops, _pattern in FORMULAS:
+    _BY_ROOT[_pattern[0]].append((frozenset(SPELLINGS.get(op, op) for op in _ops), _pattern))
+
+
+def spelling(node: Node) -> str:
+    return SPELLINGS.get(node.op, node.op)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The backward op `node` multiplies a gradient by a slope of the op `forward`."""
+
+    node: Node
+    forward: Node
+    position: int  # the input of `node` that carries the gradient
+    bound: dict[str, Value]  # G, X, Y and OUT of its formula, as the backward graph holds them
+    parts: tuple[Node, ...]  # the other ops of its formula
+
+    @property
+    def gradient(self) -> Value:
+        return self.node.inputs[self.position]
+
+    @property
+    def factor(self) -> Value:
+        return self.node.inputs[1 - self.position]
+
+
+class Provenance:
+    """A scope or an op type says that an op may be backward; its formula and its inputs say what it serves.
+
+    In a graph whose names were stripped, the gradient is followed from the ones that seed it.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self._origin = facts[Origins].of
+        self._nodes = [node for graph in facts.module.graphs() for node in graph.nodes.values()]
+        self._order = {node: index for index, node in enumerate(self._nodes)}
+        self._named = any(_AUTODIFF_SCOPE.search(node.name) for node in self._nodes)
+        self._matched: dict[Node, Step | None] = {}
+        self._consumers: dict[str, dict[tuple[int, Value], list[Node]]] = {}
+
+    def is_backward(self, node: Node) -> bool:
+        """Whether differentiation wrote this op."""
+        if _AUTODIFF_SCOPE.search(node.name) or _BACKWARD_OP.search(node.op):
+            return True
+        return not self._named and self.step(node) is not None
+
+    def from_gradient(self, value: Value) -> bool:
+        """Whether the value is a gradient, or is computed from one."""
+        return value in self._descendants
+
+    def step(self, node: Node) -> Step | None:
+        """The node as the last op of a gradient formula. The ops of a user's custom gradient are no such thing."""
+        if node not in self._matched:
+            self._matched[node] = self._match(node) if spelling(node) in _BY_ROOT else None
+        return self._matched[node]
+
+    def steps(self, forward: Node) -> list[Step]:
+        """The steps that differentiate a forward op."""
+        return [step for step in self._by_forward.get(forward, ()) if step.node.alive]
+
+    def forward(self, node: Node) -> Node | None:
+        """The forward op that a backward op serves. None for a forward op, or where the graph does not show it."""
+        if step := self.step(node) or self._by_part.get(node):
+            return step.forward
+        if not self.is_backward(node):
+            return None
+        named = _FORWARD_NAME.search(node.name)
+        if named and named[1] in node.graph.nodes:
+            return node.graph.nodes[named[1]]
+        leaves = list(self._forward_leaves(node))
+        op = _BACKWARD_OP.split(spelling(node))[0]
+        for leaf in leaves:
+            for candidate in (leaf.node, *leaf.users):
+                if spelling(candidate).startswith(op) and not self.is_backward(candidate):
+                    return candidate
+        return leaves[0].node if leaves else None
+
+    def in_custom_gradient(self, node: Node) -> bool:
+        """Whether a `tf.custom_gradient` stands in for the gradient of this forward op."""
+        return node in self._customized
+
+    def _match(self, node: Node) -> Step | None:
+        declared = _AUTODIFF_SCOPE.search(node.name) or _BACKWARD_OP.search(node.op)
+        if not declared and (self._named or not any(map(self.from_gradient, node.inputs))):
+            return None
+        found = []
+        for ops, pattern in _BY_ROOT[spelling(node)]:
+            bound: dict[str, Value] = {}
+            parts: list[Node] = []
+            if not self._bind(pattern, node.output, bound, parts):
+                continue
+            position = next(index for index, operand in enumerate(pattern[1:]) if _mentions_gradient(operand))
+            if node.op in SELECTS and not self._is_zero(node.inputs[3 - position]):
+                continue
+            for forward in self._candidates(ops, bound):
+                plausible = declared or (self.from_gradient(bound[G]) and not self.from_gradient(forward.output))
+                if plausible and forward is not node and forward not in parts and not self.in_custom_gradient(forward):
+                    found.append(Step(node, forward, position, bound, tuple(parts[1:])))
+            if found and ops.isdisjoint({"Mul", "MatMul"}):
+                break
+        # The other steps of a product share its gradient, and so look like forward ops. The true one came first.
+        return min(found, key=lambda step: self._age(step.forward), default=None)
+
+    def _age(self, node: Node) -> tuple[bool, int]:
+        return bool(_AUTODIFF_SCOPE.search(node.name)), self._order.get(node, len(self._order))
+
+    def _is_zero(self, value: Value) -> bool:
+        value = self._origin(value)
+        known = self.facts[Constants](value.node.inputs[1] if value.op == "Fill" else value)
+        return value.op in ("ZerosLike", "Const") if known is None else not known.any()
+
+    def _bind(self, pattern: Pattern, value: Value, bound: dict[str, Value], parts: list[Node]) -> bool:
+        if pattern == ANY:
+            return True
+        if pattern == OF_X:
+            leaf = next(self._forward_leaves(value.node), None) if _AUTODIFF_SCOPE.search(value.node.name) else None
+            return leaf is not None and self._bind(X, leaf, bound, parts)
+        if isinstance(pattern, str):
+            return self._origin(bound.setdefault(pattern, value)) is self._origin(value)
+        node = value.node
+        if spelling(node) != pattern[0] or len(node.inputs) != len(pattern) - 1:
+            return False
+        if parts and self._named and not _AUTODIFF_SCOPE.search(node.name):
+            return False
+        parts.append(node)
+        return all(self._bind(inner, operand, bound, parts) for inner, operand in zip(pattern[1:], node.inputs))
+
+    def _candidates(self, ops: frozenset[str], bound: dict[str, Value]) -> Iterable[Node]:
+        if OUT in bound:
+            producer = self._origin(bound[OUT]).node
+            return [producer] if spelling(producer) in ops else []
+        wanted = [(index, self._origin(bound[name])) for index, name in enumerate((X, Y)) if name in bound]
+        return [
+            node
+            for op in ops
+            for node in self._consumers_of(op).get(wanted[0], ())[:_NEAREST]
+            if all(self._origin(node.inputs[index]) is value for index, value in wanted[1:])
+        ]
+
+    def _consumers_of(self, op: str) -> dict[tuple[int, Value], list[Node]]:
+        if op not in self._consumers:
+            index = self._consumers[op] = defaultdict[tuple[int, Value], list[Node]](list)
+            for node in self._by_spelling.get(op, ()):
+                for position, value in enumerate(node.inputs[:2]):
+                    index[position, self._origin(value)].append(node)
+        return self._consumers[op]
+
+    def _forward_leaves(self, node: Node) -> Iterator[Value]:
+        """The forward values from which a backward op is computed, nearest first."""
+        pending = [node]
+        for current in pending:
+            for value in map(self._origin, current.inputs):
+                if _AUTODIFF_SCOPE.search(value.node.name) or self.from_gradient(value):
+                    pending += [value.node] if len(pending) < _NEAREST else []
+                elif value.op != "Const" and is_float(value):
+                    yield value
+
+    @functools.cached_property
+    def _by_spelling(self) -> dict[str, list[Node]]:
+        found = defaultdict(list)
+        for node in self._nodes:
+            found[spelling(node)].append(node)
+        return found
+
+    @functools.cached_property
+    def _by_forward(self) -> dict[Node, list[Step]]:
+        found = defaultdict(list)
+        for step in filter(None, map(self.step, self._nodes)):
+            found[step.forward].append(step)
+        return found
+
+    @functools.cached_property
+    def _by_part(self) -> dict[Node, Step]:
+        return {part: step for steps in self._by_forward.values() for step in steps for part in step.parts}
+
+    @functools.cached_property
+    def _descendants(self) -> set[Value]:
+        seeds = (node for node in self._nodes if self._is_seed(node))
+        pending = [value for node in seeds if not bodies(node) for value in node.outputs if is_float(value)]
+        found = set(pending)
+        for value in pending:
+            for user, index in value.uses:
+                fresh = [later for later in self._receivers(user, index) if later not in found and carries(later)]
+                found.update(fresh)
+                pending += fresh
+        return found
+
+    def _is_seed(self, node: Node) -> bool:
+        if self._named or node.op not in ("Tile", "BroadcastTo"):
+            return bool(_AUTODIFF_SCOPE.search(node.name) or _BACKWARD_OP.search(node.op))
+        start = skip(node.inputs[0], ("Reshape", "Neg", "Identity", "Mul"))
+        known = self.facts[Constants](start.node.inputs[1] if start.op == "Fill" else start)
+        return start is not node.inputs[0] and known is not None and bool((known == 1).all())
+
+    def _receivers(self, user: Node, index: int) -> list[Value]:
+        if user.op == SINK:
+            sites = [site for site in self.facts.sites.of(user.graph) if index < len(site.outputs)]
+            again = [user.graph.args[index].output for site in sites if site.op in WHILES]
+            return [site.outputs[index] for site in sites] + again
+        if called := bodies(user):
+            position = index - len(user.inputs) + len(operands(user))
+            return [body.args[position].output for body in called if position >= 0]
+        return user.outputs
+
+    @functools.cached_property
+    def _customized(self) -> set[Node]:
+        """The marker takes the results and the arguments of the user's function: what lies between is its body."""
+        found: set[Node] = set()
+        for marker in self._by_spelling.get("IdentityN", ()):
+            if "_gradient_op_type" not in marker.attrs:
+                continue
+            results = [value for value, out in zip(marker.inputs, marker.outputs) if out.uses] or marker.inputs[:1]
+            arguments = set(marker.inputs) - set(results)
+            pending = [value.node for value in results]
+            for node in pending:
+                if node not in found:
+                    found.add(node)
+                    pending += [value.node for value in node.inputs if value not in arguments and is_float(value)]
+                    pending += [inner for body in bodies(node) for inner in body.nodes.values()]
+        return found
+
+
+def _mentions_gradient(pattern: Pattern) -> bool:
+    return pattern == G or (isinstance(pattern, tuple) and any(map(_mentions_gradient, pattern[1:])))
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype is not None and (value.dtype.is_floating or value.dtype.is_complex)
+
+
+def carries(value: Value) -> bool:
+    """Whether a gradient can pass through a value of this type."""
+    return is_float(value) or (value.dtype is not None and value.dtype.name == "variant")
