@@ -9,13 +9,14 @@ from graphfix._ir.graph import Module
 class Frame(NamedTuple):
     filename: str
     lineno: int
+    name: str
 
 
 def attach_traces(module: Module, info: Any) -> None:
     files = {index: name for index, name in enumerate(info.files) if str(name).endswith((".py", ">"))}
 
     def frames(places: Any) -> list[Frame]:
-        return [Frame(files[at.file_index], at.line) for at in places if at.file_index in files]
+        return [Frame(files[at.file_index], at.line, str(at.func)) for at in places if at.file_index in files]
 
     @functools.cache
     def shared(trace_id: int) -> list[Frame]:
