@@ -42,3 +42,7 @@ def describe(line: Line | None) -> str:
         return "at an unknown line"
     text = traceback.FrameSummary(*line, "").line
     return f"at {line[0]}:{line[1]}" + (f" (`{text}`)" if text else "")
+
+
+def is_own(file: str) -> bool:
+    return file.startswith((*_OWN, "<graphfix"))

@@ -3,12 +3,16 @@
 from graphfix._rules import Rule
 from graphfix.passes.host_trip import host_trip
 from graphfix.passes.lazy_update import lazy_update
+from graphfix.passes.loop_condition import loop_condition
 from graphfix.passes.missing_kernel import missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
+from graphfix.passes.select_conditional import select_conditional
 from graphfix.passes.side_effect_warnings import dead_assert, py_func
 
 RULES: tuple[Rule, ...] = (
     # Conditionals
+    select_conditional,
+    loop_condition,
 
     # Gradients
 

@@ -125,8 +125,17 @@ def rebuild(function: Any, module: Module) -> Any:
         after.add_or_replace(id(tensor), tensor, placeholder)
 
     rebuilt = _tf.ConcreteFunction.from_func_graph(
-        new, function.function_type, function_attrs(module.main), shared_func_graph=False
+        new, _function_type(function, new), function_attrs(module.main), shared_func_graph=False
     )
     rebuilt._captured_inputs = [*function._captured_inputs, *added]
     rebuilt._arg_keywords, rebuilt._num_positional_args = function._arg_keywords, function._num_positional_args
     return rebuilt
+
+
+def _function_type(function: Any, new: Any) -> Any:
+    """The function's own type, unless a repair changed the shape of a result."""
+    old = function.function_type
+    if all(after.shape.is_subtype_of(before.shape) for before, after in zip(function.graph.outputs, new.outputs)):
+        return old
+    results = _tf.trace_type.from_value(new.structured_outputs)
+    return type(old)(old.parameters.values(), old.captures, return_annotation=results)

@@ -1,0 +1,174 @@
+"""Traces a conditional on a tensor as what it means, so that every tape differentiates that meaning."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._elementwise import promotion, wording
+from graphfix._elementwise.plan import Alignment, Plan, make_plan, may_be_one, outranks
+from graphfix._elementwise.select import line_up, only_element, path_index, select
+from graphfix._elementwise.wording import Obstacle
+from graphfix._rules import Outcome
+from graphfix._tracing.mirror import Mirror
+from graphfix._tracing.shims import current_line, current_session
+
+Branch = Callable[[], Any]
+
+_DEPTH = "_graphfix_open_branches"  # on a graph: how many elementwise branches are being traced into it
+
+
+def is_tensor_wide(selector: Any) -> bool:
+    """Whether a predicate or an index is a tensor that is not known to be a scalar, in a graph being traced."""
+    if tf.executing_eagerly() or not isinstance(selector, tf.Tensor | tf.Variable | np.ndarray):
+        return False
+    return tf.TensorShape(selector.shape).rank != 0
+
+
+@dataclass
+class _Traced:
+    """Every branch, traced straight into the current graph."""
+
+    structure: Any
+    items: list[list[Any]]  # for each result that is not None: what each branch gave
+    values: list[list[tf.Tensor]]  # the same, as tensors of one type
+    plan: Plan
+
+
+class Conditional:
+    """`stock` traces it as TensorFlow would, given a scalar; `complete` may fill gaps in the branches' results."""
+
+    def __init__(
+        self,
+        selector: Any,
+        branches: Sequence[Branch],
+        stock: Callable[[tf.Tensor], Any],
+        complete: Callable[[list[Any]], list[Any]] = list,
+    ) -> None:
+        self.selector = tf.convert_to_tensor(selector)
+        self.branches, self.stock, self.complete = branches, stock, complete
+        self.line = current_line()
+
+    def trace(self) -> Any:
+        shape, graph = self.selector.shape, tf.compat.v1.get_default_graph()
+        if shape.num_elements() == 1:
+            with contextlib.suppress(TypeError, ValueError):  # what only a larger batch allows, a batch of one must
+                return self.stock(self.selector if self.selector.dtype == tf.bool else only_element(self.selector))
+        # Ops cannot be taken back, so branches that may have to keep their side effects are first tried aside.
+        aside = may_be_one(shape) and not getattr(graph, _DEPTH, 0)
+        try:
+            with _tf.FuncGraph("trial").as_default() if aside else contextlib.nullcontext():
+                traced = self._trace_branches()
+            if traced.plan.splits:
+                self._check_loop_can_grow(traced)
+        except Obstacle as obstacle:
+            if not may_be_one(shape):
+                raise obstacle.error(self.line) from None
+            self._note(obstacle.declined())
+            return self.stock(only_element(self.selector, obstacle.error(self.line)))
+        for remark in traced.plan.remarks:
+            self._note(remark)
+        if traced.plan.splits:
+            paths = [lambda: self._one_branch(traced), lambda: self._select(self._trace_branches())]
+            return tf.switch_case(path_index(self.selector), paths)
+        return self._select(self._trace_branches() if aside else traced)
+
+    def _trace_branches(self) -> _Traced:
+        graph = tf.compat.v1.get_default_graph()
+        mark = len(graph.get_operations())
+        setattr(graph, _DEPTH, getattr(graph, _DEPTH, 0) + 1)
+        try:
+            results = self.complete([branch() for branch in self.branches])
+        finally:
+            setattr(graph, _DEPTH, getattr(graph, _DEPTH) - 1)
+        mirror = Mirror()
+        nodes = [mirror.node(operation) for operation in graph.get_operations()[mark:]]
+        items = [[self._leaf(item) for item in row] for row in self._rows(results) if row[0] is not None]
+        values = [[promotion.convert(item, promotion.common_type(row)) for item in row] for row in items]
+        mirrored = [[mirror.value(value) for value in row] for row in values]
+        plan = make_plan(mirror.value(self.selector), mirrored, nodes, mirror.facts)
+        return _Traced(results[0], items, values, plan)
+
+    def _rows(self, results: Sequence[Any]) -> list[tuple[Any, ...]]:
+        try:
+            for other in results[1:]:
+                tf.nest.assert_same_structure(results[0], other, check_types=False)
+        except (ValueError, TypeError) as error:
+            raise self._mismatch(results) from error
+        rows = list(zip(*map(tf.nest.flatten, results)))
+        if any(len({item is None for item in row}) > 1 for row in rows):
+            raise self._mismatch(results)
+        return rows
+
+    def _mismatch(self, results: Sequence[Any]) -> Obstacle:
+        outlines = [tf.nest.map_structure(lambda item: item if item is None else "tensor", x) for x in results]
+        return wording.structures_differ(outlines)
+
+    def _leaf(self, item: Any) -> Any:
+        if isinstance(item, tf.Operation | tf.TensorArray | _tf.CompositeTensor) and not isinstance(item, tf.Variable):
+            raise wording.not_a_tensor(f"a {type(item).__name__}")
+        if isinstance(item, bool | int | float | complex | str | bytes | tf.Tensor):
+            return item
+        try:
+            return tf.convert_to_tensor(item)
+        except (TypeError, ValueError):
+            raise wording.not_a_tensor(f"a {type(item).__name__}") from None
+
+    def _select(self, traced: _Traced) -> Any:
+        selected = []
+        for items, values, alignment in zip(traced.items, traced.values, traced.plan.alignments):
+            if self.selector.dtype == tf.bool and any(outranks(x.shape, self.selector.shape) for x in values):
+                values = [self._as_flag(item, value, branch) for branch, (item, value) in enumerate(zip(items, values))]
+            selector = line_up(self.selector, values, alignment, self.line)
+            selected.append(select(selector, values, alignment))
+            remake = functools.partial(_select_as, selector, items, alignment)
+            promotion.remember_numbers(selected[-1], items, remake)
+        return _pack(traced.structure, selected)
+
+    def _as_flag(self, item: Any, value: tf.Tensor, branch: int) -> tf.Tensor:
+        """`p and q` gives p itself only where p is false."""
+        return promotion.convert(not branch, value.dtype) if item is self.selector else value
+
+    def _one_branch(self, traced: _Traced) -> Any:
+        """A real conditional, with the types that selecting gives."""
+
+        def run(branch: Branch) -> Any:
+            [result] = self.complete([branch()])
+            items = [self._leaf(item) for item in tf.nest.flatten(result) if item is not None]
+            values = []
+            for item, like, alignment in zip(items, traced.values, traced.plan.alignments):
+                value = promotion.convert(item, like[0].dtype)
+                stretch = alignment.shape_at_one and value.shape.rank == 0
+                values.append(tf.broadcast_to(value, alignment.shape_at_one) if stretch else value)
+            return _pack(traced.structure, values)
+
+        branches, scalar = [functools.partial(run, branch) for branch in self.branches], only_element(self.selector)
+        return tf.cond(scalar, *branches) if scalar.dtype == tf.bool else tf.switch_case(scalar, branches)
+
+    def _check_loop_can_grow(self, traced: _Traced) -> None:
+        """A scalar that a loop carries must stay one, and a predicate of unknown rank is most likely a scalar."""
+        graph: Any = tf.compat.v1.get_default_graph()
+        while graph is not None and not isinstance(graph, _tf.WhileBodyFuncGraph):
+            graph = getattr(graph, "outer_graph", None)
+        scalars = any(alignment.rank == 0 for alignment in traced.plan.alignments)
+        if graph is not None and scalars and self.selector.shape.rank is None:
+            problem = "its scalar results would take on a shape that is unknown, inside a loop"
+            raise Obstacle(problem, "State the shape of the predicate with tf.ensure_shape.")
+
+    def _note(self, outcome: Outcome) -> None:
+        if session := current_session():
+            session.note(wording.RULE, outcome.kind, outcome.message, outcome.advice, self.line)
+
+
+def _select_as(selector: tf.Tensor, items: Sequence[Any], alignment: Alignment, dtype: tf.DType) -> tf.Tensor:
+    return select(selector, [promotion.convert(item, dtype) for item in items], alignment)
+
+
+def _pack(structure: Any, values: Sequence[tf.Tensor]) -> Any:
+    rest = iter(values)
+    return tf.nest.map_structure(lambda item: None if item is None else next(rest), structure)

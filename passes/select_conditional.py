@@ -1,0 +1,168 @@
+"""An If or a Case on a whole tensor becomes Select."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from graphfix._elementwise import wording
+from graphfix._elementwise.plan import Alignment, Reading, make_plan, may_be_one, without_selector
+from graphfix._elementwise.select import line_up, only_element, select
+from graphfix._elementwise.traced import CONDITIONALS, gradients_beside, gradients_elsewhere, lineage, wide_selector
+from graphfix._elementwise.wording import Obstacle
+from graphfix._ir import calls
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import CALLS, IFS
+from graphfix._ir.shapes import ShapeAssumed, replace_and_reshape
+from graphfix._rules import Context, Outcome, Promise, Repaired, rule
+from graphfix.passes.select_gradients import Family
+from graphfix.passes.select_paths import split_paths
+
+
+@rule(wording.RULE, on=CONDITIONALS, promise=Promise.WAS_AN_ERROR)
+def select_conditional(node: Node, context: Context) -> Outcome | None:
+    """A conditional on a whole tensor selects element by element, as np.where does, and so does its gradient."""
+    module, selector = node.graph.module, wide_selector(node)
+    if selector is None or node.graph not in module.graphs() or _is_stored_flag(selector, context):
+        return None
+    if _bring_gradients_together(node, context):
+        return Repaired("")
+    mark = len(module.journal)
+    try:
+        repair = _Repair(context)
+        repair.conditional(node)
+        repair.finish()
+    except Obstacle as obstacle:
+        module.roll_back(mark)
+        context.facts.forget()
+        return _refuse(node, selector, obstacle, context)
+    return dataclasses.replace(repair.remarks[0], also=tuple(repair.remarks[1:]))
+
+
+def _is_stored_flag(selector: Value, context: Context) -> bool:
+    """In a file, an input whose shape was not recorded, such as `training`, is taken for the scalar it has been."""
+    fed = not context.facts.root(selector).node.inputs or context.facts.root(selector).op == "PlaceholderWithDefault"
+    return context.options.offline and selector.shape.rank is None and fed
+
+
+def _bring_gradients_together(node: Node, context: Context) -> bool:
+    """A tape puts the gradient of a called function in a function of its own. Inline one level of such calls."""
+    apart = gradients_elsewhere(node.graph.module, lineage(node).root)
+    sites = dict.fromkeys(site for part in (node, *apart) for site in context.facts.sites.of(part.graph))
+    plain = [site for site in sites if site.op in CALLS and calls.bodies(site) and not calls.is_compiled(site)]
+    for site in plain if apart else ():
+        context.edit.inline_call(site)
+        for copy in context.edit.created:
+            if copy.op in CONDITIONALS and copy.line is None:
+                copy.trace = site.trace
+    return bool(apart and plain)
+
+
+def _refuse(node: Node, selector: Value, obstacle: Obstacle, context: Context) -> Outcome | None:
+    if selector.shape.rank is None:  # nothing says that it is ever more than a scalar
+        return None
+    if context.options.offline:
+        return obstacle.declined()
+    if not may_be_one(selector.shape):
+        raise obstacle.error(node.line) from None
+    checked = context.edit.emit(only_element, selector, obstacle.error(node.line))
+    for member in (node, *gradients_beside(node)):
+        context.edit.set_input(member, 0, checked)
+    return Repaired("", also=(obstacle.declined(),))
+
+
+class _Repair:
+    """One conditional with those nested in it, innermost first, as their results decide how it lines up."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.edit = context, context.edit
+        self.remarks: list[Outcome] = []
+        self.replaced: list[Node] = []
+
+    def conditional(self, node: Node, may_split: bool = True) -> None:
+        selector, module = wide_selector(node), node.graph.module
+        assert selector is not None
+        mark, logged, replaced = len(module.journal), len(self.remarks), len(self.replaced)
+        if node.op in IFS and selector.dtype != tf.bool:
+            selector = self.edit.emit(tf.cast, selector, tf.bool, like=node)
+        family = Family(node, self.edit)
+        self._nested(family.branch_nodes)
+        self.context.facts.forget()
+        results = {value: family.branch_values(value) for value in family.results}
+        plan = make_plan(selector, list(results.values()), family.branch_nodes, self.context.facts)
+        if plan.splits and may_split and not family.gradients:
+            module.roll_back(mark)
+            del self.remarks[logged:], self.replaced[replaced:]
+            with_many, finish = split_paths(node, self.edit)
+            self.conditional(with_many, may_split=False)
+            for old, new, stale in finish():
+                self._replace(old, new, stale)
+            self.replaced.append(node)
+            return
+        self.remarks += [dataclasses.replace(remark, at=node) for remark in plan.remarks]
+        lined_up = {}
+        for (old, values), alignment in zip(results.items(), plan.alignments):
+            lined_up[old], new = self._select(node, selector, values, alignment)
+            self._replace(old, new, alignment.reading is not Reading.WHEN_RUN and _outgrows(new.shape, old.shape))
+        family.select_gradients(lined_up)
+        self.replaced += [node, *family.gradients]
+
+    def _nested(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if wide_selector(node) is not None:
+                self.conditional(node)
+            elif node.op in CALLS and _holds_conditional(node):
+                count = len(self.edit.created)
+                for old, new in zip(node.outputs, self.edit.inline(node)):
+                    self.edit.replace(old, new)
+                self.replaced.append(node)
+                self._nested(self.edit.created[count:])
+
+    def _select(self, node: Node, selector: Value, values: list[Value], alignment: Alignment) -> tuple[Value, Value]:
+        kept = without_selector(selector, values, self.context.facts)
+
+        def build(flags: tf.Tensor, tensors: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+            tensors = [x if value in kept else not branch for branch, (value, x) in enumerate(zip(values, tensors))]
+            flags = line_up(flags, tensors, alignment, node.line)
+            return flags, select(flags, tensors, alignment)
+
+        return self.edit.emit(build, selector, values, like=node)
+
+    def _replace(self, old: Value, new: Value, stale: bool) -> None:
+        if not stale:
+            self.edit.replace(old, new)
+            return
+        try:
+            replace_and_reshape(self.edit, old, new)
+        except ShapeAssumed as assumed:
+            raise wording.shape_assumed(assumed.node) from None
+
+    def finish(self) -> None:
+        """Remove what was replaced. Only the values that forward and backward branches share can still be in use."""
+        roots = {lineage(node).root for node in self.replaced if node.op in CONDITIONALS}
+        pending = self.replaced
+        for graph in {node.graph for node in pending}:  # a tape leaves optionals that nothing ever used
+            optionals = (node for node in graph.nodes.values() if [x.dtype for x in node.outputs] == [tf.variant])
+            self.edit.module.loosened.update(dict.fromkeys(optionals))
+        while pending:
+            self.edit.sweep()
+            unused = [node for node in pending if not any(value.uses for value in node.outputs)]
+            if not unused:
+                raise wording.gradient_taken("a loop, another conditional or a compiled function lies between the two")
+            for node in unused:
+                if node.alive:
+                    self.edit.remove(node)
+            pending = [node for node in pending if node.alive]
+        if any(gradients_elsewhere(self.edit.module, root) for root in roots):
+            raise wording.gradient_taken("a loop, another conditional or a compiled function lies between the two")
+
+
+def _holds_conditional(call: Node) -> bool:
+    inside = (node for body in calls.bodies(call) for node in body.nodes.values())
+    return any(wide_selector(node) is not None or (node.op in CALLS and _holds_conditional(node)) for node in inside)
+
+
+def _outgrows(new: tf.TensorShape, old: tf.TensorShape) -> bool:
+    if old.rank is None:
+        return False
+    return new.rank != old.rank or any(before == 1 != after for before, after in zip(old, new))

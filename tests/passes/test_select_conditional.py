@@ -1,0 +1,395 @@
+"""Each test runs twice: traced under the decorator, and traced by tf.function and then repaired by the pass alone."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import line_of, op_types, remarks
+
+import graphfix
+from graphfix._errors import GraphfixError
+
+X = np.float32([[-2.0, 0.5, 3.0], [1.5, -0.25, 0.0]])
+ANY_ROWS = tf.TensorSpec([None, 3])
+ANY_VECTOR = tf.TensorSpec([None])
+
+
+def decorated(fn, *specs, jit_compile=False):
+    return graphfix.optimize(fn, jit_compile=jit_compile).get_concrete_function(*specs)
+
+
+def rewritten(fn, *specs, jit_compile=False):
+    return graphfix.rewrite_concrete_function(tf.function(fn, jit_compile=jit_compile).get_concrete_function(*specs))
+
+
+@pytest.fixture(params=[decorated, rewritten])
+def repair(request):
+    return request.param
+
+
+def run(repair, fn, *arrays, specs=None, **options):
+    tensors = [tf.constant(array) for array in arrays]
+    return repair(fn, *(specs or tensors), **options)(*tensors)
+
+
+def check(got, want):
+    tf.nest.assert_same_structure(got, want, check_types=False)
+    for mine, theirs in zip(tf.nest.flatten(got), tf.nest.flatten(want)):
+        mine = tf.convert_to_tensor(mine).numpy()
+        assert np.shape(mine) == np.shape(theirs)
+        np.testing.assert_allclose(mine, theirs, rtol=1e-5, atol=1e-6)
+
+
+def leaky(x):
+    return tf.cond(x > 0, lambda: x, lambda: x / 4)
+
+
+def test_the_original_fails():
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf.function(leaky)(tf.constant(X))
+
+
+@pytest.mark.parametrize("spec", [tf.TensorSpec([2, 3]), ANY_ROWS, tf.TensorSpec([None, None]), tf.TensorSpec(None)])
+def test_cond_selects_with_no_conditional_left(repair, spec):
+    step = repair(leaky, spec)
+    check(step(tf.constant(X)), np.where(X > 0, X, X / 4))
+    assert not {"StatelessIf", "StatelessCase"} & set(op_types(step))
+    assert [(r.outcome, r.line) for r in remarks(step, "select")] == [("repaired", line_of(leaky, "tf.cond"))]
+
+
+def test_a_second_run_changes_nothing(repair):
+    def step(x, flag):
+        return leaky(x), tf.cond(flag, lambda: tf.gather(x, 0), lambda: tf.gather(x, 1))
+
+    once = repair(step, ANY_VECTOR, tf.TensorSpec([None], tf.bool))
+    assert remarks(graphfix.rewrite_concrete_function(once), "select") == []
+
+
+def test_plain_numbers_take_the_shape_of_the_predicate(repair, jit_compile):
+    def step(x):
+        flags = tf.cond(x > 0, lambda: 1, lambda: 0)
+        return flags, tf.reduce_sum(2 * flags), tf.cond(x > 1, lambda: 2.0, lambda: x)
+
+    repaired = repair(step, ANY_ROWS, jit_compile=jit_compile)
+    check(repaired(tf.constant(X)), (np.where(X > 0, 1, 0), 6, np.where(X > 1, 2, X)))
+    assert repaired.structured_outputs[0].shape.as_list() == [None, 3]
+    assert tf.function(repaired).get_concrete_function(ANY_ROWS).outputs[0].shape.as_list() == [None, 3]
+
+
+def test_a_grown_result_crosses_calls_and_feeds_another_conditional(repair):
+    positive = tf.function(lambda x: tf.cond(x > 0, lambda: True, lambda: False))
+    pick = tf.function(lambda flag, x: tf.cond(flag, lambda: x + 1, lambda: x * 2))
+    check(run(repair, lambda x: pick(positive(x), x), X), np.where(X > 0, X + 1, X * 2))
+
+
+def test_a_use_that_was_built_for_a_scalar_is_refused_without_the_source():
+    def step(x):
+        return tf.stack([tf.cond(x > 0, lambda: 1.0, lambda: 0.0)], axis=-1)
+
+    with pytest.raises(GraphfixError, match=r"the Pack .* was built for the branches' shape"):
+        run(rewritten, step, X)
+    check(run(decorated, step, X), (X > 0)[..., None])
+
+
+def test_structures_and_nesting(repair, jit_compile):
+    def step(x):
+        def inner():
+            return {"a": tf.cond(x > 1, lambda: 7.0, lambda: 8.0), "b": (x, None)}
+
+        return tf.cond(x > 0, inner, lambda: {"a": -x, "b": (x * x, None)})
+
+    got = run(repair, step, X, jit_compile=jit_compile)
+    assert got["b"][1] is None
+    check([got["a"], got["b"][0]], [np.where(X > 0, np.where(X > 1, 7, 8), -X), np.where(X > 0, X, X * X)])
+
+
+def test_inside_a_loop_and_a_called_function(repair, jit_compile):
+    called = tf.function(leaky)
+
+    def step(x):
+        for _ in tf.range(2):
+            x = tf.cond(x < 1, lambda: called(x) + 1, lambda: x - 3)  # noqa: B023
+        return x
+
+    want = X
+    for _ in range(2):
+        want = np.where(want < 1, np.where(want > 0, want, want / 4) + 1, want - 3)
+    check(run(repair, step, X, jit_compile=jit_compile), want)
+
+
+def test_switch_case_sends_an_index_out_of_range_to_the_last_branch(repair, jit_compile):
+    def step(x, index):
+        return tf.switch_case(index, [lambda: x + 10, lambda: x * x], default=lambda: -x)
+
+    index = np.int32([[0, 1, 2], [-1, 9, 0]])
+    want = np.where(index == 0, X + 10, np.where(index == 1, X * X, -X))
+    check(run(repair, step, X, index, jit_compile=jit_compile), want)
+
+
+def test_python_forms_with_sizes_unknown(repair, jit_compile):
+    def step(x):
+        sign = x if x > 0 else -2 * x
+        if (x > 0 and x < 2) or not x > -1:
+            return sign
+        return sign + 100
+
+    x = X.ravel()
+    want = np.where(x > 0, x, -2 * x) + np.where(((x > 0) & (x < 2)) | ~(x > -1), 0, 100)
+    check(run(repair, step, x, specs=[ANY_VECTOR], jit_compile=jit_compile), want)
+
+
+def test_a_constant_predicate_does_not_abort(repair):
+    def step(x):
+        return tf.cond(tf.constant([True, False, True]), lambda: x, lambda: -x)
+
+    check(run(repair, step, X), X * [1, -1, 1])
+
+
+def test_a_raw_if_no_longer_takes_the_true_branch():
+    branches = [tf.function(f).get_concrete_function(tf.constant(X)) for f in (lambda x: x + 1, lambda x: -x)]
+
+    def step(x):
+        then, other = branches
+        return tf.raw_ops.StatelessIf(cond=x > 0, input=[x], Tout=[x.dtype], then_branch=then, else_branch=other)[0]
+
+    check(run(rewritten, step, X), np.where(X > 0, X + 1, -X))
+
+
+def flip(flags, x):
+    return tf.cond(flags, lambda: x, lambda: -x)
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape", "lined_up", "words"),
+    [
+        ([True, False], [2, 3], [2, 1], "leading"),
+        ([True, False, True], [2, 3], [1, 3], "trailing"),
+        ([True, False, True], [1, 3], [1, 3], "trailing"),
+        ([True, False, True], [3, 1], [3, 1], "leading"),
+        ([[True, False, True], [False, False, True]], [2, 3, 4], [2, 3, 1], "leading"),
+    ],
+)
+def test_a_predicate_of_lower_rank_lines_up_where_it_fits(repair, flags, shape, lined_up, words):
+    x = np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(shape)
+    step = repair(flip, tf.constant(flags), tf.constant(x))
+    check(step(tf.constant(flags), tf.constant(x)), np.where(np.reshape(flags, lined_up), x, -x))
+    assert words in remarks(step, "select")[0].message
+
+
+def test_where_both_readings_fit_the_error_names_both(repair):
+    with pytest.raises(GraphfixError, match=r"(?s)both.*predicate\[\.\.\., None\].*predicate\[None, \.\.\.\]"):
+        run(repair, flip, [True, False], np.ones([2, 2], np.float32))
+
+
+def test_shapes_that_do_not_fit_are_named(repair):
+    with pytest.raises(GraphfixError, match=r"\[4\] fits neither .* \[2, 3\]"):
+        run(repair, flip, [True] * 4, X)
+    with pytest.raises(GraphfixError, match=r"\[2, 3\] and \[3, 2\], which do not broadcast"):
+        run(repair, lambda x: tf.cond(x > 0, lambda: x, lambda: tf.transpose(x)), X)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_shape_analysis_settles_a_square_batch(repair, axis):
+    square = np.float32([[1, -3], [4, 2]])
+    got = run(repair, lambda x: flip(tf.reduce_sum(x, axis) > 0, x), square, specs=[tf.TensorSpec([None, None])])
+    check(got, np.where(square.sum(axis, keepdims=True) > 0, square, -square))
+
+
+def test_unrelated_sizes_are_checked_when_run(repair, jit_compile):
+    step = repair(flip, tf.TensorSpec([None], tf.bool), tf.TensorSpec([None, None]), jit_compile=jit_compile)
+    check(step(tf.constant([True, False]), X), X * [[1], [-1]])
+    check(step(tf.constant([True, False, False]), X), X * [1, -1, -1])
+    check(step(tf.constant([False]), X[:1, :1]), -X[:1, :1])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"both.(the )?leading"):
+        step(tf.constant([True, False]), X[:, :2])
+
+
+@pytest.mark.parametrize("shape", [[], [1], [1, 1]])
+def test_one_element_is_left_exactly_as_it_was(repair, shape):
+    spec, calls = tf.TensorSpec(shape, tf.bool), tf.Variable(0.0)
+
+    def step(flag):
+        return tf.cond(flag, lambda: calls.assign_add(1.0), lambda: calls.assign_add(100.0))
+
+    repaired = repair(step, spec)
+    assert sorted(op_types(repaired)) == sorted(op_types(tf.function(step).get_concrete_function(spec)))
+    assert remarks(repaired) == []
+    check(repaired(tf.fill(shape, True)), 1.0)
+
+
+def test_a_predicate_that_the_user_made_a_scalar_is_left_alone(repair):
+    step = repair(lambda flag, x: flip(tf.reshape(flag, []), x), tf.TensorSpec([None], tf.bool), ANY_ROWS)
+    assert remarks(step) == []
+
+
+def test_side_effects_run_for_one_element_and_stop_the_step_for_more(repair, jit_compile):
+    calls = tf.Variable(0.0)
+
+    def step(flag):
+        return tf.cond(flag, lambda: calls.assign_add(1.0), lambda: calls.assign_add(100.0))
+
+    repaired = repair(step, tf.TensorSpec([None], tf.bool), jit_compile=jit_compile)
+    check(repaired(tf.constant([True])), 1.0)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"one.element"):
+        repaired(tf.constant([True, False]))
+    check(calls, 1.0)
+    assert [r.outcome for r in remarks(repaired, "select")] == ["declined"]
+
+
+@pytest.mark.parametrize("shape", [[None], None])
+def test_one_element_at_run_time_takes_one_branch_and_keeps_its_shape(repair, jit_compile, shape):
+    def step(flag, index):
+        return tf.cond(flag, lambda: tf.gather(X[0], index), lambda: tf.constant(-1.0))
+
+    repaired = repair(step, tf.TensorSpec(shape, tf.bool), tf.TensorSpec([], tf.int32), jit_compile=jit_compile)
+    check(repaired(tf.constant([False]), 99), -1.0)
+    check(repaired(tf.constant([True]), 2), 3.0)
+    check(repaired(tf.constant([True, False]), 2), np.float32([3, -1]))
+
+
+def test_an_empty_batch(repair):
+    check(run(repair, leaky, X[:0], specs=[ANY_ROWS]), X[:0])
+
+
+@pytest.mark.parametrize(
+    ("effect", "words"),
+    [
+        (lambda v, x: v.assign(x), "assigns"),
+        (lambda v, x: tf.print(x), "prints"),
+        (lambda v, x: tf.debugging.assert_positive(x), "asserts"),
+        (lambda v, x: tf.numpy_function(print, [x], []), "PyFunc"),
+    ],
+)
+def test_a_branch_with_a_side_effect_is_an_error_at_the_users_line(repair, effect, words):
+    variable = tf.Variable(X)
+
+    def step(x):
+        def noisy():
+            effect(variable, x)
+            return x
+
+        return tf.cond(x > 0, noisy, lambda: -x)
+
+    with pytest.raises(GraphfixError, match=rf"(?s):{line_of(step, 'tf.cond')} .*{words}.*reduce_all"):
+        run(repair, step, X)
+
+
+def test_reads_random_numbers_and_shape_checks_are_no_side_effects(repair):
+    scale = tf.Variable(2.0)
+
+    def step(x):
+        def positive():
+            tf.debugging.assert_equal(tf.shape(x)[0], 2)
+            return scale * x + tf.random.uniform(tf.shape(x), 0, 1e-9)
+
+        scale.assign(3.0)
+        result = tf.cond(x > 0, positive, lambda: x)
+        scale.assign(5.0)
+        return result
+
+    check(run(repair, step, X, specs=[ANY_ROWS]), np.where(X > 0, 3 * X, X))
+
+
+def test_scalars_from_the_whole_batch_get_a_warning(repair):
+    def step(x):
+        return tf.cond(x > 0, lambda: 2 * tf.reduce_mean(x), lambda: 0.0)
+
+    repaired = repair(step, ANY_ROWS)
+    check(repaired(X), np.where(X > 0, 2 * X.mean(), 0))
+    [warning] = remarks(repaired, "select", "warning")
+    assert "reduce_any" in warning.advice and warning.line == line_of(step, "tf.cond")
+
+
+def test_the_log_reads_the_same_either_way():
+    def step(x):
+        return tf.cond(tf.reduce_sum(x, 1) > 0, lambda: leaky(x), lambda: tf.reduce_max(x))
+
+    first, second = (str(graphfix.report(way(step, ANY_ROWS))) for way in (decorated, rewritten))
+    assert first == second and "2 repaired" in first
+
+
+def test_disabling_the_rule_restores_the_failure():
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        graphfix.optimize(leaky, disable="select")(tf.constant(X))
+
+
+class TestGradients:
+    """y = w * x**2 where x > 0, otherwise w**2 (a scalar branch), against derivatives worked by hand."""
+
+    W = 1.5
+
+    @staticmethod
+    def piece(x, w):
+        return tf.cond(x > 0, lambda: w * tf.exp(x), lambda: w * w)
+
+    def slopes(self, piece, x, w):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(piece(x, w) ** 2)
+        return tape.gradient(loss, [x, w])
+
+    def want(self):
+        w, grown = self.W, np.exp(2 * X)
+        return [np.where(X > 0, 2 * w * w * grown, 0), np.where(X > 0, 2 * w * grown, 4 * w**3).sum()]
+
+    @pytest.mark.parametrize("spec", [tf.TensorSpec([2, 3]), tf.TensorSpec([None, None])])
+    def test_tape_inside(self, repair, jit_compile, spec):
+        w = tf.Variable(self.W)
+        got = run(repair, lambda x: self.slopes(self.piece, x, w), X, specs=[spec], jit_compile=jit_compile)
+        check(got, self.want())
+
+    def test_tape_outside(self, repair, jit_compile):
+        w = tf.Variable(self.W)
+        step = repair(lambda x: self.piece(x, w), ANY_ROWS, jit_compile=jit_compile)
+        check(self.slopes(lambda x, _: step(x), tf.constant(X), w), self.want())
+
+    def test_through_a_called_function(self, repair):
+        w = tf.Variable(self.W)
+        check(run(repair, lambda x: self.slopes(tf.function(self.piece), x, w), X), self.want())
+
+    def test_second_order(self, repair, jit_compile):
+        w = tf.Variable(self.W)
+
+        def step(x):
+            with tf.GradientTape() as outer:
+                outer.watch(x)
+                slope = self.slopes(self.piece, x, w)[1]
+            return outer.gradient(slope, [x, w])
+
+        want = [
+            np.where(X > 0, 4 * self.W * np.exp(2 * X), 0),
+            np.where(X > 0, 2 * np.exp(2 * X), 12 * self.W**2).sum(),
+        ]
+        check(run(repair, step, X, jit_compile=jit_compile), want)
+
+    def test_nested_cases_with_one_flag_an_example(self, repair, jit_compile):
+        def step(x, index):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = tf.switch_case(index, [lambda: tf.cond(x > 0, lambda: tf.exp(x), lambda: x * x), lambda: tf.sin(x)])
+            return tape.gradient(y, x)
+
+        want = np.stack([np.where(X > 0, np.exp(X), 2 * X)[0], np.cos(X)[1]])
+        check(run(repair, step, X, np.int32([0, 1]), jit_compile=jit_compile), want)
+
+    def test_a_lookup_keeps_its_sparse_gradient(self, repair):
+        table = tf.Variable(np.ones([4, 3], np.float32))
+
+        def step(ids):
+            with tf.GradientTape() as tape:
+                y = tf.cond(ids > 1, lambda: 2 * tf.gather(table, ids), lambda: 5 * tf.gather(table, (ids + 1) % 4))
+            return tape.gradient(y, table)
+
+        gradient = run(repair, step, np.int32([3, 0, 3, 1, 2]), specs=[tf.TensorSpec([None], tf.int32)])
+        assert isinstance(gradient, tf.IndexedSlices)
+        check(tf.convert_to_tensor(gradient), np.outer([0, 5, 7, 4], np.ones(3)))
+
+    def test_a_loop_that_was_differentiated_needs_the_source(self):
+        def step(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = tf.while_loop(lambda i, v: i < 2, lambda i, v: (i + 1, leaky(v)), [0, x])[1]
+            return tape.gradient(y, x)
+
+        check(run(decorated, step, X), np.where(X > 0, 1, 1 / 16))
+        with pytest.raises(GraphfixError, match="gradient has been taken already"):
+            run(rewritten, step, X)

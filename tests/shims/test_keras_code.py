@@ -1,0 +1,90 @@
+"""A Python `if` on a tensor, in code that Keras calls."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from support import line_of, remarks
+
+import graphfix
+
+X = np.float32([[-2.0, 0.5, 3.0], [1.5, -0.25, 0.0]])
+LEAKED = np.where(X > 0, X, X / 4)
+
+
+@pytest.fixture(params=[keras, tf_keras], ids=["keras", "tf_keras"])
+def library(request):
+    return request.param
+
+
+def leak(x):
+    if x > 0:
+        return x
+    return x / 4
+
+
+def huber(y_true, y_pred):
+    gap = tf.abs(y_true - y_pred)
+    return gap * gap / 2 if gap < 1 else gap - 0.5
+
+
+def as_in_fit(fn, **options):
+    """Keras 3 turns AutoGraph off around its steps."""
+    return graphfix.optimize(tf.autograph.experimental.do_not_convert(fn), **options)
+
+
+def layers_of(library):
+    class Leak(library.layers.Layer):
+        def call(self, x):
+            return leak(x) if x < 100 else 0
+
+    dense = library.layers.Dense(3, activation=leak, kernel_initializer="identity")
+    return [Leak(), library.layers.Lambda(leak), library.layers.Activation(leak), dense]
+
+
+@pytest.mark.parametrize("decorate", [graphfix.optimize, as_in_fit])
+def test_layers_and_activations(library, decorate, jit_compile):
+    layers = layers_of(library)
+    step = decorate(lambda x: [layer(x) for layer in layers], jit_compile=jit_compile)
+    np.testing.assert_allclose(step(tf.constant(X)), [LEAKED] * 4)
+    assert line_of(leak, "if x") in {remark.line for remark in remarks(step, "select")}
+    assert "call" not in vars(layers[0]) and layers[3].activation is leak
+
+
+def test_the_original_fails():
+    with pytest.raises(TypeError, match="not allowed"):
+        tf.function(tf.autograph.experimental.do_not_convert(lambda x: layers_of(keras)[0](x)))(tf.constant(X))
+
+
+def test_losses(library):
+    class Huber(library.losses.Loss):
+        def call(self, y_true, y_pred):
+            return huber(y_true, y_pred)
+
+    got = as_in_fit(lambda x: Huber()(tf.zeros_like(x), x))(tf.constant(X))
+    np.testing.assert_allclose(got, np.where(abs(X) < 1, X * X / 2, abs(X) - 0.5).mean(), rtol=1e-6)
+
+
+def test_a_layer_that_is_first_built_in_a_branch_and_drops_out():
+    dense, dropout = keras.layers.Dense(3, kernel_initializer="identity"), keras.layers.Dropout(1e-9)
+    step = graphfix.optimize(lambda x: dropout(dense(x), training=True) if x > 0 else x / 4)
+    np.testing.assert_allclose(step(tf.constant(X)), LEAKED, rtol=1e-6)
+
+
+def test_code_that_works_unconverted_means_the_same():
+    class Plain(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.enabled, self.repeats, self.seen = tf.constant(True), tf.constant(2), []
+
+        def call(self, x):
+            if self.enabled:
+                self.seen.append("on")
+            else:
+                self.seen.append("off")
+            return tf.add_n([x * index for index in range(1, int(self.repeats) + 1)]) / float(self.repeats)
+
+    layer = Plain()
+    np.testing.assert_allclose(as_in_fit(lambda x: layer(x))(tf.constant(X)), 1.5 * X)
+    assert set(layer.seen) == {"on"}
