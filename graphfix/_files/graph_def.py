@@ -30,11 +30,11 @@ def read(graph_def: Any, debug_info: Any = None) -> Module:
                 node.attrs = _defaults(node) | node.attrs
             graph.frames.survey(graph)
             infer_shapes(graph, graph_def.versions)
+        attach_traces(module, graph_def.debug_info if debug_info is None else debug_info)
     except GraphfixError:
         raise
-    except (ValueError, TypeError, OverflowError) as error:  # TensorFlow knows no such dtype or shape
+    except (ValueError, TypeError, OverflowError) as error:  # no such dtype, shape or character
         raise validate.malformed(repr(str(error)[:200])) from error
-    attach_traces(module, graph_def.debug_info if debug_info is None else debug_info)
     return module
 
 

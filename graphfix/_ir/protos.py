@@ -205,7 +205,7 @@ def _write_node(node: Node, proto: Any, nested: bool) -> None:
     if any(value.shape.rank is not None for value in node.outputs):
         proto.attr[_SHAPES].CopyFrom(_shapes_attr(node.outputs))
     if "_class" in node.attrs:  # colocation with a node that is gone would fail the import
-        kept = [name for name in node.attrs["_class"].list.s if name[5:].decode() in node.graph.nodes]
+        kept = [name for name in node.attrs["_class"].list.s if name[5:].decode(errors="replace") in node.graph.nodes]
         proto.attr["_class"].list.s[:] = kept
         if not kept:
             del proto.attr["_class"]

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,13 @@ def test_a_full_disk_leaves_things_as_they_were(model, old, tmp_path, monkeypatc
             graphfix.rewrite_saved_model(model, destination, overwrite=True)
     assert tree(old) == {"kept": b"precious"}
     assert set(tmp_path.iterdir()) == {model, old}
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_terminal_gets_a_progress_bar(model, tmp_path, capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    graphfix.rewrite_saved_model(model, tmp_path / "new")
+    assert ("Copying" in capsys.readouterr().err) == terminal
 
 
 def test_a_kill_leaves_the_destination_as_it_was(old):

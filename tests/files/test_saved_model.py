@@ -115,6 +115,19 @@ def test_a_saved_function_keeps_its_own_meaning_when_another_calls_it(monkeypatc
     assert roots == ["_Arg"]
 
 
+def test_an_unknown_op_in_a_rewritten_function_is_kept(model, tmp_path):
+    def custom_nodes(saved):
+        functions = saved.meta_graphs[0].graph_def.library.function
+        return [node for function in functions for node in function.node_def if node.name == "mul"]
+
+    saved = read_model(model)
+    (custom,) = custom_nodes(saved)
+    custom.op, custom.attr["speed"].i = "TheirFastMul", 11
+    (model / "saved_model.pb").write_bytes(saved.SerializeToString())
+    assert graphfix.rewrite_saved_model(model, tmp_path / "new").remarks
+    assert custom_nodes(read_model(tmp_path / "new")) == [custom]
+
+
 def test_every_tf1_meta_graph_is_rewritten(tmp_path):
     builder = v1.saved_model.Builder(str(tmp_path / "old"))
     with tf.Graph().as_default(), v1.Session() as session:
