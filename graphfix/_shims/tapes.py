@@ -1,17 +1,21 @@
 """A graph does not show which value is the loss, or which gradient was asked for and came back None."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._ir.ops import CALLS, IFS, WHILES
 from graphfix._nonfinite import GUARD, LOSS, mark
 from graphfix._source import user_line
 from graphfix._tracing.shims import Session, Shim, current_session
 
 NO_GRADIENT = "no-gradient"
+
+_NEED_NO_VALUES = ("Shape", "Size", "VariableShape", "ZerosLike", "OnesLike")
 
 
 def _taking_gradients(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,16 +90,36 @@ def _outermost(tensor: tf.Tensor) -> tf.Tensor:
 def _cuts(losses: list[tf.Tensor]) -> dict[tf.Operation, tf.Operation | None]:
     """For each op that the losses depend on, an op that blocks the way back to it, or None if some way is open."""
     cuts: dict[tf.Operation, tf.Operation | None] = {}
-    open_ways = [(loss.op, None) for loss in losses if tf.is_symbolic_tensor(loss)]
-    blocked_ways: list[tuple[tf.Operation, Any]] = []
+    passed: dict[tf.Operation, list[tf.Tensor]] = defaultdict(list)  # what the arguments of inner functions are given
+    open_ways = [(loss, None) for loss in losses if tf.is_symbolic_tensor(loss)]
+    blocked_ways: list[tuple[tf.Tensor, Any]] = []
+    seen = set()
     for ways in (open_ways, blocked_ways):
-        for operation, cut in ways:
-            if operation not in cuts:
-                cuts[operation] = cut
+        for tensor, cut in ways:
+            operation = tensor.op
+            if tensor.ref() in seen or operation.type in _NEED_NO_VALUES:
+                continue
+            seen.add(tensor.ref())
+            cuts.setdefault(operation, cut)
+            if not (earlier := _look_inside(tensor, passed) or passed.get(operation)):
                 # Of a run of blocking ops, such as ArgMax and then Cast, the earliest is the one to name.
-                cut = operation if _blocks(operation) else cut
-                (open_ways if cut is None else blocked_ways).extend((x.op, cut) for x in operation.inputs)
+                earlier, cut = list(operation.inputs), operation if _blocks(operation) else cut
+            (open_ways if cut is None else blocked_ways).extend((x, cut) for x in earlier)
     return cuts
+
+
+def _look_inside(tensor: tf.Tensor, passed: dict[tf.Operation, list[tf.Tensor]]) -> list[tf.Tensor]:
+    """The results behind an output of a call, conditional or loop."""
+    operation, results = tensor.op, []
+    attrs = operation.node_def.attr if operation.type in CALLS | IFS | WHILES else {}
+    for key in {"f", "then_branch", "else_branch", "body"}.intersection(attrs):
+        body = getattr(operation.graph._get_function(attrs[key].func.name), "graph", None)
+        if body is None or tensor.value_index >= len(body.outputs):
+            return []
+        for index, (argument, operand) in enumerate(zip(body.inputs, operation.inputs[operation.type in IFS :])):
+            passed[argument.op] += [operand, *(body.outputs[index : index + 1] if key == "body" else ())]
+        results.append(body.outputs[tensor.value_index])
+    return results
 
 
 def _blocks(operation: tf.Operation) -> bool:

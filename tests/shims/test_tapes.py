@@ -28,6 +28,8 @@ def warnings_of(forward, make=tf.Variable, **options):
         ("StopGradient", tf.stop_gradient),
         ("Round", tf.round),
         ("Floor", tf.floor),
+        ("Round", tf.function(lambda x: tf.round(x) * 2)),
+        ("Round", lambda x: tf.cond(tf.random.uniform([]) > 0, lambda: tf.round(x), lambda: tf.ones(2))),
         ("ArgMax", lambda x: tf.one_hot(tf.argmax(x), 2)),
         ("Greater", lambda x: tf.cast(x > 0, tf.float32)),
         ("PyFunc", lambda x: tf.numpy_function(np.sort, [x], tf.float32)),
