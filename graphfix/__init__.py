@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from graphfix._api import optimize as optimize
     from graphfix._api import report as report
     from graphfix._api import rewrite_concrete_function as rewrite_concrete_function
+    from graphfix._debug.explain import explain as explain
+    from graphfix._debug.verify import verify as verify
     from graphfix._offline import rewrite_graph_def as rewrite_graph_def
     from graphfix._offline import rewrite_saved_model as rewrite_saved_model
     from graphfix._report import Report as Report
@@ -14,11 +16,13 @@ if TYPE_CHECKING:
 # Loaded on first use, so that the command line can answer without importing TensorFlow.
 _HOMES = {
     "Report": "_report",
+    "explain": "_debug.explain",
     "optimize": "_api",
     "report": "_api",
     "rewrite_concrete_function": "_api",
     "rewrite_graph_def": "_offline",
     "rewrite_saved_model": "_offline",
+    "verify": "_debug.verify",
 }
 
 __all__ = sorted(_HOMES)

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import op_types, remarks
+from support import line_of, op_types, remarks
 
 import graphfix
 from graphfix import _driver
@@ -243,7 +243,7 @@ def test_raise_changes_nothing_names_the_cause_and_can_go_on(jit_compile):
             loss = tf.reduce_sum(root)
         weight.assign_sub(tape.gradient(loss, weight))
 
-    with pytest.raises(FloatingPointError, match="gradient of `scale`"):
+    with pytest.raises(FloatingPointError, match=rf"(?s)gradient of `scale`.*guard.py:{line_of(step, 'tf.sqrt')}"):
         step(ONES)
     step(ONES * 0)
     np.testing.assert_allclose(weight, [0.5, 3.75])

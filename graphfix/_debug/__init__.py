@@ -1,0 +1,1 @@
+"""explain and verify: one batch, run without a lasting change of state."""

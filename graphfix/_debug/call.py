@@ -1,0 +1,171 @@
+"""One call of a step, whatever kind of thing the step is, and the state that it can reach."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._errors import GraphfixError
+from graphfix._ir.calls import bodies, operands
+from graphfix._ir.graph import Module, Node, Value
+from graphfix._ir.live import read_concrete_function
+from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.state import TABLE_WRITES
+from graphfix._tracing.function import adopt
+from graphfix._tracing.rewrite import Recipe
+
+
+@dataclass
+class Input:
+    """What one argument of the main graph is given."""
+
+    value: Value
+    tensor: tf.Tensor
+    name: str
+    is_capture: bool
+    trainable: bool = False
+
+    @functools.cached_property
+    def dtype(self) -> tf.DType | None:
+        """The dtype of the variable behind a handle. None for anything else."""
+        if self.tensor.dtype != tf.resource:
+            return None
+        data = getattr(_tf.resource_variable_ops.get_eager_safe_handle_data(self.tensor), "shape_and_type", [])
+        is_variable = data and not any(node.op.startswith(("Iterator", "LookupTable")) for node in self.users())
+        return tf.as_dtype(data[0].dtype) if is_variable else None
+
+    def read(self) -> tf.Tensor:
+        return tf.raw_ops.ReadVariableOp(resource=self.tensor, dtype=self.dtype)
+
+    def users(self) -> Iterator[Node]:
+        """The ops that take it, in any function."""
+        pending = [self.value]
+        for value in pending:
+            for node in value.users:
+                yield node
+                pending += node.outputs if node.op in IDENTITIES else []
+                for body in bodies(node):
+                    pending += [arg.output for arg, operand in zip(body.args, operands(node)) if operand is value]
+
+
+@dataclass
+class Call:
+    function: Any  # a tf.function or a ConcreteFunction
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        if not callable(step):
+            raise TypeError(f"The step must be a function or a Keras model, not {type(step).__name__}.")
+        if not tf.executing_eagerly():
+            raise GraphfixError("explain and verify run a batch at once, so they cannot be called inside a graph.")
+        if is_model(step):
+            return cls(_model_step(step, args), tf.nest.map_structure(_as_tensor, args), kwargs)
+        is_function = isinstance(step, (_tf.Function, _tf.ConcreteFunction))
+        return cls(step if is_function else tf.function(step), args, kwargs)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return getattr(self.function, "_recipe", None)
+
+    @property
+    def can_retrace(self) -> bool:
+        return isinstance(self.function, _tf.Function)
+
+    def under(self, recipe: Recipe, **options: Any) -> "Call":
+        """The same call, traced afresh."""
+        self.function.get_concrete_function(*self.args, **self.kwargs)  # the step's own first trace makes its variables
+        clone = _tf.Function._clone(self.function, self.function.python_function)
+        return replace(self, function=adopt(clone, replace(recipe, options=replace(recipe.options, **options))))
+
+    def flush(self) -> None:
+        for variable in self.concrete.variables:
+            variable.handle  # noqa: B018
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    @functools.cached_property
+    def concrete(self) -> Any:
+        return self.function.get_concrete_function(*self.args, **self.kwargs) if self.can_retrace else self.function
+
+    @functools.cached_property
+    def module(self) -> Module:
+        return read_concrete_function(self.concrete)
+
+    @functools.cached_property
+    def inputs(self) -> list[Input]:
+        spy = copy.copy(self.concrete)  # to have TensorFlow flatten the arguments as it would for a call
+        spy._call_flat = lambda given, captured_inputs: (list(given), list(captured_inputs))
+        given, captured = spy(*self.args, **self.kwargs)
+        passed = [item for item in tf.nest.flatten([self.args, self.kwargs]) if isinstance(item, tf.Variable)]
+        variables = {id(variable.handle): variable for variable in (*self.concrete.variables, *passed)}
+        inputs = []
+        for index, (node, tensor) in enumerate(zip(self.module.main.args, [*given, *captured])):
+            tensor = tensor.handle if isinstance(tensor, tf.Variable) else tf.convert_to_tensor(tensor)
+            variable = variables.get(id(tensor))
+            name = node.attr("_user_specified_name", node.name) if variable is None else variable.name
+            trainable = variable is not None and variable.trainable
+            inputs.append(Input(node.output, tensor, name.removesuffix(":0"), index >= len(given), trainable))
+        return inputs
+
+    @contextlib.contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Put the step's iterators and lookup tables back afterwards."""
+        with contextlib.ExitStack() as stack:
+            for item in self.inputs:
+                if item.tensor.dtype == tf.resource and (restore := _saved(item)):
+                    stack.callback(restore)
+            yield
+
+
+def is_model(step: Any) -> bool:
+    return hasattr(step, "train_step") and hasattr(step, "layers")
+
+
+def named_results(structure: Any) -> list[tuple[str, Any]]:
+    paths = tf.__internal__.nest.yield_flat_paths(structure)
+    names = ["result" + "".join(f"[{key!r}]" for key in path) for path in paths]
+    return [(name, item) for name, item in zip(names, tf.nest.flatten(structure)) if item is not None]
+
+
+def _saved(item: Input) -> Callable[[], object] | None:
+    handle = item.tensor
+    for node in item.users():
+        if node.op.startswith("IteratorGetNext"):
+            try:
+                position = tf.raw_ops.SerializeIterator(resource_handle=handle, external_state_policy=1)
+            except tf.errors.OpError as error:
+                raise GraphfixError("The step reads an iterator that cannot be rewound. Pass it a batch.") from error
+            return lambda: tf.raw_ops.DeserializeIterator(resource_handle=handle, serialized=position)
+        if node.op in TABLE_WRITES and (dtype := node.attr("Tout")) is not None:
+            keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=node.attr("Tin"), Tvalues=dtype)
+            return lambda: tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
+    return None
+
+
+def _as_tensor(item: Any) -> Any:
+    if item is None or tf.is_tensor(item):
+        return item
+    tensor = tf.convert_to_tensor(item)
+    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.float64 else tensor  # as `fit` does
+
+
+def _model_step(model: Any, batch: tuple[Any, ...]) -> Any:
+    """A compiled model's training step, given labels or not; otherwise its forward pass."""
+    trains = getattr(model, "optimizer", None) is not None and (len(batch) > 1 or not getattr(model, "loss", None))
+
+    def step(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        if not trains:
+            return model(x)
+        return model.train_step(x if y is None else (x, y) if sample_weight is None else (x, y, sample_weight))
+
+    function = tf.function(step, jit_compile=getattr(model, "jit_compile", None) is True)
+    recipe = getattr(model, "_graphfix_recipe", None)
+    return function if recipe is None else adopt(function, recipe)

@@ -1,0 +1,183 @@
+"""Says where a batch's NaN or infinity comes from."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from graphfix._analysis.base import Facts
+from graphfix._analysis.provenance import Provenance
+from graphfix._debug.blame import Event, Link, Seen, trace_back
+from graphfix._debug.call import Call, is_model
+from graphfix._debug.interpreter import faulty_ends
+from graphfix._drawing import draw_path
+from graphfix._ir.graph import Node
+from graphfix._ir.ops import VARIABLE_READS
+from graphfix._recipe import make_recipe
+from graphfix._report import Remark, Report
+from graphfix._source import Line
+from graphfix._tracing.shims import current_line
+
+_MOST_CHAINS = 12
+_MOVES = re.compile(r"ReadVariableOp|.*Gather.*|Cast|Reshape|ExpandDims|Squeeze|.*Slice|Transpose|TensorList.*")
+
+_CURES = {
+    ("Log", "Log1p", "Xlogy", "Xlog1py"): "Keep the log's argument above zero, or work with logits (log_softmax).",
+    ("Sqrt", "Rsqrt", "Pow"): "Keep the base above zero: a root has no value below zero, and no slope at zero.",
+    ("RealDiv", "Div", "Reciprocal", "Inv"): "Keep the divisor away from zero, or use tf.math.divide_no_nan.",
+    ("Exp", "Expm1", "Sinh", "Cosh"): "Bound the argument, or subtract its maximum first (softmax, logsumexp).",
+    ("Softmax", "LogSoftmax"): "Leave one entry of each row unmasked, or mask with a large finite number.",
+    ("Acos", "Asin", "Atanh", "Acosh", "Atan2"): "Keep the argument strictly inside the function's domain.",
+    ("Cast",): "The value is too large for the narrower dtype: scale it down, or keep this part in float32.",
+    ("Cholesky", "MatrixInverse", "MatrixSolve"): "The matrix is singular or indefinite: add to its diagonal.",
+    ("Mean",): "If the mean is over no elements, divide a sum by the count with tf.math.divide_no_nan.",
+    ("Const",): "The program itself writes this NaN. Drop it with tf.where before it is used.",
+    ("SparseSoftmaxCrossEntropyWithLogits",): "Check that each label is in range, and that its logit is not masked.",
+}
+
+
+def explain(step: Any, *args: Any, **kwargs: Any) -> Report:
+    """Run one batch without changing any state, and say where its NaN or infinity comes from.
+
+    Args:
+      step: A `tf.function`, optimized or not, a ConcreteFunction, a Python function or a Keras model.
+      *args: The step's arguments. For a model: `x`, or `x, y` and perhaps `sample_weight` for a training step.
+    """
+    call = Call.of(step, args, kwargs)
+    remark = _explain(call, spare_python=False)
+    if remark is None:
+        return Report(summary="every result and variable of this batch is finite, apart from intended masks")
+    if is_model(step) and (remark.file, remark.line) == current_line():  # the fault is inside a built-in layer
+        remark = replace(remark, file=None, line=None)
+    return Report([remark], summary=f"this batch is not finite: `{remark.source_text}`".removesuffix(": ``"))
+
+
+def story(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """The explanation for the error of a dropped step, if its batch can be run again."""
+    try:
+        call = Call.of(step, args, kwargs)
+        if any(node.op.startswith("IteratorGetNext") for item in call.inputs for node in item.users()):
+            return ""
+        return str(_explain(call, spare_python=True) or "")
+    except Exception:  # the error that is about to be raised matters more
+        logging.vlog(1, "graphfix: could not explain a dropped step", exc_info=True)
+        return ""
+
+
+def _explain(call: Call, spare_python: bool) -> Remark | None:
+    recipe = call.recipe
+    if recipe is not None:  # with its repairs, but with nothing held back
+        call = call.under(recipe, on_nonfinite="allow", sparse="immediate", one_recipe=True)
+    ends = sorted(faulty_ends(call, spare_python), key=lambda end: end[1].since)
+    visited: set[Event] = set()
+    chains = [(name, chain) for name, seen in ends[:_MOST_CHAINS] if (chain := trace_back(seen, visited))]
+    if not chains:
+        return None
+    end, chain = min(chains, key=lambda item: item[1][0].event.time)
+    teller = _Teller(Facts(call.module), chain)
+    others = f" (and {len(ends) - 1} more results or variables)" if len(ends) > 1 else ""
+    lines = [teller.origin(), teller.values(), *teller.turn(), f"Path: {teller.path()} -> {end}{others}"]
+    advice = teller.cure()
+    if recipe is None and call.can_retrace and _optimizing_cures(call):
+        advice = f"Use graphfix.optimize in place of tf.function: this batch is then finite. Or by hand: {advice}"
+    file, line = teller.line(teller.culprit) or (None, None)
+    drawing = draw_path([link.event.node for link in chain])
+    return Remark("explain", "warning", "\n".join(lines), advice, file, line, before=drawing)
+
+
+def _optimizing_cures(call: Call) -> bool:
+    try:
+        return not faulty_ends(call.under(make_recipe(sparse="immediate"), one_recipe=True), spare_python=True)
+    except Exception:  # only the advice depends on this
+        logging.vlog(1, "graphfix: could not try the repaired step", exc_info=True)
+        return False
+
+
+class _Teller:
+    """Puts a chain into words."""
+
+    def __init__(self, facts: Facts, chain: list[Link]) -> None:
+        self.facts, self.chain, self.first = facts, chain, chain[0]
+        later = (link.event.node for link in chain[1:] if not _MOVES.fullmatch(link.event.node.op))
+        node = self.first.event.node
+        self.culprit = next(later, chain[-1].event.node) if self.first.event.given else node
+
+    def forward(self, node: Node) -> Node:
+        """The op itself, or the one that it differentiates, to any order."""
+        served = [node]
+        while (earlier := self.facts[Provenance].forward(served[-1])) and earlier not in served:
+            served.append(earlier)
+        return served[-1]
+
+    def line(self, node: Node) -> Line | None:
+        node = self.forward(node)
+        return node.line or next(filter(None, (site.line for site in self.facts.sites.enclosing(node.graph))), None)
+
+    def name(self, node: Node) -> str:
+        forward = self.forward(node)
+        return node.op if forward is node else f"{node.op}, in the gradient of {forward.op},"
+
+    def label(self, node: Node) -> str:
+        return f"{node.op} (node {self.forward(node).name})"
+
+    def origin(self) -> str:
+        event, what = self.first.event, _word(self.first.number)
+        if event.given:
+            use = f" It is first used by {self.label(self.culprit)}." if self.culprit is not event.node else ""
+            return f"The {what} was already in {event.given}.{use}"
+        return f"{self.name(event.node)} makes the first {what} (node {self.forward(event.node).name})."
+
+    def values(self) -> str:
+        seen, event = self.first.seen, self.first.event
+        shape = tuple(seen.tensor.shape)
+        index = tuple(int(i) for i in np.unravel_index(self.first.element, shape))
+        count = np.count_nonzero(np.asarray(seen.faulty))
+        where = f"{count} of {np.prod(shape)} in shape {list(shape)}; at {list(index)}" if shape else "a scalar;"
+        operands = [_show(item, index, shape) for item in event.inputs if item.tensor.dtype.is_floating][:4]
+        formula = f"{event.node.op}({', '.join(operands)}) = " if operands and not event.given else "it is "
+        return f"Values: {where} {formula}{self.first.number:g}"
+
+    def turn(self) -> Iterator[str]:
+        """Where an infinity becomes a NaN."""
+        turn = next((link for link in self.chain if np.isnan(link.number)), self.first)
+        if turn is not self.first:
+            line = self.line(turn.event.node)
+            place = f" at {line[0]}:{line[1]}" if line and line != self.line(self.culprit) else ""
+            yield f"{self.name(turn.event.node)} turns it into NaN{place}."
+
+    def path(self) -> str:
+        nodes = (link.event.node for link in self.chain if not link.event.given)
+        ops = [op for op, _ in itertools.groupby(node.op for node in nodes if node.op not in VARIABLE_READS)]
+        return " -> ".join([*ops[:3], f"({len(ops) - 5} more)", *ops[-2:]] if len(ops) > 6 else ops or ["unchanged"])
+
+    def cure(self) -> str:
+        event = self.first.event
+        if "weights" in event.given:
+            return 'An earlier step spoilt it. Restore a checkpoint, and train with on_nonfinite="raise" to find it.'
+        if event.given:
+            return "Clean the data, or replace such values with tf.where before any arithmetic is done on them."
+        op = self.forward(event.node).op
+        if cure := next((cure for ops, cure in _CURES.items() if op in ops), None):
+            return cure
+        if any(item.meant is not None for item in event.inputs):
+            return "A mask's infinity is used as a number here. Select with tf.where, or mask with a finite number."
+        return 'The values have grown too large: lower the learning rate, clip gradients, or use on_nonfinite="skip".'
+
+
+def _word(number: float) -> str:
+    return "NaN" if np.isnan(number) else "infinity"
+
+
+def _show(seen: Seen, index: tuple[int, ...], shape: tuple[int, ...]) -> str:
+    """An operand's element at the index, if it lines up with the result, or else its range."""
+    array = np.asarray(seen.tensor).astype(np.float64)
+    if not array.size:
+        return "no elements"
+    try:
+        return f"{np.broadcast_to(array, shape)[index]:g}"
+    except ValueError:
+        return f"{array.min():g} to {array.max():g}"
