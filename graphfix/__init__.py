@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from graphfix._api import rewrite_concrete_function as rewrite_concrete_function
     from graphfix._debug.explain import explain as explain
     from graphfix._debug.verify import verify as verify
+    from graphfix._deferred.hooks import flush as flush
     from graphfix._offline import rewrite_graph_def as rewrite_graph_def
     from graphfix._offline import rewrite_saved_model as rewrite_saved_model
     from graphfix._report import Report as Report
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Report": "_report",
     "explain": "_debug.explain",
+    "flush": "_deferred.hooks",
     "optimize": "_api",
     "report": "_api",
     "rewrite_concrete_function": "_api",

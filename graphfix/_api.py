@@ -9,8 +9,9 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._recipe import make_recipe
 from graphfix._report import Report
-from graphfix._tracing.function import REMARKS, adopt
-from graphfix._tracing.rewrite import rewrite
+from graphfix._tracing.function import adopt
+from graphfix._tracing.models import is_model, optimize_model
+from graphfix._tracing.rewrite import REMARKS, rewrite
 
 
 def optimize(
@@ -34,6 +35,11 @@ def optimize(
     recipe = make_recipe(disable, sparse=sparse, on_nonfinite=on_nonfinite)
 
     def decorate(target: Any) -> Any:
+        if is_model(target):
+            if tf_function_options:
+                names = ", ".join(tf_function_options)
+                raise TypeError(f"A model takes no tf.function options ({names}). Pass jit_compile to model.compile.")
+            return optimize_model(target, recipe)
         if not callable(target):
             raise TypeError(f"graphfix.optimize takes a function or a Keras model, not {type(target).__name__}.")
         options = tf_function_options
@@ -60,9 +66,7 @@ def rewrite_concrete_function(
             "Call get_concrete_function first, or use graphfix.optimize."
         )
     recipe = make_recipe(disable, sparse=sparse, on_nonfinite=on_nonfinite)
-    rewritten, remarks = rewrite(copy.copy(fn), recipe)
-    setattr(rewritten, REMARKS, remarks)
-    return rewritten
+    return rewrite(copy.copy(fn), recipe, log=[])
 
 
 def report(step_or_model: Any) -> Report:

@@ -8,6 +8,10 @@ from graphfix.passes.missing_kernel import missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
 from graphfix.passes.select_conditional import select_conditional
 from graphfix.passes.side_effect_warnings import dead_assert, py_func
+from graphfix.passes.sparse_apply import sparse_apply
+from graphfix.passes.sparse_branches import sparse_branches
+from graphfix.passes.sparse_clipping import sparse_clipping
+from graphfix.passes.sparse_lookup import sparse_lookup
 
 RULES: tuple[Rule, ...] = (
     # Conditionals
@@ -20,6 +24,10 @@ RULES: tuple[Rule, ...] = (
     nonfinite_guard,
 
     # Sparse gradients and updates
+    sparse_branches,
+    sparse_clipping,
+    sparse_apply,
+    sparse_lookup,
 
     # Kernels and placement
     missing_kernel,

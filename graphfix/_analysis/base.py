@@ -3,9 +3,9 @@
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
-from graphfix._ir.calls import CallSites, bodies
+from graphfix._ir.calls import CallSites, bodies, operands
 from graphfix._ir.graph import ARG, Module, Value
-from graphfix._ir.ops import CALLS, IDENTITIES, is_reference
+from graphfix._ir.ops import CALLS, IDENTITIES, IFS, is_reference, skip
 
 Fact = TypeVar("Fact")
 Kind = TypeVar("Kind")
@@ -39,6 +39,10 @@ class Facts:
             return self.sites.passed(value)
         if node.op in CALLS and (called := bodies(node)) and self.sites.only(called[0]) is node:
             return called[0].results[value.index]
+        if node.op in IFS and (branches := bodies(node)):
+            passed = [(body.args, skip(body.results[value.index], ["Identity"]).node) for body in branches]
+            chosen = {operands(node)[args.index(result)] if result.op == ARG else None for args, result in passed}
+            return chosen.pop() if len(chosen) == 1 else None
         return None
 
     def root(self, value: Value) -> Value:

@@ -40,6 +40,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "IsNan": np.isnan,
     "IsInf": np.isinf,
     "SelectV2": np.where,
+    "Sign": np.sign,
+    "Tanh": np.tanh,
+    "Relu": lambda x: np.maximum(x, 0),
+    "ClipByValue": np.clip,
+    "OnesLike": np.ones_like,
     "Cast": lambda x: x,
 }
 

@@ -12,6 +12,7 @@ from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.live import add_live_functions, rename_callees
 from graphfix._ir.ops import is_pure, is_removable
 from graphfix._ir.protos import read_node
+from graphfix._ir.sharing import twin_of
 
 _SMALL_CONSTANT_BYTES = 512
 
@@ -36,12 +37,14 @@ class Edit:
         like: Node | None = None,
         after: Iterable[Node] = (),
         in_place_of: Sequence[Node] = (),
+        share: bool = False,
     ) -> Any:
         """Trace `build` with a tensor for each Value in `args`, add its ops to the graph, and return its Values.
 
         The ops take the graph, device and source line of `like` (by default the anchor), and values of outer graphs
         are passed in. Ops with state are ordered as in a tf.function, run `after` the given nodes, and stand in the
         order of side effects `in_place_of` the given ones, which the rule goes on to remove or replace.
+        With `share`, what the graph already computes is used again.
         """
         like = like or (in_place_of[0] if in_place_of else self.anchor)
         stand_ins: dict[Value, tf.Tensor] = {}
@@ -59,6 +62,8 @@ class Edit:
             if internal.op.type == "Placeholder":
                 values[internal.op.name] = calls.carry_in(self._bind(external), like.graph)
         nodes = self._splice(scratch, values, like)
+        if share:
+            self._share(nodes)
         self._order([node for node in nodes.values() if not is_pure(node)], after, in_place_of)
 
         def resolve(item: Any) -> Any:
@@ -183,6 +188,15 @@ class Edit:
         self._join_frame(nodes.values(), like)
         return nodes
 
+    def _share(self, nodes: dict[str, Node]) -> None:
+        fresh = set(nodes.values())
+        for name, node in nodes.items():
+            if (twin := twin_of(node, fresh)) is not None:
+                for own, other in zip(node.outputs, twin.outputs):
+                    for user, index in list(own.uses):
+                        node.graph.set_input(user, index, other)
+                nodes[name] = twin
+
     def _join_frame(self, nodes: Collection[Node], like: Node) -> None:
         """Put new nodes in the TF1 branch or loop that `like` is in."""
         graph, pivot = like.graph, like.graph.frames.pivot(like)
@@ -213,6 +227,9 @@ class Edit:
         replaced = set(in_place_of)
         earlier = [*after, *(control for node in in_place_of for control in node.controls if control not in replaced)]
         later = [user for node in in_place_of for user in node.control_users if user not in replaced]
+        if len(replaced) > 1 and effects:  # they become one step, so what ran between them and feeds it goes first
+            feeding = effects[0].graph.ancestors([*effects, *earlier])
+            later = [user for user in dict.fromkeys(later) if user not in feeding]
         for effect in effects:
             graph = effect.graph
             graph.add_controls(effect, earlier)

@@ -155,6 +155,16 @@ class Graph:
         )
         return edges
 
+    def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
+        """The nodes, and all that must run before any of them."""
+        found = set(nodes)
+        pending = list(found)
+        while pending:
+            fresh = set(pending.pop().predecessors()) - found
+            found |= fresh
+            pending.extend(fresh)
+        return found
+
     def ordered(self) -> list[Node]:
         """The nodes in an order in which they can run, as close to the written one as it allows."""
         position = {node: index for index, node in enumerate(self.nodes.values())}
@@ -291,6 +301,8 @@ class Module:
         self.rewired: dict[Node, list[Value] | None] = {}  # inputs before the current edit; None for a new node
         self.mentions: dict[str, dict[Node, None]] = {}  # every node that has ever used each name as a function
         self.call_changes = 0  # goes up whenever the call graph may have changed
+        self.deferrals: list[Any] | None = None  # a list where rows may be deferred: in a graph that only we call
+        self.could_defer = False  # a rule would have deferred rows, had that been allowed
 
     def note_calls(self, node: Node) -> None:
         """Called when a node is read, added, removed or given an attribute."""
@@ -328,6 +340,11 @@ class Module:
         """Once the rules are done. Its callers are left to `rename_callees`."""
         self.functions[name] = self.functions.pop(graph.name)
         graph.name = name
+
+    def add_deferral(self, deferral: Any) -> None:
+        assert self.deferrals is not None
+        self.deferrals.append(deferral)
+        self.journal.append(self.deferrals.pop)
 
     def roll_back(self, mark: int) -> None:
         """Undo every change since the journal had this length."""

@@ -1,5 +1,6 @@
 """Shims: for code that raises before there is a graph, or that treats IndexedSlices nonlinearly."""
 
+from graphfix._shims import optimizers, slices
 from graphfix._shims.conditionals import CONDITIONALS
 from graphfix._shims.keras_code import KERAS_CODE
 from graphfix._shims.tapes import TAPE_SHIMS
@@ -11,4 +12,6 @@ SHIMS: tuple[Shim, ...] = (
     *TAPE_SHIMS,
     *CONDITIONALS,
     *KERAS_CODE,
+    *slices.SHIMS,
+    *optimizers.SHIMS,
 )  # fmt: skip

@@ -9,10 +9,8 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._nonfinite import raising
 from graphfix._report import Remark
-from graphfix._tracing.rewrite import Recipe, rewrite
+from graphfix._tracing.rewrite import REMARKS, Recipe, rewrite
 from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
-
-REMARKS = "_graphfix_remarks"  # the attribute under which a function or a model keeps its log
 
 
 class OptimizedFunction(_tf.Function):
@@ -30,7 +28,8 @@ class OptimizedFunction(_tf.Function):
                 return traced(*args, **kwargs)
 
         options.python_function = _tf.tf_decorator.make_decorator(traced, trace)
-        options.function_cache = _RewritingCache(options.function_cache, recipe, self._graphfix_remarks)
+        created = self._created_variables if scope_type.name == "VARIABLE_CREATION" else []
+        options.function_cache = _RewritingCache(options.function_cache, recipe, self._graphfix_remarks, created)
         return options
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,8 +65,8 @@ def adopt(function: Any, recipe: Recipe, log: list[Remark] | None = None) -> Opt
 class _RewritingCache:
     """tf.function files each new trace here and then goes on using it, so the trace is rewritten in place."""
 
-    def __init__(self, cache: Any, recipe: Recipe, log: list[Remark]) -> None:
-        self._cache, self._recipe, self._log = cache, recipe, log
+    def __init__(self, cache: Any, recipe: Recipe, log: list[Remark], created: list[Any]) -> None:
+        self._cache, self._recipe, self._log, self._created = cache, recipe, log, created
         self.lookup, self.generalize = cache.lookup, cache.generalize
 
     def __len__(self) -> int:
@@ -75,13 +74,16 @@ class _RewritingCache:
 
     def add(self, function: Any, context: Any) -> None:
         session = session_of(function.graph)
-        traced = copy.copy(function)
-        rewritten, remarks = rewrite(traced, self._recipe, session.remarks if session else ())
+        noted, outer = session.remarks if session else [], current_session()
+        # A trace that made variables is followed by one that finds them, and is itself run at most once. An optimized
+        # caller finds again whatever was declined here.
+        log = None if self._created or outer is not None else self._log
+        rewritten = rewrite(copy.copy(function), self._recipe, noted, log)
         function.__class__, function.__dict__ = rewritten.__class__, rewritten.__dict__
-        setattr(function, REMARKS, remarks)
-        self._log.extend(remark for remark in remarks if remark not in set(self._log))
-        if (outer := current_session()) is not None:
-            outer.remarks.extend(remark for remark in remarks if remark.outcome == "repaired")
+        if outer is not None:
+            repairs = [remark for remark in getattr(function, REMARKS) if remark.outcome != "declined"]
+            outer.remarks += repairs
+            self._log += repairs
         self._cache.add(function, context)
 
 

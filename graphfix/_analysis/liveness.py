@@ -1,0 +1,37 @@
+"""Values that nothing with an effect or a result needs."""
+
+from collections.abc import Generator, Iterable
+
+from graphfix._analysis.base import Analysis
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import is_removable
+
+
+class Liveness(Analysis[bool]):
+    unknown = True
+
+    def transfer(self, value: Value) -> Generator[Value, bool, bool]:
+        for user in value.users:
+            if not is_removable(user):
+                return True
+            for output in user.outputs:
+                if (yield output):
+                    return True
+        return False
+
+    def is_live(self, node: Node) -> bool:
+        return not is_removable(node) or any(map(self, node.outputs))
+
+    def users(self, value: Value) -> list[Node]:
+        return [user for user in value.users if self.is_live(user)]
+
+    def let_go(self, values: Iterable[Value]) -> None:
+        """Have the next sweep take out the dead nodes that would keep these values computed."""
+        loosened = self.facts.module.loosened
+        pending = [user for value in values for user in value.users]
+        seen = set()
+        for node in pending:
+            if node not in seen and not self.is_live(node):
+                seen.add(node)
+                loosened[node] = None
+                pending += [user for value in node.outputs for user in value.users]

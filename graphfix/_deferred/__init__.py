@@ -1,0 +1,1 @@
+"""Deferred rows: the history from which they are caught up, and the hooks that keep them from being seen."""

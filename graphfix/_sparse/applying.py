@@ -1,0 +1,117 @@
+"""Replaces a dense update by the same arithmetic on the touched rows."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from graphfix._analysis.liveness import Liveness
+from graphfix._analysis.rows import Rows
+from graphfix._deferred.store import Table
+from graphfix._ir.graph import Node, Value
+from graphfix._rules import Context
+from graphfix._sparse.merging import Merge, ids_of, needs_static_shapes
+from graphfix._sparse.rowwise import RowValues
+from graphfix._sparse.updates import Update
+from graphfix._sparse.variables import ASSIGNS, handle_of
+
+RowsByHandle = dict[Value, tf.Tensor]
+
+
+def merge_ids(update: Update, context: Context) -> Merge:
+    write = update.writes[-1]
+    padded = needs_static_shapes(write.graph, context.facts, context.options.target)
+    return Merge(update.sources, update.rows, write, context.edit, context.facts, padded)
+
+
+def apply_to_rows(
+    update: Update,
+    merge: Merge,
+    context: Context,
+    load: Callable[[tf.Tensor], RowsByHandle],
+    store: Callable[[tf.Tensor, RowsByHandle], None],
+) -> None:
+    """`load` gives each variable's rows before the update, and `store` takes them after it."""
+    edit, facts = context.edit, context.facts
+
+    def build() -> None:
+        ids, rows = edit.tensor(merge.ids), RowValues(merge, edit, facts)
+        state = load(ids)
+        rows.known |= {read.output: state[handle_of(read)] for read, write in update.follows.items() if write is None}
+        for write in update.writes:
+            handle = handle_of(write)
+            state[handle] = _after(write, state[handle], rows)
+            rows.known |= {read.output: state[handle] for read, seen in update.follows.items() if seen is write}
+        store(ids, state)
+
+    facts[Liveness].let_go(update.values)
+    like = next(write for write in reversed(update.writes) if handle_of(write) is update.table)
+    edit.emit(build, like=like, in_place_of=[*update.writes, *update.follows], after=update.follows, share=True)
+    for write in update.writes:
+        edit.remove(write)
+
+
+def apply_immediately(update: Update, context: Context) -> None:
+    """Gather, update, scatter: idle rows stand still."""
+    edit = context.edit
+    written = {handle_of(write) for write in update.writes}
+
+    def table(handle: Value) -> Table:
+        return Table(edit.tensor(handle), update.variables[handle].dtype, update.shape(handle))
+
+    def load(ids: tf.Tensor) -> RowsByHandle:
+        return {handle: table(handle).gather(ids) for handle in update.variables}
+
+    def store(ids: tf.Tensor, state: RowsByHandle) -> None:
+        with tf.control_dependencies(list(state.values())):
+            for handle, rows in state.items():
+                if handle in written:
+                    table(handle).scatter(ids, rows)
+
+    apply_to_rows(update, merge_ids(update, context), context, load, store)
+
+
+def _after(write: Node, old: tf.Tensor, rows: RowValues) -> tf.Tensor:
+    if write.op in ASSIGNS:
+        change = rows.of(write.inputs[1])
+    else:
+        values, ids = rows.edit.tensor(write.inputs[2]), rows.edit.tensor(write.inputs[1])
+        if values.shape.rank == 0:
+            values = tf.broadcast_to(values, tf.concat([tf.shape(ids), tf.shape(old)[1:]], 0))
+        if write.op == "ResourceScatterUpdate":
+            return tf.tensor_scatter_nd_update(old, rows.merge.indices(ids_of(write))[..., None], values)
+        change = rows.summed(write, values)
+    return old + change if "Add" in write.op else old - change if "Sub" in write.op else change
+
+
+def linear_leaf(update: Update, context: Context) -> Node | None:
+    """The one densifier that a lone `+=` or `-=` takes a multiple of. Its repeated ids need no merging."""
+    write, rows = update.writes[0], context.facts[Rows]
+    if len(update.writes) > 1 or write.op == "AssignVariableOp":
+        return None
+    *others, leaf = (value.node for value in reversed(update.values))
+    for node in others:
+        tall = rows.tall_inputs(node) or []
+        scales = (node.op in ("Mul", "RealDiv") and node.inputs[0] in tall) or node.op == "Mul"
+        if len(tall) != 1 or not (scales or node.op in ("Identity", "Neg", "StopGradient")):
+            return None
+    if leaf.op != "UnsortedSegmentSum" or leaf.inputs[1].shape.rank != 1:
+        return None
+    return leaf
+
+
+def scatter_directly(update: Update, leaf: Node, context: Context, checked: bool) -> None:
+    """Unless a lookup has `checked` the ids, negative ones are dropped, as the densifier dropped them."""
+    edit, write = context.edit, update.writes[0]
+
+    def build(handle: tf.Tensor, values: tf.Tensor, ids: tf.Tensor) -> None:
+        if not checked:
+            kept = tf.reshape(ids >= 0, [-1] + [1] * (values.shape.rank - 1))
+            values, ids = tf.where(kept, values, tf.zeros_like(values)), tf.maximum(ids, 0)
+        rows = RowValues(None, edit, context.facts)  # type: ignore[arg-type]
+        rows.known[leaf.output] = values
+        scatter = tf.raw_ops.ResourceScatterAdd if "Add" in write.op else tf.raw_ops.ResourceScatterSub
+        scatter(resource=handle, indices=ids, updates=rows.of(write.inputs[1]))
+
+    context.facts[Liveness].let_go(update.values)
+    edit.emit(build, handle_of(write), *leaf.inputs[:2], in_place_of=[write])
+    edit.remove(write)

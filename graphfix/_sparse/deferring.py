@@ -1,0 +1,224 @@
+"""Rewrites every use of a group of variables so that its idle rows are caught up when they are read."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix._analysis.base import Facts
+from graphfix._deferred import hooks
+from graphfix._deferred.deferral import Deferral
+from graphfix._deferred.store import Store, Table
+from graphfix._ir.graph import ARG, Graph, Module, Node, Value
+from graphfix._ir.ops import IFS
+from graphfix._rules import Context, Decline
+from graphfix._source import describe
+from graphfix._sparse.applying import RowsByHandle, apply_to_rows, merge_ids
+from graphfix._sparse.idle import IdleStep, idle_step
+from graphfix._sparse.merging import Merge, ids_of
+from graphfix._sparse.planning import coefficients, is_proved_to_fit, plan
+from graphfix._sparse.updates import Update, Updates, outside_user
+from graphfix._sparse.variables import (
+    READS,
+    WRITES,
+    Lookup,
+    Uses,
+    gather_in_place,
+    handle_of,
+    outermost,
+    release,
+    spread,
+    uses_of,
+)
+
+_PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+
+_found_variables: weakref.WeakKeyDictionary[Module, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _Site:
+    """One update, with its handles in the order of the store."""
+
+    update: Update
+    handles: list[Value]
+    step: IdleStep
+
+
+def defer(update: Update, context: Context) -> Deferral:
+    facts = context.facts
+    roots = [outermost(handle, facts) for handle in update.variables]
+    _require_hooks(update, roots, facts)
+    users = [user for root in roots for user in spread(root, facts, specialize=True)[1]]
+    sites = _sites(users, roots, facts)
+    tables = [
+        Table(root.node.binding, update.variables[handle].dtype, update.shape(handle))
+        for root, handle in zip(roots, update.variables)
+    ]
+    elements = max(table.shape.num_elements() for table in tables)
+    layouts = {plan(site.step, table.dtype, elements, facts) for site in sites for table in tables}
+    if len(layouts) != 1:
+        raise Decline("the step updates it in more than one way", "Give each optimizer a step of its own.")
+    layout = layouts.pop()
+
+    reads = _reads(users, sites, roots, [layout.moves(index) for index in range(layout.size)], facts)
+    variables = [reference for root in roots for reference in _variables(facts.module)[id(root.node.binding)]]
+    deferral = hooks.deferral_for(tables, layout, variables)
+    lookups = {
+        lookup: roots.index(outermost(handle_of(lookup.read), facts)) for uses in reads for lookup in uses.lookups
+    }
+    sharing = [_sharing(site, lookups, users, facts) for site in sites]
+    for uses in reads:
+        release(uses, context.edit, facts)
+    for site, candidates in zip(sites, sharing):
+        _rewrite_update(site, candidates, lookups, deferral.store, context)
+    for lookup, index in lookups.items():
+        if layout.moves(index):
+            _catch_up_lookup(lookup, index, deferral.store, context)
+        else:
+            gather_in_place(lookup, context.edit)
+    return deferral
+
+
+def _variables(module: Module) -> dict[int, list[Any]]:
+    """The search is slow, so it is made once for all of a step's tables."""
+    if module not in _found_variables:
+        _found_variables[module] = hooks.find_variables()
+    return _found_variables[module]
+
+
+def _require_hooks(update: Update, roots: list[Value], facts: Facts) -> None:
+    if not hooks.are_available():
+        raise Decline("this release of TensorFlow lacks a hook that graphfix needs to catch outside reads")
+    known = _variables(facts.module)
+    if any(root.op != ARG or id(root.node.binding) not in known for root in roots) or len(set(roots)) < len(roots):
+        raise Decline(
+            "its variables are arguments of the step, or not plain variables, so outside reads cannot be caught",
+            "Let the step capture its variables instead of taking them as arguments.",
+        )
+    if _is_remote(roots):
+        raise Decline("it lives on another machine, where other workers may read it at any time")
+    if not all(update.shape(handle).is_fully_defined() for handle in update.variables):
+        raise Decline("the shape of its rows is not known while tracing")
+    for graph in facts.module.graphs():
+        for node in graph.nodes.values():
+            if node.op in _PYTHON_OPS:
+                raise Decline(
+                    f"a py_func {describe(node.line)} may read it in the middle of the step, where no flush can run",
+                    "Move the Python call out of the step.",
+                )
+
+
+def _is_remote(roots: list[Value]) -> bool:
+    with tf.init_scope():
+        here = tf.DeviceSpec.from_string(tf.constant(0).device)
+    places = [tf.DeviceSpec.from_string(root.node.binding.device) for root in roots]
+    return any((place.job, place.task) != (here.job, here.task) for place in places)
+
+
+def _sites(users: list[Node], roots: list[Value], facts: Facts) -> list[_Site]:
+    sites: list[_Site] = []
+    for user in users:
+        if user.op in READS or any(user in site.update.writes for site in sites):
+            continue
+        update = facts[Updates].of(user) if user.op in WRITES else None
+        by_root = {outermost(handle, facts): handle for handle in update.variables} if update else {}
+        if update is None or update.stale or set(by_root) != set(roots):
+            raise Decline(
+                f"the step also uses it in another way ({user.op} {describe(user.line)})",
+                "Move that use out of the step; from outside, the table always looks current.",
+            )
+        handles = [by_root[root] for root in roots]
+        sites.append(_Site(update, handles, idle_step(update, handles, facts)))
+    return sites
+
+
+def _reads(users: list[Node], sites: list[_Site], roots: list[Value], moves: list[bool], facts: Facts) -> list[Uses]:
+    inside = {node for site in sites for node in (*site.update.writes, *(v.node for v in site.update.values))}
+    reads = {user: uses_of(user, facts) for user in users if user.op in READS}
+    for read, uses in reads.items():
+        outsider = outside_user(uses, inside, facts)
+        if outsider is not None and moves[roots.index(outermost(handle_of(read), facts))]:
+            raise Decline(
+                f"the step needs all of its rows at once ({outsider.op} {describe(outsider.line)}), "
+                "as a regularizer, tied weights or a norm over the table do",
+                "Apply it to the looked-up rows instead, use weight_decay, or move it out of the step.",
+            )
+    return list(reads.values())
+
+
+def _sharing(site: _Site, lookups: dict[Lookup, int], users: list[Node], facts: Facts) -> list[Lookup]:
+    """The lookups that see the rows which this update starts from, in its graph or around a conditional it is in."""
+    writers: dict[Graph, list[Node]] = {}
+    for user in users:
+        for node in (user, *facts.sites.enclosing(user.graph)) if user.op in WRITES else ():
+            writers.setdefault(node.graph, []).append(node)
+    position = facts[Updates].position
+    found: list[Lookup] = []
+    own = site.update.writes
+    while True:
+        graph = own[0].graph
+        earlier = [position(n) for n in writers[graph] if n not in own and position(n) < position(own[0])]
+        for lookup in lookups:
+            if lookup.read.graph is graph and position(lookup.read) > max(earlier, default=-1):
+                first = next((n for n in own if n.op in IFS or handle_of(n) is handle_of(lookup.read)), own[0])
+                found += [lookup] if position(lookup.read) < position(first) else []
+        outer = facts.sites.only(graph)
+        if earlier or outer is None or outer.op not in IFS:
+            return found
+        own = [outer]
+
+
+def _rewrite_update(
+    site: _Site, candidates: list[Lookup], lookups: dict[Lookup, int], store: Store, context: Context
+) -> None:
+    edit, layout = context.edit, store.layout
+    merge = merge_ids(site.update, context)
+    before_merge = merge.graph.ancestors([merge.ids.node])
+    shared = [
+        lookup
+        for lookup in candidates
+        if lookup in lookups and lookup.read.graph is merge.graph and merge.covers(ids_of(lookup.gather))
+    ]
+    if any(lookup.read in before_merge for lookup in shared):  # some ids come from looked-up rows
+        shared = []
+    everything = range(layout.size)
+    loaded: dict[int, Value] = {}
+    if shared:
+        reads = [lookup.read for lookup in shared]
+        loaded = edit.emit(store.current, merge.ids, everything, like=shared[0].gather, in_place_of=reads)
+        for lookup in shared:
+            _look_up_in(loaded[lookups.pop(lookup)], merge, lookup, context)
+
+    def load(ids: tf.Tensor) -> RowsByHandle:
+        rows = {index: edit.tensor(value) for index, value in loaded.items()} or store.current(ids, everything)
+        return {handle: rows[index] for index, handle in enumerate(site.handles)}
+
+    def record(ids: tf.Tensor, state: RowsByHandle) -> None:
+        step = coefficients(site.step, edit)
+        written = {handle_of(write) for write in site.update.writes}
+        store.make_room(None if is_proved_to_fit(site.step) else step, under_xla=merge.padded)
+        store.record(ids, {i: state[handle] for i, handle in enumerate(site.handles) if handle in written}, step)
+
+    apply_to_rows(site.update, merge, context, load, record)
+
+
+def _look_up_in(rows: Value, merge: Merge, lookup: Lookup, context: Context) -> None:
+    def build(rows: tf.Tensor) -> tf.Tensor:
+        take = tf.gather_nd if lookup.by_coordinates else tf.gather
+        return lookup.finish(take(rows, merge.indices(ids_of(lookup.gather), reading=True)))
+
+    context.edit.replace(lookup.gather.output, context.edit.emit(build, rows, like=lookup.gather))
+
+
+def _catch_up_lookup(lookup: Lookup, index: int, store: Store, context: Context) -> None:
+    def build(ids: tf.Tensor) -> tf.Tensor:
+        if not lookup.by_coordinates:
+            return lookup.finish(store.current(ids, [index])[index])
+        first = tf.reshape(ids[..., 0], [-1])
+        places = tf.reshape(tf.cast(tf.range(tf.size(first)), ids.dtype), tf.shape(ids[..., :1]))
+        return lookup.finish(tf.gather_nd(store.current(first, [index])[index], tf.concat([places, ids[..., 1:]], -1)))
+
+    rows = context.edit.emit(build, lookup.ids, like=lookup.gather, in_place_of=[lookup.read])
+    context.edit.replace(lookup.gather.output, rows)

@@ -1,0 +1,109 @@
+"""Computes only the touched rows of table-sized tensors, with the ops that the graph already has."""
+
+from collections.abc import Callable, Iterable
+
+import tensorflow as tf
+
+from graphfix._analysis.base import Facts
+from graphfix._analysis.liveness import Liveness
+from graphfix._analysis.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows, Sparse
+from graphfix._ir.calls import bodies
+from graphfix._ir.edit import Edit, replay
+from graphfix._ir.graph import Node, Value
+from graphfix._sparse.merging import Merge, batch_size, ids_of
+from graphfix._sparse.variables import ASSIGNS, MEASURES, MOST_IDS_PER_ROW, is_large
+
+
+def region(roots: Iterable[Value], facts: Facts, within: Callable[[Value], object] = bool) -> list[Value]:
+    """The table-sized values that the roots are computed from, row by row, each after its inputs."""
+    done: dict[Value, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        value, expanded = pending.pop()
+        if expanded:
+            done[value] = None
+        elif value not in done:
+            pending.append((value, True))
+            inputs = facts[Rows].tall_inputs(value.node) if within(value) else None
+            pending.extend((operand, False) for operand in reversed(inputs or ()))
+    return list(done)
+
+
+def is_worth_rows(sparse: Sparse, facts: Facts, any_size: bool = False) -> bool:
+    """Whether the table is long beside the batch, and its dense form can be done without."""
+    rows, leaves = sparse.height.rows, sparse.leaves
+    long = any(is_large(rows, leaf.output.shape) for leaf in leaves)
+    long = long and batch_size(map(ids_of, leaves), facts) <= rows * MOST_IDS_PER_ROW
+    return bool(leaves) and (long or any_size) and not any(_is_needed_whole(leaf.output, facts) for leaf in leaves)
+
+
+def _is_needed_whole(value: Value, facts: Facts) -> bool:
+    """Whether something takes this table-sized value, or one made from it, that no rule can make sparse."""
+    seen = {value: None}
+    pending = [value]
+    for current in pending:
+        for user in facts[Liveness].users(current):
+            if user.op in ELEMENTWISE or facts[Rows].tall_inputs(user):
+                if user.output not in seen:
+                    seen[user.output] = None
+                    pending.append(user.output)
+            elif user is user.graph.sink:
+                if user.graph is facts.module.main:
+                    return True
+            elif not (user.op in _ROW_CONSUMERS or bodies(user)):
+                return True
+    return False
+
+
+_ROW_CONSUMERS = REDUCTIONS | ASSIGNS | MEASURES | {"L2Loss"}
+
+
+class RowValues:
+    """Inside `build`: the rows of table-sized values at the ids of a merge."""
+
+    def __init__(self, merge: Merge, edit: Edit, facts: Facts) -> None:
+        self.merge, self.edit, self.facts = merge, edit, facts
+        self.known: dict[Value, tf.Tensor] = {}
+
+    def of(self, root: Value, within: Callable[[Value], object] = bool) -> tf.Tensor:
+        """Values that are not `within` are computed whole, as before, and their rows gathered."""
+        for value in region([root], self.facts, lambda value: value not in self.known and within(value)):
+            if value not in self.known:
+                self.known[value] = self._compute(value.node) if within(value) else self._gather(value)
+        return self.known[root]
+
+    def summed(self, node: Node, values: tf.Tensor) -> tf.Tensor:
+        """One value for each id of a densifier or scatter, added up into the rows."""
+        places = self.merge.indices(ids_of(node)) if node.inputs[1].shape.rank != 1 else self.merge.places(ids_of(node))
+        return tf.math.unsorted_segment_sum(values, places, self.edit.tensor(self.merge.count))
+
+    def _gather(self, value: Value) -> tf.Tensor:
+        ids = self.edit.tensor(self.merge.ids)
+        rows = tf.gather(self.edit.tensor(value), ids)
+        if self.merge.padded and rows.dtype.is_floating:  # padding must not pick up a NaN that belongs to the last row
+            real = tf.reshape(ids < self.merge.rows, [-1] + [1] * (rows.shape.rank - 1))
+            rows = tf.where(real, rows, tf.ones_like(rows))
+        return rows
+
+    def _compute(self, node: Node) -> tf.Tensor:
+        tensor = self.edit.tensor
+        if node.op == "UnsortedSegmentSum":
+            return self.summed(node, tensor(node.inputs[0]))
+        if node.op in DENSIFIERS:
+            shape = self._with_row_count(node.inputs[2])
+            indices = self.merge.indices(ids_of(node))
+            rows = tf.scatter_nd(indices, tensor(node.inputs[1]), tf.cast(shape, indices.dtype))
+        elif node.op == "Fill":
+            rows = tf.fill(self._with_row_count(node.inputs[0]), tensor(node.inputs[1]))
+        elif (tall := self.facts[Rows].tall_inputs(node)) is None:
+            return self._gather(node.output)
+        elif node.op == "Reshape":
+            rows = tf.reshape(self.known[node.inputs[0]], self._with_row_count(node.output.shape.as_list()))
+        else:
+            return replay(node, [self.known[x] if x in tall else tensor(x) for x in node.inputs])[0]
+        rows.set_shape([None, *node.output.shape[1:]] if node.output.shape.rank else None)
+        return rows
+
+    def _with_row_count(self, shape: Value | list[int]) -> tf.Tensor:
+        whole = self.edit.tensor(shape) if isinstance(shape, Value) else tf.constant(shape)
+        return tf.concat([[self.edit.tensor(self.merge.count)], tf.cast(whole[1:], tf.int32)], 0)

@@ -1,0 +1,66 @@
+"""Makes the step functions of a Keras 3 or tf-keras model optimized ones, whenever Keras builds them."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from graphfix import _tf
+from graphfix._report import Remark
+from graphfix._tracing.function import OptimizedFunction, adopt
+from graphfix._tracing.rewrite import REMARKS, Recipe
+from graphfix._tracing.shims import shimmed
+
+_KINDS = ("train", "test", "predict")
+
+
+def is_model(target: Any) -> bool:
+    libraries = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return any(isinstance(target, getattr(library, "Model", ())) for library in libraries)
+
+
+def optimize_model(model: Any, recipe: Recipe) -> Any:
+    """Only the instance changes, and nothing that Keras saves, so its files open without graphfix."""
+    log: list[Remark] = []
+    vars(model)[REMARKS] = log
+    for kind in _KINDS:
+        vars(model)[f"make_{kind}_function"] = functools.partial(_make_function, model, kind, recipe, log)
+        setattr(model, f"{kind}_function", None)
+    return model
+
+
+def _make_function(model: Any, kind: str, recipe: Recipe, log: list[Remark], *args: Any, **kwargs: Any) -> Any:
+    attribute = f"{kind}_function"
+    before = getattr(model, attribute, None)
+    result = getattr(type(model), f"make_{kind}_function")(model, *args, **kwargs)
+    made = getattr(model, attribute, None)
+    if made is None or made is before:
+        return result
+    functions = _tf_functions(made)
+    for function in functions:
+        if not isinstance(function, OptimizedFunction) and not function.experimental_get_tracing_count():
+            adopt(function, recipe, log)
+    if not functions:  # run_eagerly
+        setattr(model, attribute, functools.partial(_run_eagerly, made, recipe))
+    return result and getattr(model, attribute)
+
+
+def _run_eagerly(function: Callable[..., Any], recipe: Recipe, *args: Any, **kwargs: Any) -> Any:
+    with shimmed(recipe.shims, recipe.options):
+        return function(*args, **kwargs)
+
+
+def _tf_functions(function: Any) -> list[Any]:
+    """Keras wraps its tf.functions in closures, differently in each release."""
+    reached = [function]
+    for item in reached:
+        inner = item.python_function if isinstance(item, _tf.Function) else item
+        for cell in getattr(inner, "__closure__", None) or ():
+            try:
+                content = cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+            if isinstance(content, (types.FunctionType, _tf.Function)) and not any(content is x for x in reached):
+                reached.append(content)
+    return [item for item in reached if isinstance(item, _tf.Function)]

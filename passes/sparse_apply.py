@@ -1,0 +1,63 @@
+"""A dense optimizer update of a sparse gradient touches only the rows of the batch."""
+
+from graphfix._ir.graph import Node
+from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, rule
+from graphfix._sparse import variables
+from graphfix._sparse.applying import apply_immediately, linear_leaf, scatter_directly
+from graphfix._sparse.deferring import defer
+from graphfix._sparse.idle import idle_step
+from graphfix._sparse.merging import batch_size, is_looked_up
+from graphfix._sparse.updates import Update, Updates
+
+
+@rule("sparse-apply", on=variables.WRITES, promise=Promise.DENSE_RESULT)
+def sparse_apply(write: Node, context: Context) -> Outcome | None:
+    """Update only the rows that the batch touched, and catch the others up exactly when they are next read."""
+    update = context.facts[Updates].of(write)
+    if update is None or write is not update.writes[-1]:
+        return None
+    table = variables.describe(update.table, update.shape(update.table), context.facts)
+    try:
+        how = _rewrite(update, context)
+    except Decline as decline:
+        reason = decline.outcome
+        return Declined(f"The update of {table} stays dense, and right: {reason.message}.", reason.advice)
+    context.facts.forget()
+    return Repaired(f"The update of {table} touches only the rows in the batch. {how}")
+
+
+def _rewrite(update: Update, context: Context) -> str:
+    facts, options = context.facts, context.options
+    if leaf := linear_leaf(update, context):
+        scatter_directly(update, leaf, context, checked=is_looked_up(leaf, facts))
+        return "It is linear, so it is one scatter."
+    if update.stale or any(variables.handle_of(write) not in update.variables for write in update.writes):
+        raise Decline("it uses a copy of the table from before another write")
+    if options.sparse == "lazy":
+        if dense := update.dense_input(facts):
+            raise Decline(f"every row gets a share of a dense tensor (from {dense.op}), as with tied weights")
+        apply_immediately(update, context)
+        return 'Idle rows stand still, as sparse="lazy" asks. This differs from dense training.'
+
+    step = idle_step(update, list(update.variables), facts)
+    if not variables.is_large(update.rows, update.shape(update.table)):
+        raise Decline("the table is too small to gain")
+    if batch_size(update.sources, facts) > update.rows * variables.MOST_IDS_PER_ROW:
+        raise Decline("the table is too small to gain, for a batch with this many ids")
+    if step.changes_nothing:
+        apply_immediately(update, context)
+        return "The other rows do not change in a dense step either."
+    if options.offline or options.sparse == "immediate":
+        where = "a rewritten file has nothing beside it to catch" if options.offline else 'sparse="immediate" never'
+        raise Decline(
+            f"idle rows change on every step, and {where} {'outside reads' if options.offline else 'defers them'}",
+            "Train with @graphfix.optimize and its defaults, or choose lazy updates if idle rows may stand still.",
+        )
+    if facts.module.deferrals is None:
+        facts.module.could_defer = True
+        raise Decline(
+            "idle rows change on every step, and cannot be deferred in a graph that graphfix does not call itself",
+            "Put @graphfix.optimize on the outermost function.",
+        )
+    facts.module.add_deferral(defer(update, context))
+    return "Each idle row is caught up before it is next read, so the result is that of the dense update."

@@ -1,0 +1,32 @@
+"""A lookup takes its rows from the variable, not from a copy of the whole table."""
+
+from graphfix._analysis.rows import static_height
+from graphfix._ir.graph import Node
+from graphfix._rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._sparse import variables
+
+
+@rule("sparse-lookup", on="ReadVariableOp", promise=Promise.SAME_VALUES)
+def sparse_lookup(read: Node, context: Context) -> Outcome | None:
+    """Gather rows straight from a table, instead of reading or casting all of it first."""
+    facts, table = context.facts, read.output
+    height = static_height(table)
+    if height is None or table.dtype is None or not table.dtype.is_floating:
+        return None
+    uses = variables.uses_of(read, facts)
+    if uses.others or not (uses.lookups or read.control_users):
+        return None
+    # After one sparse access, every read of a variable is a copy. So make the first only if no whole read is left.
+    users = variables.spread(variables.outermost(read.inputs[0], facts), facts)[1]
+    if not any(user.op.startswith(("ResourceScatter", "ResourceSparseApply")) for user in users):
+        whole = any(user.op not in variables.READS or variables.uses_of(user, facts).others for user in users)
+        if whole or not uses.lookups or not variables.is_large(height.rows, table.shape):
+            return None
+    variables.release(uses, context.edit, facts)
+    for lookup in uses.lookups:
+        variables.gather_in_place(lookup, context.edit)
+    facts.module.loosened[read] = None
+    if not uses.lookups:
+        return Repaired("")
+    name = variables.describe(read.inputs[0], table.shape, facts)
+    return Repaired(f"A lookup in {name} no longer copies the table.", at=uses.lookups[0].gather)

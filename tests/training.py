@@ -1,0 +1,99 @@
+"""Trains a table twice, under graphfix and with dense gradients under tf.function, for tests to compare."""
+
+import numpy as np
+import tensorflow as tf
+from support import remarks
+
+import graphfix
+
+ROWS, WIDTH = 4096, 8
+
+
+def batches(count, size=24, rows=ROWS, seed=0):
+    """Skewed ids, so that some repeat within a batch and others stay idle for long."""
+    rng = np.random.default_rng(seed)
+    ids = np.floor(np.exp(rng.random((count, size)) * np.log(rows))).astype(np.int32) - 1
+    return [(tf.constant(i), tf.constant(rng.normal(size=(size, 1)).astype(np.float32))) for i in ids]
+
+
+def lookup_loss(table, ids, targets):
+    return tf.reduce_sum(tf.square(tf.tanh(tf.gather(table, ids)) - tf.cast(targets, table.dtype)))
+
+
+class Trainer:
+    """`make_optimizer` gives a Keras-like optimizer. `transform` is applied to the gradient first."""
+
+    def __init__(self, decorate, make_optimizer, loss=lookup_loss, transform=None, shape=(ROWS, WIDTH), **kwargs):
+        self.start = np.random.default_rng(1).normal(0, 0.1, shape).astype(kwargs.get("dtype", np.float32))
+        self.table, self.optimizer = tf.Variable(self.start), make_optimizer()
+        table, optimizer, densify = self.table, self.optimizer, kwargs.get("densify", False)
+        if hasattr(optimizer, "build"):
+            optimizer.build([table])
+
+        def body(*batch):
+            with tf.GradientTape() as tape:
+                value = loss(table, *batch)
+            gradient = tape.gradient(value, table)
+            gradient = tf.convert_to_tensor(gradient) if densify else gradient
+            optimizer.apply_gradients([(transform(gradient) if transform else gradient, table)])
+            return value
+
+        self.body, self.step = body, decorate(body)
+
+    def run(self, data):
+        return [self.step(*batch).numpy() for batch in data]
+
+    def slots(self):
+        variables = self.optimizer.variables
+        variables = variables() if callable(variables) and not isinstance(variables, list) else variables
+        return [v.numpy() for v in variables if len(v.shape)]
+
+
+def pair(make_optimizer, *, densify=True, options=None, **kwargs):
+    """The trainer under test, and its reference."""
+    options = options or {}
+    reference = tf.function(jit_compile=options.get("jit_compile"))
+    return (
+        Trainer(graphfix.optimize(**options), make_optimizer, **kwargs),
+        Trainer(reference, make_optimizer, densify=densify, **kwargs),
+    )
+
+
+def assert_equal_to_dense(got, want, start):
+    """Ten times inside the promise: a thousandth of the farthest that any weight moved."""
+    moved = np.abs(want - start).max()
+    assert moved > 0
+    assert np.abs(got - want).max() <= 1e-4 * moved
+
+
+def assert_same_state(ours, dense):
+    assert_equal_to_dense(ours.table.numpy(), dense.table.numpy(), dense.start)
+    for got, want in zip(ours.slots(), dense.slots(), strict=True):
+        assert np.abs(got - want).max() <= 1e-3 * np.abs(want).max()
+
+
+def assert_sparse(step):
+    assert remarks(step, "sparse-apply", "repaired") and not remarks(step, outcome="declined"), graphfix.report(step)
+
+
+def assert_trains_as_dense(make_optimizer, data=None, **kwargs):
+    ours, dense = pair(make_optimizer, **kwargs)
+    data = batches(40) if data is None else data
+    losses = ours.run(data)
+    assert_sparse(ours.step)
+    assert not whole_table_ops(ours.step, *data[0]), "the step still computes a whole table"
+    np.testing.assert_allclose(losses, dense.run(data), rtol=1e-4)
+    assert_same_state(ours, dense)
+    return ours
+
+
+def graph_that_runs(step, *args):
+    concrete = step.get_concrete_function(*args)
+    twin = getattr(concrete, "_graphfix_twin", None)
+    return (twin.function if twin else concrete).graph
+
+
+def whole_table_ops(step, *args, rows=ROWS):
+    """The ops of the step's own graph that give a tensor as long as the table."""
+    operations = graph_that_runs(step, *args).get_operations()
+    return [op.type for op in operations for t in op.outputs if t.shape.rank and t.shape[0] == rows]
