@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from graphfix._ir.graph import ARG, SINK, Node, Value
+from graphfix._ir.graph import ARG, SINK, Graph, Module, Node, Value
+from graphfix._ir.protos import read_node
 from graphfix._report import Drawing
+from graphfix._source import user_line
 
 _MOST_NODES = 20
 
@@ -28,6 +30,23 @@ def draw_place(node: Node) -> Drawing | None:
     users = [user for value in node.outputs for user in value.users][:3]
     near = [*(value.node for value in node.inputs), *users]
     return _draw({node: "marked"} | dict.fromkeys(near, "kept"), lambda n: () if n in users else n.inputs, users)
+
+
+def draw_line(operations: Sequence[tf.Operation], position: int, line: object, repaired: bool) -> Drawing | None:
+    """The ops that a source line traced to, nearest to a position. For shims, which act before there is an IR."""
+    near = range(max(position - _MOST_NODES, 0), min(position + _MOST_NODES, len(operations)))
+    nearest = (operations[index] for index in sorted(near, key=lambda index: abs(index - position)))
+    chosen = [op for op in nearest if op.type != "Const" and user_line(op.traceback) == line][: _MOST_NODES // 2]
+    graph = Graph(Module(), "")
+    involved = {*chosen, *(tensor.op for operation in chosen for tensor in operation.inputs)}
+    nodes = {operation: read_node(graph, operation.node_def, {}) for operation in involved}
+    for operation, node in nodes.items():
+        node.op = ARG if node.op == "Placeholder" else node.op
+        node.outputs = [Value(node, i, tensor.dtype, tensor.shape, "") for i, tensor in enumerate(operation.outputs)]
+    for operation in chosen:
+        nodes[operation].inputs = [nodes[tensor.op].outputs[tensor.value_index] for tensor in operation.inputs]
+    roles = {nodes[op]: "added" if repaired else "marked" if op is chosen[0] else "kept" for op in chosen}
+    return _draw(roles, lambda node: node.inputs) if roles else None
 
 
 def draw_path(path: Sequence[Node]) -> Drawing:

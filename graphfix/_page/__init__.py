@@ -68,7 +68,9 @@ def _article(remark: dict[str, Any]) -> str:
     parts.append(f"<p>{escape(remark['message'])}</p>")
     if remark["advice"]:
         parts.append(f'<p class="advice"><b>Advice</b> {escape(remark["advice"])}</p>')
-    captions = {"before": "Before" if "after" in remark else "Where (the graph is unchanged)", "after": "After"}
+    captions = {"before": "Before", "after": "After"}
+    if not captions.keys() <= remark.keys():
+        captions = {"before": "Where (the graph is unchanged)", "after": "After (traced this way from the start)"}
     figures = [
         f'<figure data-graph="{escape(json.dumps(remark[key]))}"><figcaption>{caption}</figcaption></figure>'
         for key, caption in captions.items()

@@ -35,8 +35,11 @@
 
   function draw(figure) {
     const graph = layOut(JSON.parse(figure.dataset.graph));
-    const { width, height } = graph.graph();
-    const svg = add(figure, "svg", { width, height, viewBox: `0 0 ${width} ${height}`, role: "img" });
+    const bends = graph.edges().flatMap((edge) => graph.edge(edge).points.map(({ x }) => x)); // may lie outside
+    const left = Math.min(4, ...bends) - 4;
+    const width = Math.max(graph.graph().width - 4, ...bends) + 4 - left;
+    const height = graph.graph().height;
+    const svg = add(figure, "svg", { width, height, viewBox: `${left} 0 ${width} ${height}`, role: "img" });
     for (const edge of graph.edges()) {
       const points = graph.edge(edge).points;
       const [from, tip] = points.slice(-2);

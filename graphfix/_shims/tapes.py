@@ -55,7 +55,7 @@ def _mark(losses: list[tf.Tensor], pairs: list[tuple[tf.Variable, Any]]) -> None
 def _warn_of_missing(session: Session, losses: list[tf.Tensor], variables: list[tf.Variable]) -> None:
     cuts = _cuts(losses) if variables else {}
     for variable in variables:
-        name = f"{_name(variable)} {variable.shape}"
+        name = f"{_name(variable)} of shape {variable.shape}"
         handles = [handle.op for handle in _handles(variable) if handle.op in cuts]
         if not handles:
             message = f"The variable {name} gets no gradient: the loss does not depend on it."
@@ -68,7 +68,7 @@ def _warn_of_missing(session: Session, losses: list[tf.Tensor], variables: list[
             line = user_line(cut.traceback)
             message = f"The variable {name} gets no gradient: {cut.type} cuts it off."
             advice = "If it should learn, use a differentiable op there, or give that op a tf.custom_gradient."
-            session.note(NO_GRADIENT, "warning", message, advice, line)
+            session.note(NO_GRADIENT, "warning", message, advice, line, at=cut)
 
 
 def _handles(variable: tf.Variable) -> Iterator[tf.Tensor]:

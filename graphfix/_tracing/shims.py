@@ -7,12 +7,13 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._drawing import draw_line
 from graphfix._options import Options
 from graphfix._report import Remark
 from graphfix._source import Line, user_line
@@ -40,10 +41,27 @@ class Session:
 
     options: Options
     remarks: list[Remark] = field(default_factory=list)
+    _places: dict[Remark, tuple[Any, int]] = field(default_factory=dict)  # a graph, and a position among its ops
 
-    def note(self, rule: str, outcome: str, message: str, advice: str = "", line: Line | None = None) -> None:
+    def note(
+        self, rule: str, outcome: str, message: str, advice: str = "", line: Line | None = None, at: Any = None
+    ) -> None:
+        """`at` is the tf.Operation to draw; by default, those that are being traced."""
         file, number = line or current_line() or (None, None)
         self.remarks.append(Remark(rule, outcome, message, advice, file, number))
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph() if at is None else at.graph
+            position = graph.version if at is None else graph.get_operations().index(at)
+            self._places.setdefault(self.remarks[-1], (graph, position))
+
+    def draw(self) -> None:
+        """Once the trace is whole, give each note a drawing of what its line became."""
+        for remark, (graph, position) in self._places.items():
+            repaired = remark.outcome == "repaired"
+            drawing = draw_line(graph.get_operations(), position, (remark.file, remark.line), repaired)
+            side: dict[str, Any] = {"after" if repaired else "before": drawing}
+            self.remarks[self.remarks.index(remark)] = replace(remark, **side)
+        self._places.clear()
 
 
 class _State(threading.local):
@@ -87,6 +105,7 @@ def shimmed(shims: Sequence[Shim], options: Options) -> Iterator[Session]:
             _installed[shim] = users + 1, undo
     try:
         yield session
+        session.draw()
     finally:
         _state.eager_session = outer
         with _lock:

@@ -38,6 +38,7 @@ def warnings_of(forward, make=tf.Variable, **options):
 def test_names_the_op_that_cuts(op, cut):
     (remark,) = warnings_of(lambda w: tf.exp(cut(w * 2)))
     assert "`other`" in remark.message and f"{op} cuts" in remark.message
+    assert remark.before["nodes"][0]["op"] == op
 
 
 @pytest.mark.parametrize("make", [tf.Variable, keras.Variable])
