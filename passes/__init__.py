@@ -7,6 +7,7 @@ from graphfix.passes.loop_condition import loop_condition
 from graphfix.passes.missing_kernel import missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
 from graphfix.passes.select_conditional import select_conditional
+from graphfix.passes.select_switch_merge import select_switch_merge
 from graphfix.passes.side_effect_warnings import dead_assert, py_func
 from graphfix.passes.sparse_apply import sparse_apply
 from graphfix.passes.sparse_branches import sparse_branches
@@ -16,6 +17,7 @@ from graphfix.passes.sparse_lookup import sparse_lookup
 RULES: tuple[Rule, ...] = (
     # Conditionals
     select_conditional,
+    select_switch_merge,
     loop_condition,
 
     # Gradients

@@ -6,14 +6,21 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from graphfix._elementwise import wording
-from graphfix._elementwise.plan import Alignment, Reading, make_plan, may_be_one, without_selector
-from graphfix._elementwise.select import line_up, only_element, select
-from graphfix._elementwise.traced import CONDITIONALS, gradients_beside, gradients_elsewhere, lineage, wide_selector
+from graphfix._elementwise.plan import make_plan, may_be_one
+from graphfix._elementwise.replace import replace_by_select, replace_result
+from graphfix._elementwise.select import only_element
+from graphfix._elementwise.traced import (
+    CONDITIONALS,
+    gradients_beside,
+    gradients_elsewhere,
+    is_stored_flag,
+    lineage,
+    wide_selector,
+)
 from graphfix._elementwise.wording import Obstacle
 from graphfix._ir import calls
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import CALLS, IFS
-from graphfix._ir.shapes import ShapeAssumed, replace_and_reshape
 from graphfix._rules import Context, Outcome, Promise, Repaired, rule
 from graphfix.passes.select_gradients import Family
 from graphfix.passes.select_paths import split_paths
@@ -23,7 +30,7 @@ from graphfix.passes.select_paths import split_paths
 def select_conditional(node: Node, context: Context) -> Outcome | None:
     """A conditional on a whole tensor selects element by element, as np.where does, and so does its gradient."""
     module, selector = node.graph.module, wide_selector(node)
-    if selector is None or node.graph not in module.graphs() or _is_stored_flag(selector, context):
+    if selector is None or node.graph not in module.graphs() or is_stored_flag(selector, context):
         return None
     if _bring_gradients_together(node, context):
         return Repaired("")
@@ -37,12 +44,6 @@ def select_conditional(node: Node, context: Context) -> Outcome | None:
         context.facts.forget()
         return _refuse(node, selector, obstacle, context)
     return dataclasses.replace(repair.remarks[0], also=tuple(repair.remarks[1:]))
-
-
-def _is_stored_flag(selector: Value, context: Context) -> bool:
-    """In a file, an input whose shape was not recorded, such as `training`, is taken for the scalar it has been."""
-    fed = not context.facts.root(selector).node.inputs or context.facts.root(selector).op == "PlaceholderWithDefault"
-    return context.options.offline and selector.shape.rank is None and fed
 
 
 def _bring_gradients_together(node: Node, context: Context) -> bool:
@@ -96,14 +97,14 @@ class _Repair:
             with_many, finish = split_paths(node, self.edit)
             self.conditional(with_many, may_split=False)
             for old, new, stale in finish():
-                self._replace(old, new, stale)
+                replace_result(old, new, stale, self.edit)
             self.replaced.append(node)
             return
         self.remarks += [dataclasses.replace(remark, at=node) for remark in plan.remarks]
-        lined_up = {}
-        for (old, values), alignment in zip(results.items(), plan.alignments):
-            lined_up[old], new = self._select(node, selector, values, alignment)
-            self._replace(old, new, alignment.reading is not Reading.WHEN_RUN and _outgrows(new.shape, old.shape))
+        lined_up = {
+            old: replace_by_select(old, selector, values, alignment, self.context)
+            for (old, values), alignment in zip(results.items(), plan.alignments)
+        }
         family.select_gradients(lined_up)
         self.replaced += [node, *family.gradients]
 
@@ -117,25 +118,6 @@ class _Repair:
                     self.edit.replace(old, new)
                 self.replaced.append(node)
                 self._nested(self.edit.created[count:])
-
-    def _select(self, node: Node, selector: Value, values: list[Value], alignment: Alignment) -> tuple[Value, Value]:
-        kept = without_selector(selector, values, self.context.facts)
-
-        def build(flags: tf.Tensor, tensors: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-            tensors = [x if value in kept else not branch for branch, (value, x) in enumerate(zip(values, tensors))]
-            flags = line_up(flags, tensors, alignment, node.line)
-            return flags, select(flags, tensors, alignment)
-
-        return self.edit.emit(build, selector, values, like=node)
-
-    def _replace(self, old: Value, new: Value, stale: bool) -> None:
-        if not stale:
-            self.edit.replace(old, new)
-            return
-        try:
-            replace_and_reshape(self.edit, old, new)
-        except ShapeAssumed as assumed:
-            raise wording.shape_assumed(assumed.node) from None
 
     def finish(self) -> None:
         """Remove what was replaced. Only the values that forward and backward branches share can still be in use."""
@@ -160,9 +142,3 @@ class _Repair:
 def _holds_conditional(call: Node) -> bool:
     inside = (node for body in calls.bodies(call) for node in body.nodes.values())
     return any(wide_selector(node) is not None or (node.op in CALLS and _holds_conditional(node)) for node in inside)
-
-
-def _outgrows(new: tf.TensorShape, old: tf.TensorShape) -> bool:
-    if old.rank is None:
-        return False
-    return new.rank != old.rank or any(before == 1 != after for before, after in zip(old, new))

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from graphfix._elementwise import wording
-from graphfix._elementwise.plan import Alignment, Reading
 from graphfix._elementwise.select import own_share, select
 from graphfix._elementwise.traced import gradients_beside, lineage
 from graphfix._ir.calls import bodies, operands
@@ -119,7 +118,7 @@ class Family:
         for position, output in enumerate(outputs):
             values = self._values[output]
             if output in selected:
-                new = self.edit.emit(select, selected[output], values, Alignment(Reading.PLAIN), like=member)
+                new = self.edit.emit(select, selected[output], values, like=member)
             elif integer[position + 1]:  # the values or the indices of an IndexedSlices
                 new = self.edit.emit(tf.concat, values, 0, like=member)
             else:

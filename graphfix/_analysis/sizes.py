@@ -47,6 +47,10 @@ def broadcast(layouts: Iterable[Layout]) -> Layout | None:
     return tuple(sizes)
 
 
+def _as_symbols(value: Value, layout: Layout) -> Symbols:
+    return layout if isinstance(layout, frozenset) else frozenset({(value, None)} if layout else ())
+
+
 class Sizes(Analysis[Layout]):
     """A value's shape, with a symbol for each size that is unknown."""
 
@@ -74,6 +78,8 @@ class Sizes(Analysis[Layout]):
             layouts = []
             for operand in node.inputs:
                 layouts.append((yield operand))
+            if any(isinstance(layout, frozenset) for layout in layouts):
+                return frozenset().union(*map(_as_symbols, node.inputs, layouts))
             return broadcast(layouts)
         if node.op in _SHAPE_OPERAND:
             return (yield from self._spelled(node.inputs[_SHAPE_OPERAND[node.op]]))

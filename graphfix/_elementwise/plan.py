@@ -141,12 +141,10 @@ def _keeps_shape(own: Layout, values: Sequence[Value], facts: Facts) -> bool:
     if not layouts:
         return isinstance(own, tuple) and all(facts[Constants](value) is not None for value in values)
     full = broadcast(layouts)
-    if full is None:
-        return False
+    if not (isinstance(own, tuple) and isinstance(full, tuple)):
+        return any(related(own, layout) for layout in layouts)
     alike = all(related(layout, layouts[0]) for layout in layouts)
-    if isinstance(own, tuple) and isinstance(full, tuple):
-        return len(full) >= len(own) and (alike or related(own, full[: len(own)]))
-    return full == own
+    return len(full) >= len(own) and (alike or related(own, full[: len(own)]))
 
 
 def _summarizes(values: Sequence[Value], facts: Facts) -> bool:

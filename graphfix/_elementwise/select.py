@@ -31,15 +31,15 @@ def takes(selector: tf.Tensor, branch: int, count: int) -> tf.Tensor:
     return tf.equal(selector, branch) if branch < count - 1 else (selector < 0) | (selector >= branch)
 
 
-def select(selector: tf.Tensor, values: Sequence[tf.Tensor], alignment: Alignment) -> tf.Tensor:
+def select(selector: tf.Tensor, values: Sequence[tf.Tensor]) -> tf.Tensor:
     """Each element from its own branch, for a selector that is lined up."""
     result = values[-1]
     for branch in reversed(range(len(values) - 1 or 1)):
         result = tf.where(takes(selector, branch, len(values)), values[branch], result)
-    if alignment.rank and result.shape.rank is None:  # what follows may rely on the shape that the branches give
-        shapes = (tf.convert_to_tensor(value).shape for value in values)
-        return tf.ensure_shape(result, functools.reduce(tf.broadcast_static_shape, shapes))
-    return result
+    if result.shape.rank is not None:
+        return result
+    own = functools.reduce(tf.broadcast_static_shape, (tf.convert_to_tensor(value).shape for value in values))
+    return tf.ensure_shape(result, own) if own.rank else result  # what follows may rely on the branches' shape
 
 
 def own_share(selector: tf.Tensor, upstream: tf.Tensor, values: Sequence[tf.Tensor], branch: int) -> tf.Tensor:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._elementwise import promotion, wording
-from graphfix._elementwise.plan import Alignment, Plan, make_plan, may_be_one, outranks
+from graphfix._elementwise.plan import Plan, make_plan, may_be_one, outranks
 from graphfix._elementwise.select import line_up, only_element, path_index, select
 from graphfix._elementwise.wording import Obstacle
 from graphfix._rules import Outcome
@@ -125,8 +125,8 @@ class Conditional:
             if self.selector.dtype == tf.bool and any(outranks(x.shape, self.selector.shape) for x in values):
                 values = [self._as_flag(item, value, branch) for branch, (item, value) in enumerate(zip(items, values))]
             selector = line_up(self.selector, values, alignment, self.line)
-            selected.append(select(selector, values, alignment))
-            remake = functools.partial(_select_as, selector, items, alignment)
+            selected.append(select(selector, values))
+            remake = functools.partial(_select_as, selector, items)
             promotion.remember_numbers(selected[-1], items, remake)
         return _pack(traced.structure, selected)
 
@@ -165,8 +165,8 @@ class Conditional:
             session.note(wording.RULE, outcome.kind, outcome.message, outcome.advice, self.line)
 
 
-def _select_as(selector: tf.Tensor, items: Sequence[Any], alignment: Alignment, dtype: tf.DType) -> tf.Tensor:
-    return select(selector, [promotion.convert(item, dtype) for item in items], alignment)
+def _select_as(selector: tf.Tensor, items: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
+    return select(selector, [promotion.convert(item, dtype) for item in items])
 
 
 def _pack(structure: Any, values: Sequence[tf.Tensor]) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Module, Node, Value
 from graphfix._ir.ops import CASES, IFS, skip
+from graphfix._rules import Context
 
 CONDITIONALS = IFS | CASES
 
@@ -36,6 +37,13 @@ def _is_autographs(reshape: Node) -> bool:
 def wide_selector(node: Node) -> Value | None:
     """The predicate or index of an If or a Case that is no gradient, if it may have many elements."""
     return narrowed(node.inputs[0]) if node.op in CONDITIONALS and bodies(node) and not lineage(node).steps else None
+
+
+def is_stored_flag(selector: Value, context: Context) -> bool:
+    """In a file, an input whose shape was not recorded, such as `training`, is taken for the scalar it has been."""
+    source = context.facts.root(selector).node
+    fed = not source.inputs or source.op == "PlaceholderWithDefault"
+    return context.options.offline and selector.shape.rank is None and fed
 
 
 @dataclass(frozen=True)

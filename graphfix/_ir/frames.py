@@ -47,7 +47,7 @@ class Frames:
 
     def _place(self, node: Node) -> None:
         placed = [value for value in node.inputs if value.node in self._frames]  # all but a loop's back edge
-        frames = [self._of_value(value) for value in placed]
+        frames = [self.of_value(value) for value in placed]
         if node.op in _MERGES:
             frame = tuple(steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, zip(*frames)))
         else:
@@ -61,9 +61,9 @@ class Frames:
             self._pivots.setdefault(frame, []).append(node.output)
         elif node.op in SWITCHES:
             for value in node.outputs:
-                self._pivots.setdefault(self._of_value(value), []).append(value)
+                self._pivots.setdefault(self.of_value(value), []).append(value)
 
-    def _of_value(self, value: Value) -> Frame:
+    def of_value(self, value: Value) -> Frame:
         if value.op not in SWITCHES:
             return self.of(value.node)
         predicate = value.node.inputs[1]
