@@ -8,7 +8,7 @@ import tensorflow as tf
 from graphfix._elementwise import wording
 from graphfix._elementwise.plan import make_plan, may_be_one
 from graphfix._elementwise.replace import replace_by_select, replace_result
-from graphfix._elementwise.select import only_element
+from graphfix._elementwise.select import guarded, only_element
 from graphfix._elementwise.traced import (
     CONDITIONALS,
     gradients_beside,
@@ -87,10 +87,12 @@ class _Repair:
         if node.op in IFS and selector.dtype != tf.bool:
             selector = self.edit.emit(tf.cast, selector, tf.bool, like=node)
         family = Family(node, self.edit)
+        count = len(self.edit.created)
         self._nested(family.branch_nodes)
+        nodes = [inner for inner in (*family.branch_nodes, *self.edit.created[count:]) if inner not in self.replaced]
         self.context.facts.forget()
         results = {value: family.branch_values(value) for value in family.results}
-        plan = make_plan(selector, list(results.values()), family.branch_nodes, self.context.facts)
+        plan = make_plan(selector, list(results.values()), nodes, self.context.facts)
         if plan.splits and may_split and not family.gradients:
             module.roll_back(mark)
             del self.remarks[logged:], self.replaced[replaced:]
@@ -101,6 +103,9 @@ class _Repair:
             self.replaced.append(node)
             return
         self.remarks += [dataclasses.replace(remark, at=node) for remark in plan.remarks]
+        for guard in plan.guards:
+            operand = self.edit.emit(guarded, selector, guard.node.inputs[1], guard, len(calls.bodies(node)), like=node)
+            self.edit.set_input(guard.node, 1, operand)
         lined_up = {
             old: replace_by_select(old, selector, values, alignment, self.context)
             for (old, values), alignment in zip(results.items(), plan.alignments)

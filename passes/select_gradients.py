@@ -34,6 +34,7 @@ class Family:
             self._inline(member)
         self.results = [value for value in forward.outputs if value not in self._shared]
         self.branch_nodes = [copy for copies in self._copies[forward] for copy in copies.values()]
+        self.branch_nodes += [value.node for result in self.results for value in self._values[result]]
 
     def branch_values(self, output: Value) -> list[Value]:
         return self._values[output]

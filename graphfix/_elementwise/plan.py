@@ -11,6 +11,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.effects import side_effects
 from graphfix._analysis.sizes import Layout, Size, Sizes, broadcast, related
 from graphfix._elementwise import wording
+from graphfix._elementwise.guards import Guard, find_guards
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import BROADCASTING, IDENTITIES, INTEGER_DIVISIONS, REDUCTIONS
@@ -47,6 +48,7 @@ class Alignment:
 class Plan:
     alignments: list[Alignment]  # one for each result
     splits: bool  # one element must take a path of its own, as selecting would not give what one branch gives
+    guards: list[Guard]
     remarks: list[Outcome]
 
 
@@ -63,16 +65,18 @@ def make_plan(selector: Value, results: Sequence[Sequence[Value]], nodes: Sequen
             raise wording.not_a_tensor("a TensorArray, a dataset or a handle")
     sizes = facts[Sizes]
     own = sizes(selector)
-    results = [without_selector(selector, values, facts) for values in results]
-    alignments = [_align(own, [sizes(value) for value in values]) for values in results]
+    kept = [without_selector(selector, values, facts) for values in results]
+    alignments = [_align(own, [sizes(value) for value in values]) for values in kept]
+    guards = list(find_guards(selector, _ends(selector, results, alignments), nodes, facts))
+    unguarded = set(nodes) - {guard.node for guard in guards}
     splits = may_be_one(selector.shape) and not (
-        all(map(_never_fails, nodes)) and all(_keeps_shape(own, values, facts) for values in results)
+        all(map(_never_fails, unguarded)) and all(_keeps_shape(own, values, facts) for values in kept)
     )
     readings = [alignment.reading.value for alignment in alignments if alignment.reading is not Reading.PLAIN]
     remarks: list[Outcome] = [Repaired(wording.repaired(own, readings))]
     if any(_summarizes(values, facts) for values in results):
         remarks.append(Warned(wording.WHOLE_BATCH, wording.REDUCE_FIRST))
-    return Plan(alignments, splits, remarks)
+    return Plan(alignments, splits, guards, remarks)
 
 
 def without_selector(selector: Value, values: Sequence[Value], facts: Facts) -> list[Value]:
@@ -83,6 +87,18 @@ def without_selector(selector: Value, values: Sequence[Value], facts: Facts) -> 
 
 def outranks(shape: tf.TensorShape, other: tf.TensorShape) -> bool:
     return shape.rank is not None and other.rank is not None and shape.rank > other.rank
+
+
+def _ends(
+    selector: Value, results: Sequence[Sequence[Value]], alignments: Sequence[Alignment]
+) -> dict[Value, tuple[int, int]]:
+    ends: dict[Value, tuple[int, int]] = {}
+    for values, alignment in zip(results, alignments):
+        whole = alignment.reading is Reading.PLAIN and alignment.rank == selector.shape.rank
+        rank = alignment.rank if alignment.rank and (whole or alignment.reading is Reading.LEADING) else -1
+        for branch, value in enumerate(values):
+            ends[value] = (branch, rank if ends.get(value, (branch, rank)) == (branch, rank) else -1)
+    return ends
 
 
 def _align(own: Layout, branches: Sequence[Layout]) -> Alignment:

@@ -25,7 +25,7 @@ def replace_by_select(
         return flags, select(flags, tensors)
 
     lined_up, new = context.edit.emit(build, selector, values, like=old.node)
-    grown = alignment.reading is not Reading.WHEN_RUN and _outgrows(new.shape, old.shape)
+    grown = alignment.reading is not Reading.WHEN_RUN and _outgrows(new.shape, old.shape, selector.shape)
     replace_result(old, new, grown, context.edit)
     return lined_up
 
@@ -40,7 +40,9 @@ def replace_result(old: Value, new: Value, grown: bool, edit: Edit) -> None:
         raise wording.shape_assumed(assumed.node) from None
 
 
-def _outgrows(new: tf.TensorShape, old: tf.TensorShape) -> bool:
+def _outgrows(new: tf.TensorShape, old: tf.TensorShape, selector: tf.TensorShape) -> bool:
     if old.rank is None:
         return False
+    if new.rank is None:
+        return selector.rank is None or selector.rank > old.rank
     return new.rank != old.rank or any(before == 1 != after for before, after in zip(old, new))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from graphfix._elementwise import wording
+from graphfix._elementwise.guards import Guard
 from graphfix._elementwise.plan import Alignment, Reading
 from graphfix._errors import GraphfixError
 from graphfix._source import Line
@@ -40,6 +41,11 @@ def select(selector: tf.Tensor, values: Sequence[tf.Tensor]) -> tf.Tensor:
         return result
     own = functools.reduce(tf.broadcast_static_shape, (tf.convert_to_tensor(value).shape for value in values))
     return tf.ensure_shape(result, own) if own.rank else result  # what follows may rely on the branches' shape
+
+
+def guarded(selector: tf.Tensor, operand: tf.Tensor, guard: Guard, count: int) -> tf.Tensor:
+    taken = tf.reshape(takes(selector, guard.branch, count), tf.shape(selector)[: operand.shape.rank])
+    return tf.ensure_shape(tf.where(taken, operand, tf.constant(guard.harmless, operand.dtype)), operand.shape)
 
 
 def own_share(selector: tf.Tensor, upstream: tf.Tensor, values: Sequence[tf.Tensor], branch: int) -> tf.Tensor:

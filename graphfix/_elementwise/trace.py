@@ -12,7 +12,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._elementwise import promotion, wording
 from graphfix._elementwise.plan import Plan, make_plan, may_be_one, outranks
-from graphfix._elementwise.select import line_up, only_element, path_index, select
+from graphfix._elementwise.select import guarded, line_up, only_element, path_index, select
 from graphfix._elementwise.wording import Obstacle
 from graphfix._rules import Outcome
 from graphfix._tracing.mirror import Mirror
@@ -21,6 +21,16 @@ from graphfix._tracing.shims import current_line, current_session
 Branch = Callable[[], Any]
 
 _DEPTH = "_graphfix_open_branches"  # on a graph: how many elementwise branches are being traced into it
+_GUARDABLE = "_graphfix_guardable"
+
+
+def guardable(ids: Any) -> Any:
+    """A tape keeps the ids that it saw, so inside a branch they pass through an op that a guard can be put before."""
+    if tf.executing_eagerly() or not getattr(tf.compat.v1.get_default_graph(), _DEPTH, 0):
+        return ids
+    ids = tf.identity(ids)
+    setattr(ids, _GUARDABLE, True)
+    return ids
 
 
 def is_tensor_wide(selector: Any) -> bool:
@@ -86,10 +96,10 @@ class Conditional:
             results = self.complete([branch() for branch in self.branches])
         finally:
             setattr(graph, _DEPTH, getattr(graph, _DEPTH) - 1)
-        mirror = Mirror()
-        nodes = [mirror.node(operation) for operation in graph.get_operations()[mark:]]
         items = [[self._leaf(item) for item in row] for row in self._rows(results) if row[0] is not None]
         values = [[promotion.convert(item, promotion.common_type(row)) for item in row] for row in items]
+        mirror = Mirror()
+        nodes = [mirror.node(operation) for operation in graph.get_operations()[mark:]]
         mirrored = [[mirror.value(value) for value in row] for row in values]
         plan = make_plan(mirror.value(self.selector), mirrored, nodes, mirror.facts)
         return _Traced(results[0], items, values, plan)
@@ -120,6 +130,12 @@ class Conditional:
             raise wording.not_a_tensor(f"a {type(item).__name__}") from None
 
     def _select(self, traced: _Traced) -> Any:
+        for guard in traced.plan.guards:
+            operation, position = guard.node.origin, 1
+            if hasattr(operation.inputs[1], _GUARDABLE):
+                operation, position = operation.inputs[1].op, 0
+            operand = guarded(self.selector, operation.inputs[position], guard, len(self.branches))
+            operation._update_input(position, operand)
         selected = []
         for items, values, alignment in zip(traced.items, traced.values, traced.plan.alignments):
             if self.selector.dtype == tf.bool and any(outranks(x.shape, self.selector.shape) for x in values):

@@ -1,5 +1,6 @@
 """Works out the shapes that a file does not record, by importing a stripped copy of each graph. Nothing is run."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -7,7 +8,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Graph, Node, Value, function_names
-from graphfix._ir.ops import CALLS, op_def
+from graphfix._ir.ops import WHILES, op_def
 
 _MOST_CONSTANT_ELEMENTS = 512  # enough for axes, sizes and paddings
 
@@ -73,8 +74,10 @@ def _stated_shape(value: Value) -> tf.TensorShape:
     if node.op == "Const":
         return tf.TensorShape(node.attrs["value"].tensor.tensor_shape)
     if value.shape.rank is None:
-        if node.op in CALLS and (called := bodies(node)) and value.index < len(called[0].results):
-            return called[0].results[value.index].shape
+        # Taking the gradient of a conditional leaves its output_shapes with those of the first branch alone.
+        if node.op not in WHILES and (called := bodies(node)) and all(value.index < len(f.results) for f in called):
+            shapes = [body.results[value.index].shape for body in called]
+            return functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes)
         if bodies(node) and value.index < len(shapes := node.attr("output_shapes", [])):
             return shapes[value.index]
     return value.shape

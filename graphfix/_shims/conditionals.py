@@ -9,7 +9,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._elementwise import wording
 from graphfix._elementwise.plan import may_be_one
-from graphfix._elementwise.trace import Branch, Conditional, is_tensor_wide
+from graphfix._elementwise.trace import Branch, Conditional, guardable, is_tensor_wide
 from graphfix._errors import GraphfixError
 from graphfix._source import describe, is_own
 from graphfix._tracing.shims import Shim, current_line
@@ -76,6 +76,10 @@ def _backend_switch(original: Original, condition: Any, then_expression: Any, el
     if own.rank and rank and (own.rank == rank or (own.rank > 1 and own.is_compatible_with(first.shape[: own.rank]))):
         return original(condition, first, second)  # Keras already takes these for the leading axes
     return tf.cond(_flags(condition), lambda: first, lambda: second)
+
+
+def _lookup(original: Original, params: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(params, guardable(indices), *args, **kwargs)
 
 
 def _is_boolean_tensor(condition: Any) -> bool:
@@ -177,6 +181,7 @@ CONDITIONALS = (
     Shim(f"{_OPS}.cond_v2", "cond_v2", _cond, wording.RULE),
     Shim(f"{_OPS}.cond_v2", "indexed_case", _switch_case, wording.RULE),
     Shim(f"{_OPS}.control_flow_case", "_case_helper", _case, wording.RULE),
+    Shim(f"{_OPS}.array_ops", "gather", _lookup, wording.RULE),
     Shim("tensorflow.python.framework.smart_cond", "smart_constant_value", _constant_predicate, wording.RULE),
     Shim("tf_keras.src.backend", "switch", _backend_switch, wording.RULE),
     Shim("keras.src.legacy.backend", "switch", _backend_switch, wording.RULE),

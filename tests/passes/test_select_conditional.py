@@ -246,6 +246,37 @@ def test_one_element_at_run_time_takes_one_branch_and_keeps_its_shape(repair, ji
     check(repaired(tf.constant([True, False]), 2), np.float32([3, -1]))
 
 
+def test_an_integer_is_not_divided_by_zero_where_its_branch_is_not_taken(repair):
+    def step(a, b):
+        return tf.cond(tf.not_equal(b, 0), lambda: a // b + a % b, lambda: -a)
+
+    check(run(repair, step, [7, 8, 9], [2, 0, -4]), np.int32([4, -8, -6]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="by zero"):
+        run(repair, lambda a, b: tf.cond(a > 0, lambda: a // b, lambda: -a), [7, 8], [2, 0])
+
+
+@pytest.mark.parametrize("spec", [tf.TensorSpec([4], tf.int32), tf.TensorSpec([None], tf.int32)])
+def test_an_id_is_not_looked_up_where_its_branch_is_not_taken(repair, spec):
+    table = tf.Variable(X)
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            rows = tf.cond(ids >= 0, lambda: 2 * tf.nn.embedding_lookup(table, ids), lambda: 0.0)
+        return rows, tape.gradient(rows, table)
+
+    rows, gradient = run(repair, step, [1, -1, 0, 1], specs=[spec])
+    check([rows, gradient], [2 * np.stack([X[1], 0 * X[0], X[0], X[1]]), np.outer([2, 4], np.ones(3))])
+    assert repair is rewritten or min(gradient.indices) >= 0
+
+
+def test_a_bad_id_that_reaches_other_elements_still_fails(repair):
+    def step(ids):
+        return tf.cond(ids >= 0, lambda: tf.cumsum(tf.gather(X[0], ids)), lambda: 0.0)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        run(repair, step, [1, -1, 0])
+
+
 def test_an_empty_batch(repair):
     check(run(repair, leaky, X[:0], specs=[ANY_ROWS]), X[:0])
 
