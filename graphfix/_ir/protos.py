@@ -155,7 +155,9 @@ def write_function(graph: Graph) -> Any:
         if node.proto is not None:
             argument.CopyFrom(node.proto)
         _describe(argument, node.name, node.output)
-        for name, attr in {**node.attrs, _SHAPES: _shapes_attr(node.outputs)}.items():
+        # Told that a handle is a scalar, the importer takes that for the shape of the variable in ResourceGatherNd.
+        shapes = {} if node.output.dtype == tf.resource else {_SHAPES: _shapes_attr(node.outputs)}
+        for name, attr in (node.attrs | shapes).items():
             proto.arg_attr[index].attr[name].CopyFrom(attr)
     for node in graph.ordered():
         if node.op != ARG:
