@@ -239,9 +239,10 @@ def test_ids_whose_number_xla_knows_only_at_run_time(choose):
 def test_a_rewritten_step_may_use_gather_nd_on_a_variable():
     update, tables = raw_step("ResourceSparseApplyMomentum")
 
-    @compiled
+    @with_rules(missing_kernel, target="gpu")
     def step(ids):
         update(ids, tf.ones([1, 3]))
         return tf.gather_nd(tables[0], ids[:, None])
 
     np.testing.assert_array_equal(step(tf.constant([2])), tables[0][2:3])
+    assert remarks(step, "missing-kernel", "repaired")
