@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from graphfix._elementwise import wording
 from graphfix._elementwise.plan import make_plan, may_be_one
-from graphfix._elementwise.replace import replace_by_select, replace_result
+from graphfix._elementwise.replace import check_gradient_can_follow, replace_by_select, replace_result
 from graphfix._elementwise.select import guarded, only_element
 from graphfix._elementwise.traced import (
     CONDITIONALS,
@@ -29,7 +29,7 @@ from graphfix.passes.select_paths import split_paths
 @rule(wording.RULE, on=CONDITIONALS, promise=Promise.WAS_AN_ERROR)
 def select_conditional(node: Node, context: Context) -> Outcome | None:
     """A conditional on a whole tensor selects element by element, as np.where does, and so does its gradient."""
-    module, selector = node.graph.module, wide_selector(node)
+    module, selector = node.graph.module, wide_selector(node) or _scalar_that_xla_rejects(node, context)
     if selector is None or node.graph not in module.graphs() or is_stored_flag(selector, context):
         return None
     if _bring_gradients_together(node, context):
@@ -37,13 +37,21 @@ def select_conditional(node: Node, context: Context) -> Outcome | None:
     mark = len(module.journal)
     try:
         repair = _Repair(context)
-        repair.conditional(node)
+        repair.conditional(node, selector, may_split=selector.shape.rank != 0)
         repair.finish()
     except Obstacle as obstacle:
         module.roll_back(mark)
         context.facts.forget()
         return _refuse(node, selector, obstacle, context)
     return dataclasses.replace(repair.remarks[0], also=tuple(repair.remarks[1:]))
+
+
+def _scalar_that_xla_rejects(node: Node, context: Context) -> Value | None:
+    """`flag and x > 0` gives a scalar in one branch and a tensor in the other, which XLA cannot compile."""
+    functions = calls.bodies(node)
+    ranks = ({value.shape.rank for value in column} - {None} for column in zip(*(body.results for body in functions)))
+    mixed = node.op in IFS and node.inputs[0].shape.rank == 0 and any(0 in found and len(found) > 1 for found in ranks)
+    return node.inputs[0] if mixed and not lineage(node).steps and context.facts.sites.under_xla(node.graph) else None
 
 
 def _bring_gradients_together(node: Node, context: Context) -> bool:
@@ -60,7 +68,7 @@ def _bring_gradients_together(node: Node, context: Context) -> bool:
 
 
 def _refuse(node: Node, selector: Value, obstacle: Obstacle, context: Context) -> Outcome | None:
-    if selector.shape.rank is None:  # nothing says that it is ever more than a scalar
+    if not selector.shape.rank:  # nothing says that it is ever more than a scalar
         return None
     if context.options.offline:
         return obstacle.declined()
@@ -80,9 +88,8 @@ class _Repair:
         self.remarks: list[Outcome] = []
         self.replaced: list[Node] = []
 
-    def conditional(self, node: Node, may_split: bool = True) -> None:
-        selector, module = wide_selector(node), node.graph.module
-        assert selector is not None
+    def conditional(self, node: Node, selector: Value, may_split: bool = True) -> None:
+        module, given = node.graph.module, selector
         mark, logged, replaced = len(module.journal), len(self.remarks), len(self.replaced)
         if node.op in IFS and selector.dtype != tf.bool:
             selector = self.edit.emit(tf.cast, selector, tf.bool, like=node)
@@ -96,12 +103,14 @@ class _Repair:
         if plan.splits and may_split and not family.gradients:
             module.roll_back(mark)
             del self.remarks[logged:], self.replaced[replaced:]
-            with_many, finish = split_paths(node, self.edit)
-            self.conditional(with_many, may_split=False)
+            with_many, finish = split_paths(node, given, self.edit)
+            self.conditional(with_many, with_many.graph.args[0].output, may_split=False)
             for old, new, stale in finish():
                 replace_result(old, new, stale, self.edit)
             self.replaced.append(node)
             return
+        if family.gradients:
+            check_gradient_can_follow(plan, results.values())
         self.remarks += [dataclasses.replace(remark, at=node) for remark in plan.remarks]
         for guard in plan.guards:
             operand = self.edit.emit(guarded, selector, guard.node.inputs[1], guard, len(calls.bodies(node)), like=node)
@@ -115,8 +124,8 @@ class _Repair:
 
     def _nested(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            if wide_selector(node) is not None:
-                self.conditional(node)
+            if (selector := wide_selector(node)) is not None:
+                self.conditional(node, selector)
             elif node.op in CALLS and _holds_conditional(node):
                 count = len(self.edit.created)
                 for old, new in zip(node.outputs, self.edit.inline(node)):

@@ -6,7 +6,6 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._elementwise.select import only_element, path_index
-from graphfix._elementwise.traced import wide_selector
 from graphfix._ir import calls
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import UNKNOWN_SHAPE, Graph, Node, Value
@@ -15,14 +14,15 @@ from graphfix._ir.ops import is_pure
 Replacements = Iterator[tuple[Value, Value, bool]]  # old, new, and whether the old static shape no longer holds
 
 
-def split_paths(node: Node, edit: Edit) -> tuple[Node, Callable[[], Replacements]]:
+def split_paths(node: Node, selector: Value, edit: Edit) -> tuple[Node, Callable[[], Replacements]]:
     """Put two copies of a conditional in a Case. Returns the one to repair, and the step that follows that."""
-    graph, selector = node.graph, wide_selector(node)
-    assert selector is not None and selector.dtype is not None
+    graph = node.graph
     with_one, with_many = (_wrapped(node, selector, f"graphfix_{name}") for name in ("one", "many"))
     operands = [selector, *calls.operands(node)]
     attrs = {
-        "Tin": _tf.AttrValue(list={"type": [selector.dtype.as_datatype_enum, *node.attrs["Tin"].list.type]}),
+        "Tin": _tf.AttrValue(
+            list={"type": [tf.as_dtype(selector.dtype).as_datatype_enum, *node.attrs["Tin"].list.type]}
+        ),
         "Tout": node.attrs["Tout"],
         "branches": _tf.AttrValue(list={"func": [{"name": copy.graph.name} for copy in (with_one, with_many)]}),
     }
@@ -34,7 +34,6 @@ def split_paths(node: Node, edit: Edit) -> tuple[Node, Callable[[], Replacements
     for later in node.control_users:
         graph.add_controls(later, [case])
     edit.set_input(with_one, 0, edit.emit(only_element, with_one.inputs[0], like=with_one))
-    edit.set_input(with_many, 0, edit.emit(tf.squeeze, with_many.inputs[0], like=with_many))
 
     def finish() -> Replacements:
         for old, new, many in zip(node.outputs, case.outputs, with_many.graph.results):

@@ -36,7 +36,8 @@ def select_switch_merge(node: Node, context: Context) -> Outcome | None:
     try:
         plan = make_plan(flags, list(branches.results.values()), branches.nodes, context.facts)
         numbers = all(context.facts[Constants](x) is not None for values in branches.results.values() for x in values)
-        if plan.splits and not numbers and flags.shape.rank is None:
+        tied = not plan.splits and not any(alignment.rank for alignment in plan.alignments)
+        if not (tied or numbers) and flags.shape.rank is None:
             return None
         branches.check_gradients()
         lined_up = {

@@ -42,6 +42,7 @@ class Alignment:
     rank: int | None = None  # of the branches, broadcast together
     spare: int = 0  # how many more axes they have than the predicate
     shape_at_one: tuple[int, ...] | None = None  # theirs when the predicate has one element, if that settles it
+    followers: frozenset[int] = frozenset()  # the branches that are lined up as the predicate is
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,11 @@ def make_plan(selector: Value, results: Sequence[Sequence[Value]], nodes: Sequen
             raise wording.not_a_tensor("a TensorArray, a dataset or a handle")
     sizes = facts[Sizes]
     own = sizes(selector)
-    kept = [without_selector(selector, values, facts) for values in results]
-    alignments = [_align(own, [sizes(value) for value in values]) for values in kept]
+    alignments = [_align(own, [sizes(value) for value in values]) for values in results]
     guards = list(find_guards(selector, _ends(selector, results, alignments), nodes, facts))
     unguarded = set(nodes) - {guard.node for guard in guards}
     splits = may_be_one(selector.shape) and not (
-        all(map(_never_fails, unguarded)) and all(_keeps_shape(own, values, facts) for values in kept)
+        all(map(_never_fails, unguarded)) and all(_keeps_shape(own, values, facts) for values in results)
     )
     readings = [alignment.reading.value for alignment in alignments if alignment.reading is not Reading.PLAIN]
     remarks: list[Outcome] = [Repaired(wording.repaired(own, readings))]
@@ -79,14 +79,14 @@ def make_plan(selector: Value, results: Sequence[Sequence[Value]], nodes: Sequen
     return Plan(alignments, splits, guards, remarks)
 
 
-def without_selector(selector: Value, values: Sequence[Value], facts: Facts) -> list[Value]:
-    """Leave out the predicate itself where `and` or `or` hands it on beside something of higher rank."""
-    others = [value for value in values if facts.root(value) is not facts.root(selector)]
-    return others if any(outranks(value.shape, selector.shape) for value in others) else list(values)
-
-
-def outranks(shape: tf.TensorShape, other: tf.TensorShape) -> bool:
-    return shape.rank is not None and other.rank is not None and shape.rank > other.rank
+def _followers(own: Layout, branches: Sequence[Layout]) -> frozenset[int]:
+    """The branches that have the predicate's shape beside one of higher rank, such as p in `p and q`."""
+    highest = max((layout for layout in branches if isinstance(layout, tuple)), key=len, default=())
+    if not isinstance(own, tuple) or not 0 < len(own) < len(highest):
+        return frozenset()
+    if all(isinstance(size, int) for size in own) and _fit(own, highest[-len(own) :]) is not False:
+        return frozenset()  # NumPy may have a meaning for these
+    return frozenset(branch for branch, layout in enumerate(branches) if related(own, layout))
 
 
 def _ends(
@@ -97,12 +97,14 @@ def _ends(
         whole = alignment.reading is Reading.PLAIN and alignment.rank == selector.shape.rank
         rank = alignment.rank if alignment.rank and (whole or alignment.reading is Reading.LEADING) else -1
         for branch, value in enumerate(values):
-            ends[value] = (branch, rank if ends.get(value, (branch, rank)) == (branch, rank) else -1)
+            end = (branch, -1 if branch in alignment.followers else rank)
+            ends[value] = end if ends.get(value, end) == end else (branch, -1)
     return ends
 
 
 def _align(own: Layout, branches: Sequence[Layout]) -> Alignment:
-    full = broadcast(branches)
+    followers = _followers(own, branches)
+    full = broadcast(layout for branch, layout in enumerate(branches) if branch not in followers)
     if full is None and all(isinstance(layout, tuple) for layout in branches):
         raise wording.branches_differ(branches)
     if not isinstance(full, tuple):
@@ -113,8 +115,8 @@ def _align(own: Layout, branches: Sequence[Layout]) -> Alignment:
         raise wording.no_fit(own, full)
     settled = all(isinstance(size, int) or any(related(size, other) for other in own) for size in full)
     at_one = tuple(size if isinstance(size, int) else 1 for size in full) if settled else None
-    spare = max(len(full) - len(own), 0)
-    return Alignment(_reading(own, full) if spare else Reading.PLAIN, len(full), spare, at_one)
+    spare = max(len(full) - len(own), 0) if own else 0
+    return Alignment(_reading(own, full) if spare else Reading.PLAIN, len(full), spare, at_one, followers)
 
 
 def _reading(own: tuple[Size, ...], full: tuple[Size, ...]) -> Reading:
@@ -154,11 +156,13 @@ def _never_fails(node: Node) -> bool:
 def _keeps_shape(own: Layout, values: Sequence[Value], facts: Facts) -> bool:
     """Whether selecting by one element gives the shape of a branch. Plain numbers take the shape of the rest."""
     layouts = [layout for layout in map(facts[Sizes], values) if layout != ()]
+    followers = _followers(own, layouts)
+    layouts = [layout for branch, layout in enumerate(layouts) if branch not in followers]
     if not layouts:
         return isinstance(own, tuple) and all(facts[Constants](value) is not None for value in values)
     full = broadcast(layouts)
     if not (isinstance(own, tuple) and isinstance(full, tuple)):
-        return any(related(own, layout) for layout in layouts)
+        return (len(layouts) == 1 and isinstance(full, tuple)) or any(related(own, layout) for layout in layouts)
     alike = all(related(layout, layouts[0]) for layout in layouts)
     return len(full) >= len(own) and (alike or related(own, full[: len(own)]))
 

@@ -41,8 +41,8 @@ def convert(item: Any, dtype: tf.DType) -> tf.Tensor:
 def common_type(items: Sequence[Any]) -> tf.DType:
     numbers = [number for item in items for number in _numbers(item)]
     firm = [item for item in items if not _numbers(item)]
-    if any(_type_of(item).is_floating for item in firm):  # tf.constant(0) beside floats is meant as 0
-        firm = [item for item in firm if not _is_integer_literal(item)]
+    if any(tf.is_tensor(item) and item.dtype.is_floating for item in firm):
+        firm = [item for item in firm if not _is_literal(item)]
     if not firm:
         return functools.reduce(_admit, numbers, tf.convert_to_tensor(max(numbers, key=_generality)).dtype)
     return functools.reduce(_admit, numbers, functools.reduce(_promote, map(_type_of, firm)))
@@ -62,9 +62,10 @@ def _type_of(item: Any) -> tf.DType:
     return tf.convert_to_tensor(item).dtype if isinstance(item, str | bytes) else tf.as_dtype(item.dtype).base_dtype
 
 
-def _is_integer_literal(item: Any) -> bool:
+def _is_literal(item: Any) -> bool:
+    """Beside a float tensor, tf.constant(0) and np.sqrt(2) are meant as plain numbers."""
     scalar = tf.is_tensor(item) and item.dtype.is_integer and item.shape.rank == 0
-    return scalar and tf.get_static_value(item) is not None
+    return isinstance(item, np.integer | np.floating) or (scalar and tf.get_static_value(item) is not None)
 
 
 def _admit(dtype: tf.DType, number: Any) -> tf.DType:

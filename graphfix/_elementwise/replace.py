@@ -1,11 +1,11 @@
 """Puts a selection in the place of a conditional's result, in a finished graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
 from graphfix._elementwise import wording
-from graphfix._elementwise.plan import Alignment, Reading, without_selector
+from graphfix._elementwise.plan import Alignment, Plan, Reading
 from graphfix._elementwise.select import line_up, select
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
@@ -17,17 +17,21 @@ def replace_by_select(
     old: Value, selector: Value, values: Sequence[Value], alignment: Alignment, context: Context
 ) -> Value:
     """Returns the selector as it was lined up with this result."""
-    kept = without_selector(selector, values, context.facts)
 
     def build(flags: tf.Tensor, tensors: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        tensors = [x if value in kept else not branch for branch, (value, x) in enumerate(zip(values, tensors))]
-        flags = line_up(flags, tensors, alignment, old.node.line)
+        flags, tensors = line_up(flags, tensors, alignment, old.node.line)
         return flags, select(flags, tensors)
 
     lined_up, new = context.edit.emit(build, selector, values, like=old.node)
     grown = alignment.reading is not Reading.WHEN_RUN and _outgrows(new.shape, old.shape, selector.shape)
     replace_result(old, new, grown, context.edit)
     return lined_up
+
+
+def check_gradient_can_follow(plan: Plan, results: Iterable[Sequence[Value]]) -> None:
+    for alignment, values in zip(plan.alignments, results):
+        if any(values[branch].dtype != tf.bool for branch in alignment.followers):
+            raise wording.gradient_taken("its branches differ in rank")
 
 
 def replace_result(old: Value, new: Value, grown: bool, edit: Edit) -> None:

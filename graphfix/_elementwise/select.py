@@ -12,17 +12,21 @@ from graphfix._errors import GraphfixError
 from graphfix._source import Line
 
 
-def line_up(selector: tf.Tensor, values: Sequence[tf.Tensor], alignment: Alignment, line: Line | None) -> tf.Tensor:
-    """The selector, with the axes of size 1 that make it broadcast against the values as the plan reads it."""
-    if alignment.reading is Reading.WHEN_RUN:
-        lined_up = tf.reshape(selector, _shape_when_run(selector, values, line))
-        if alignment.rank and alignment.spare:
-            lined_up.set_shape([None] * alignment.rank)
-        return lined_up
-    if alignment.reading is Reading.LEADING:
-        for _ in range(alignment.spare):
-            selector = tf.expand_dims(selector, -1)
-    return selector
+def line_up(
+    selector: tf.Tensor, values: Sequence[tf.Tensor], alignment: Alignment, line: Line | None
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The selector and the values, with the axes of size 1 that make them broadcast as the plan reads them."""
+    leaders = [value for branch, value in enumerate(values) if branch not in alignment.followers]
+
+    def lined_up(tensor: tf.Tensor) -> tf.Tensor:
+        if alignment.reading is Reading.WHEN_RUN:
+            tensor = tf.reshape(tensor, _shape_when_run(tensor, leaders, line))
+            tensor.set_shape([None] * alignment.rank if alignment.rank and alignment.spare else None)
+        for _ in range(alignment.spare if alignment.reading is Reading.LEADING else 0):
+            tensor = tf.expand_dims(tensor, -1)
+        return tensor
+
+    return lined_up(selector), [lined_up(x) if branch in alignment.followers else x for branch, x in enumerate(values)]
 
 
 def takes(selector: tf.Tensor, branch: int, count: int) -> tf.Tensor:
@@ -39,7 +43,7 @@ def select(selector: tf.Tensor, values: Sequence[tf.Tensor]) -> tf.Tensor:
         result = tf.where(takes(selector, branch, len(values)), values[branch], result)
     if result.shape.rank is not None:
         return result
-    own = functools.reduce(tf.broadcast_static_shape, (tf.convert_to_tensor(value).shape for value in values))
+    own = functools.reduce(tf.broadcast_static_shape, (value.shape for value in values))
     return tf.ensure_shape(result, own) if own.rank else result  # what follows may rely on the branches' shape
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._elementwise import promotion, wording
-from graphfix._elementwise.plan import Plan, make_plan, may_be_one, outranks
+from graphfix._elementwise.plan import Plan, make_plan, may_be_one
 from graphfix._elementwise.select import guarded, line_up, only_element, path_index, select
 from graphfix._elementwise.wording import Obstacle
 from graphfix._rules import Outcome
@@ -122,7 +122,7 @@ class Conditional:
     def _leaf(self, item: Any) -> Any:
         if isinstance(item, tf.Operation | tf.TensorArray | _tf.CompositeTensor) and not isinstance(item, tf.Variable):
             raise wording.not_a_tensor(f"a {type(item).__name__}")
-        if isinstance(item, bool | int | float | complex | str | bytes | tf.Tensor):
+        if isinstance(item, bool | int | float | complex | str | bytes | np.number | tf.Tensor):
             return item
         try:
             return tf.convert_to_tensor(item)
@@ -138,17 +138,11 @@ class Conditional:
             operation._update_input(position, operand)
         selected = []
         for items, values, alignment in zip(traced.items, traced.values, traced.plan.alignments):
-            if self.selector.dtype == tf.bool and any(outranks(x.shape, self.selector.shape) for x in values):
-                values = [self._as_flag(item, value, branch) for branch, (item, value) in enumerate(zip(items, values))]
-            selector = line_up(self.selector, values, alignment, self.line)
+            selector, values = line_up(self.selector, values, alignment, self.line)
             selected.append(select(selector, values))
             remake = functools.partial(_select_as, selector, items)
             promotion.remember_numbers(selected[-1], items, remake)
         return _pack(traced.structure, selected)
-
-    def _as_flag(self, item: Any, value: tf.Tensor, branch: int) -> tf.Tensor:
-        """`p and q` gives p itself only where p is false."""
-        return promotion.convert(not branch, value.dtype) if item is self.selector else value
 
     def _one_branch(self, traced: _Traced) -> Any:
         """A real conditional, with the types that selecting gives."""
@@ -159,7 +153,7 @@ class Conditional:
             values = []
             for item, like, alignment in zip(items, traced.values, traced.plan.alignments):
                 value = promotion.convert(item, like[0].dtype)
-                stretch = alignment.shape_at_one and value.shape.rank == 0
+                stretch = alignment.shape_at_one and value.shape.rank in range(len(alignment.shape_at_one))
                 values.append(tf.broadcast_to(value, alignment.shape_at_one) if stretch else value)
             return _pack(traced.structure, values)
 

@@ -114,8 +114,7 @@ def gradient_taken(difficulty: str) -> Obstacle:
 
 def loop_error(line: Line | None) -> GraphfixError:
     return GraphfixError(
-        f"The while loop {describe(line)} has a condition of more than one element. "
-        f"A loop cannot work elementwise. {_LOOP_ADVICE}"
+        f"The loop condition {describe(line)} has more than one element. A loop cannot work elementwise. {_LOOP_ADVICE}"
     )
 
 

@@ -1,6 +1,7 @@
 """Every way of writing a conditional, where its predicate is a whole tensor. Scalars are left to TensorFlow."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from graphfix._tracing.shims import Shim, current_line
 
 Original = Callable[..., Any]
 
-_RETURNED = "do_return"  # AutoGraph's name for its flag that a function has returned
+_RETURNED, _BROKE = "do_return", "break_"  # AutoGraph's names for its flags
 
 
 def _flags(predicate: Any) -> tf.Tensor:
@@ -112,6 +113,8 @@ def _if_statement(
         original(cond, body, orelse, get_state, set_state, symbol_names, nouts)
         return
     start, names, line = get_state(), symbol_names[:nouts], current_line()
+    if any(re.fullmatch(rf"{_BROKE}(_\d+)?", name) for name in names) and not may_be_one(cond.shape):
+        raise wording.loop_error(line)
     returned: dict[Branch, bool] = {}
 
     def run(branch: Branch) -> tuple[Any, ...]:

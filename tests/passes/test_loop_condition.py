@@ -30,6 +30,18 @@ def test_a_loop_on_many_elements_is_an_error_with_its_line(loop):
         graphfix.optimize(loop)(tf.constant([1.0, 3.0]))
 
 
+def test_so_is_a_break_on_many_elements():
+    def loop(x):
+        for _ in tf.range(5):
+            if x > 2:
+                break
+            x += 1
+        return x
+
+    with pytest.raises(GraphfixError, match=rf":{line_of(loop, 'if x')} "):
+        graphfix.optimize(loop)(tf.constant([1.0, 3.0]))
+
+
 @LOOPS
 def test_an_unknown_size_is_checked_when_run(loop):
     step = graphfix.optimize(loop, input_signature=[tf.TensorSpec([None])])

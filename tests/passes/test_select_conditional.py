@@ -175,6 +175,24 @@ def test_a_predicate_of_lower_rank_lines_up_where_it_fits(repair, flags, shape, 
     assert words in remarks(step, "select")[0].message
 
 
+@pytest.mark.parametrize("rows", [2, 3])
+def test_nested_flags_for_each_example_stay_with_their_examples(repair, rows):
+    def step(x):
+        return tf.cond(x[:, 1] > 0, lambda: tf.cond(x[:, 0] > 0, lambda: 1.0, lambda: 2.0), lambda: x)
+
+    x = np.concatenate([X, [[4, 4, 4]]], dtype=np.float32)[:rows]
+    check(run(repair, step, x, specs=[ANY_ROWS]), np.where(x[:, 1:2] > 0, np.where(x[:, :1] > 0, 1, 2), x))
+
+
+@pytest.mark.parametrize("scale", [-1, 1])
+def test_a_scalar_flag_and_a_tensor(jit_compile, scale):
+    def step(x, s):
+        return tf.cond(s > 0 and x > 0, lambda: x, lambda: 0)
+
+    got = run(decorated, step, X, scale, specs=[ANY_ROWS, tf.TensorSpec([], tf.int32)], jit_compile=jit_compile)
+    check(got, np.where((scale > 0) & (X > 0), X, 0))
+
+
 def test_where_both_readings_fit_the_error_names_both(repair):
     with pytest.raises(GraphfixError, match=r"(?s)both.*predicate\[\.\.\., None\].*predicate\[None, \.\.\.\]"):
         run(repair, flip, [True, False], np.ones([2, 2], np.float32))

@@ -140,6 +140,7 @@ def test_a_python_if_that_assigns():
     [
         (np.float16, 2, np.float16),
         (np.float64, 0.1, np.float64),
+        (np.float32, np.sqrt(2), np.float32),
         (np.int64, 3, np.int64),
         (np.uint8, -1, np.int32),
         (np.int32, 0.5, np.float64),

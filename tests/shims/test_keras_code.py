@@ -88,3 +88,38 @@ def test_code_that_works_unconverted_means_the_same():
     layer = Plain()
     np.testing.assert_allclose(as_in_fit(lambda x: layer(x))(tf.constant(X)), 1.5 * X)
     assert set(layer.seen) == {"on"}
+
+
+def leak_by_hand(x):
+    return tf.where(x > 0, x, x / 4)
+
+
+def huber_by_hand(y_true, y_pred):
+    gap = tf.abs(y_true - y_pred)
+    return tf.where(gap < 1, gap * gap / 2, gap - 0.5)
+
+
+def trained(library, activation, loss, prepare, **options):
+    class Model(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = library.layers.Dense(1, activation, kernel_initializer="ones")
+
+        def call(self, x):
+            return activation(self.dense(x))
+
+        def train_step(self, data):
+            x, y = data
+            if activation is leak:
+                y = y if y > -1 else -1
+            return super().train_step((x, y if activation is leak else tf.maximum(y, -1)))
+
+    model, x = Model(), np.concatenate([X, -X, X[:1] / 2])
+    model.compile(library.optimizers.SGD(0.1), loss, metrics=[loss], **options)
+    history = prepare(model).fit(x, x[:, :1], batch_size=2, epochs=2, shuffle=False, verbose=0).history
+    return np.concatenate([history["loss"], history[loss.__name__], model.get_weights()[0].ravel()])
+
+
+def test_fit_with_a_last_batch_of_one(library, jit_compile):
+    got = trained(library, leak, huber, graphfix.optimize, jit_compile=jit_compile)
+    np.testing.assert_allclose(got, trained(library, leak_by_hand, huber_by_hand, lambda model: model), rtol=1e-5)
