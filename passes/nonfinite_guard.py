@@ -98,7 +98,7 @@ def _steps(graph: Graph, edit: Edit) -> Iterator[Graph]:
 
 def _guard(graph: Graph, context: Context, skips: Skips) -> Iterator[str]:
     """Guard one graph. Yields what the log should add."""
-    edit, compiled = context.edit, context.facts.sites.under_xla(graph)
+    edit, compiled = context.edit, context.facts.sites.under_xla(graph) or context.options.target == "xla"
     _flatten(graph, edit, compiled)
     like = next(node for node in graph.nodes.values() if holds(node, is_mark))
     checks = take_marks(graph, edit)
@@ -202,12 +202,13 @@ def _update(graph: Graph, early: set[Node], undone: set[Value]) -> list[Node]:
     """The nodes that go under the If, in running order."""
     late = [node for node in graph.ordered() if node not in early]
     held = [node for node in late if holds(node, _is_held_back) or _takes(node, undone)]
-    region = upstream(held) & downstream(held)
+    needed = upstream(held)
+    region = needed & downstream(held)
     for node in reversed(late):
-        after = set(node.successors()) - ({graph.sink} if graph.sink in node.control_users else set())
-        is_result = any(value in graph.results for value in node.outputs)
+        # What only waits for the node, and comes after the whole update, can wait for the If instead.
+        after = {user for value in node.outputs for user in value.users} | needed.intersection(node.control_users)
         # A dense gradient stays outside as an operand, where the sparse rules know it.
-        if is_removable(node) and after <= region and not is_result and node.op != "UnsortedSegmentSum":
+        if is_removable(node) and after <= region and node.op != "UnsortedSegmentSum":
             region.add(node)
     return [node for node in late if node in region]
 

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._deferred.hooks import flush
 from graphfix._errors import GraphfixError
 from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import Module, Node, Value
@@ -17,6 +18,7 @@ from graphfix._ir.live import read_concrete_function
 from graphfix._ir.ops import IDENTITIES
 from graphfix._ir.state import TABLE_WRITES
 from graphfix._tracing.function import adopt
+from graphfix._tracing.models import is_model, recipe_of
 from graphfix._tracing.rewrite import Recipe
 
 
@@ -40,7 +42,12 @@ class Input:
         return tf.as_dtype(data[0].dtype) if is_variable else None
 
     def read(self) -> tf.Tensor:
+        flush()  # a bare handle escapes the hooks
         return tf.raw_ops.ReadVariableOp(resource=self.tensor, dtype=self.dtype)
+
+    def write(self, contents: tf.Tensor) -> None:
+        flush()
+        tf.raw_ops.AssignVariableOp(resource=self.tensor, value=contents)
 
     def users(self) -> Iterator[Node]:
         """The ops that take it, in any function."""
@@ -84,10 +91,6 @@ class Call:
         clone = _tf.Function._clone(self.function, self.function.python_function)
         return replace(self, function=adopt(clone, replace(recipe, options=replace(recipe.options, **options))))
 
-    def flush(self) -> None:
-        for variable in self.concrete.variables:
-            variable.handle  # noqa: B018
-
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
@@ -123,10 +126,6 @@ class Call:
                 if item.tensor.dtype == tf.resource and (restore := _saved(item)):
                     stack.callback(restore)
             yield
-
-
-def is_model(step: Any) -> bool:
-    return hasattr(step, "train_step") and hasattr(step, "layers")
 
 
 def named_results(structure: Any) -> list[tuple[str, Any]]:
@@ -167,5 +166,5 @@ def _model_step(model: Any, batch: tuple[Any, ...]) -> Any:
         return model.train_step(x if y is None else (x, y) if sample_weight is None else (x, y, sample_weight))
 
     function = tf.function(step, jit_compile=getattr(model, "jit_compile", None) is True)
-    recipe = getattr(model, "_graphfix_recipe", None)
+    recipe = recipe_of(model)
     return function if recipe is None else adopt(function, recipe)

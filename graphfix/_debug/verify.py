@@ -18,8 +18,7 @@ from graphfix._nonfinite import Skips
 from graphfix._recipe import make_recipe
 from graphfix._report import Remark, Report
 from graphfix._rules import Context, Outcome, Promise, Repaired, rule
-from graphfix._tracing.function import REMARKS
-from graphfix._tracing.rewrite import Recipe
+from graphfix._tracing.rewrite import REMARKS, Recipe
 
 Arrays = dict[str, np.ndarray]
 
@@ -99,7 +98,6 @@ class _State:
         self.before = self._read()
 
     def _read(self) -> dict[str, tf.Tensor]:
-        self.plain.flush()
         return {name: item.read() for name, item in self.variables.items()}
 
     def was(self, name: str) -> np.ndarray:
@@ -124,9 +122,8 @@ class _State:
             return arrays, sum(count() for count in counts) > before
 
     def _restore(self) -> None:
-        self.plain.flush()
         for name, item in self.variables.items():
-            tf.raw_ops.AssignVariableOp(resource=item.tensor, value=self.before[name])
+            item.write(self.before[name])
 
 
 def _arrays(results: Any) -> Iterator[tuple[str, np.ndarray]]:

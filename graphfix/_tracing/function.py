@@ -84,6 +84,8 @@ class _RewritingCache:
             repairs = [remark for remark in getattr(function, REMARKS) if remark.outcome != "declined"]
             outer.remarks += repairs
             self._log += repairs
+        elif log is None:  # even one run may be dropped, and must then be counted
+            self._log += [remark for remark in getattr(function, REMARKS) if remark.skips]
         self._cache.add(function, context)
 
 

@@ -4,6 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from graphfix import _tf
@@ -24,10 +25,18 @@ def optimize_model(model: Any, recipe: Recipe) -> Any:
     """Only the instance changes, and nothing that Keras saves, so its files open without graphfix."""
     log: list[Remark] = []
     vars(model)[REMARKS] = log
+    unguarded = replace(recipe, options=replace(recipe.options, on_nonfinite="allow"))  # a metric must show a NaN
     for kind in _KINDS:
-        vars(model)[f"make_{kind}_function"] = functools.partial(_make_function, model, kind, recipe, log)
+        own = recipe if kind == "train" else unguarded
+        vars(model)[f"make_{kind}_function"] = functools.partial(_make_function, model, kind, own, log)
         setattr(model, f"{kind}_function", None)
     return model
+
+
+def recipe_of(model: Any) -> Recipe | None:
+    """What an optimized model trains with."""
+    make = vars(model).get("make_train_function")
+    return next((item for item in getattr(make, "args", ()) if isinstance(item, Recipe)), None)
 
 
 def _make_function(model: Any, kind: str, recipe: Recipe, log: list[Remark], *args: Any, **kwargs: Any) -> Any:

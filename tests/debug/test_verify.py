@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import with_rules
+from training import ROWS, assert_same_state, batches, pair
 
 import graphfix
 from graphfix._rules import Promise, Repaired, rule
@@ -106,3 +107,21 @@ def test_results_of_every_kind():
 
     report = graphfix.verify(step, tf.constant([1.0, np.nan]))
     assert not report.remarks and len(report.differences) == 8
+
+
+def test_in_the_middle_of_a_run_with_deferred_rows(jit_compile):
+    ours, dense = pair(lambda: keras.optimizers.Adam(0.01, clipnorm=1.0), options={"jit_compile": jit_compile})
+    data = batches(20)
+    ours.run(data[:10])
+    assert not graphfix.verify(ours.step, *data[0]).remarks and not graphfix.explain(ours.step, *data[1]).remarks
+    ours.run(data[10:]), dense.run(data)
+    assert_same_state(ours, dense)
+
+
+@pytest.mark.parametrize(("sparse", "differs"), [("exact", False), ("lazy", True)])
+def test_an_optimized_model_is_checked_with_its_own_options(sparse, differs):
+    model = keras.Sequential([keras.Input([], dtype="int32"), keras.layers.Embedding(ROWS, 1)])
+    model.compile("adam", "mse")
+    first, second = batches(2)
+    graphfix.optimize(model, sparse=sparse).train_on_batch(*first)
+    assert bool(graphfix.verify(model, *second).remarks) == differs
