@@ -19,6 +19,7 @@ class Options:
     target: str = "auto"  # where the graph will run; "auto" goes by the graph and, unless offline, by this machine
     one_recipe: bool = False  # an optimized function that the step calls is traced as an ordinary part of the step
     offline: bool = False  # the graph came from a file: no shim saw its source, and no Python will run beside it
+    traced_with_shims: bool = True
     merge_rows: bool = False  # offline: sum repeated rows before nonlinear work on them, instead of warning
 
     def __post_init__(self) -> None:

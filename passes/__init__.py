@@ -6,6 +6,7 @@ from graphfix.passes.lazy_update import lazy_update
 from graphfix.passes.loop_condition import loop_condition
 from graphfix.passes.missing_kernel import missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
+from graphfix.passes.repeated_ids import repeated_ids
 from graphfix.passes.select_conditional import select_conditional
 from graphfix.passes.select_switch_merge import select_switch_merge
 from graphfix.passes.side_effect_warnings import dead_assert, py_func
@@ -13,6 +14,7 @@ from graphfix.passes.sparse_apply import sparse_apply
 from graphfix.passes.sparse_branches import sparse_branches
 from graphfix.passes.sparse_clipping import sparse_clipping
 from graphfix.passes.sparse_lookup import sparse_lookup
+from graphfix.passes.sparse_loops import sparse_loops
 
 RULES: tuple[Rule, ...] = (
     # Conditionals
@@ -26,6 +28,8 @@ RULES: tuple[Rule, ...] = (
     nonfinite_guard,
 
     # Sparse gradients and updates
+    repeated_ids,
+    sparse_loops,
     sparse_branches,
     sparse_clipping,
     sparse_apply,

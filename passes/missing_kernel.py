@@ -6,17 +6,16 @@ scatter them to the same place.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target, devices_of, has_kernel, target_of
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import named_inputs, op_def, skip
+from graphfix._ir.ops import named_inputs, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, rule
 from graphfix.passes.lazy_update import laziness
-from graphfix.passes.sparse_apply_ops import FORMULAS, Rows
+from graphfix.passes.sparse_apply_ops import FORMULAS, Rows, flags
 
 Update = Callable[[Rows, tf.Tensor], Rows]
 
@@ -42,7 +41,7 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
         method, (ids, grad) = _summed, unmerged
 
     def build(tables: list[tf.Tensor], ids: tf.Tensor, grad: tf.Tensor, scalars: dict[str, tf.Tensor]) -> None:
-        update = functools.partial(FORMULAS[node.op], **scalars, **_flags(node))
+        update = functools.partial(FORMULAS[node.op], **scalars, **flags(node))
         rows = tuple(tf.raw_ops.ResourceGather(resource=table, indices=ids, dtype=grad.dtype) for table in tables)
         for row in rows:
             row.set_shape(grad.shape)
@@ -111,12 +110,6 @@ def _before_merging(ids: Value, grad: Value) -> tuple[Value, Value] | None:
     if _is_unique(ids) and grad.op == "UnsortedSegmentSum" and skip(grad.node.inputs[1]) is ids.node.outputs[1]:
         return ids.node.inputs[0], grad.node.inputs[0]
     return None
-
-
-def _flags(node: Node) -> dict[str, bool]:
-    definition: Any = op_def(node.op)
-    flags = [attr for attr in definition.attr if attr.type == "bool" and attr.name != "use_locking"]
-    return {flag.name: node.attr(flag.name, flag.default_value.b) for flag in flags}
 
 
 def _on_parameter_server(node: Node, facts: Facts) -> bool:

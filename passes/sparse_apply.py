@@ -8,13 +8,15 @@ from graphfix._sparse.deferring import defer
 from graphfix._sparse.idle import idle_step
 from graphfix._sparse.merging import batch_size, is_looked_up
 from graphfix._sparse.updates import Update, Updates
+from graphfix.passes.fused_updates import FUSED, spell_out
 
 
-@rule("sparse-apply", on=variables.WRITES, promise=Promise.DENSE_RESULT)
-def sparse_apply(write: Node, context: Context) -> Outcome | None:
+@rule("sparse-apply", on=variables.WRITES | FUSED.keys(), promise=Promise.DENSE_RESULT)
+def sparse_apply(node: Node, context: Context) -> Outcome | None:
     """Update only the rows that the batch touched, and catch the others up exactly when they are next read."""
-    update = context.facts[Updates].of(write)
-    if update is None or write is not update.writes[-1]:
+    write = spell_out(node, context) if node.op in FUSED else node
+    update = write and context.facts[Updates].of(write)
+    if not update or (node is write and write is not update.writes[-1]):
         return None
     table = variables.describe(update.table, update.shape(update.table), context.facts)
     try:

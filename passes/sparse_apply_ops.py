@@ -5,11 +5,22 @@ registered names. It returns the new rows.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
 
+from graphfix._ir.graph import Node
+from graphfix._ir.ops import op_def
+
 Rows = tuple[Tensor, ...]
+
+
+def flags(node: Node) -> dict[str, bool]:
+    """The attributes that a formula takes."""
+    definition: Any = op_def(node.op)
+    switches = [attr for attr in definition.attr if attr.type == "bool" and attr.name != "use_locking"]
+    return {flag.name: node.attr(flag.name, flag.default_value.b) for flag in switches}
 
 
 def _adadelta(rows: Rows, grad: Tensor, lr: Tensor, rho: Tensor, epsilon: Tensor) -> Rows:

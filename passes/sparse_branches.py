@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from graphfix._analysis.liveness import reaches_a_result
 from graphfix._analysis.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows
 from graphfix._ir import calls
 from graphfix._ir.graph import ARG, Graph, Node, Value
@@ -46,13 +47,7 @@ def _bypass(node: Node, context: Context) -> Outcome | None:
     """The all-reduce of one replica is an IdentityN. Its custom gradient matters only if a result depends on it."""
     if not any(value.op in DENSIFIERS for value in region(node.inputs, context.facts)):
         return None
-    reached = {node: None}
-    pending = [node]
-    for current in pending:
-        fresh = [user for value in current.outputs for user in value.users if user not in reached]
-        reached |= dict.fromkeys(fresh)
-        pending += [user for user in dict.fromkeys(fresh) if not user.op.startswith("Assign")]
-    if node.graph.sink in reached:
+    if reaches_a_result(*node.outputs):
         return None
     for output, operand in zip(node.outputs, node.inputs):
         context.edit.replace(output, operand)

@@ -14,14 +14,16 @@ def sparse_lookup(read: Node, context: Context) -> Outcome | None:
     if height is None or table.dtype is None or not table.dtype.is_floating:
         return None
     uses = variables.uses_of(read, facts)
-    if uses.others or not (uses.lookups or read.control_users):
+    if uses.others:
         return None
     # After one sparse access, every read of a variable is a copy. So make the first only if no whole read is left.
     users = variables.spread(variables.outermost(read.inputs[0], facts), facts)[1]
     if not any(user.op.startswith(("ResourceScatter", "ResourceSparseApply")) for user in users):
         whole = any(user.op not in variables.READS or variables.uses_of(user, facts).others for user in users)
-        if whole or not uses.lookups or not variables.is_large(height.rows, table.shape):
+        if whole or not variables.is_large(height.rows, table.shape):
             return None
+    if not any(variables.uses_of(user, facts).lookups for user in users if user.op in variables.READS):
+        return None
     variables.release(uses, context.edit, facts)
     for lookup in uses.lookups:
         variables.gather_in_place(lookup, context.edit)

@@ -35,3 +35,16 @@ class Liveness(Analysis[bool]):
                 seen.add(node)
                 loosened[node] = None
                 pending += [user for value in node.outputs for user in value.users]
+
+
+def reaches_a_result(*values: Value) -> bool:
+    """Whether a result of the graph is computed from the values, so that a tape may yet differentiate them."""
+    pending = [user for value in values for user in value.users]
+    seen = set(pending)
+    for node in pending:
+        if node is node.graph.sink:
+            return True
+        fresh = {user for value in node.outputs for user in value.users} - seen
+        seen |= fresh
+        pending += fresh
+    return False

@@ -17,10 +17,10 @@ from graphfix._deferred.history import Layout
 from graphfix._deferred.store import Table
 
 _VARIABLE_METHODS = ("_read_variable_op", "sparse_read", "gather_nd", "assign", "scatter_")
-_FUNCTION_HOOKS = ((_tf.atomic_function.AtomicFunction, "call_flat"), (_tf.OwnedIterator, "_create_iterator"))
+_FUNCTION_HOOKS = ((_tf.atomic_function.AtomicFunction, "call_flat"), (_tf.DatasetV2, "_variant_tensor"))
 
 _lock = threading.RLock()
-_originals: dict[str, Callable[..., Any]] = {}
+_originals: dict[str, Any] = {}
 
 
 class _Thread(threading.local):
@@ -65,7 +65,7 @@ def acquire(deferral: Deferral) -> None:
             if variable is not None and not hasattr(variable, "_graphfix_plain_class"):
                 variable.__class__ = _watched_class(variable.__class__)
         if not _originals:
-            for (owner, name), hook in zip(_FUNCTION_HOOKS, (_call_flat, _create_iterator)):
+            for (owner, name), hook in zip(_FUNCTION_HOOKS, (_call_flat, property(_use_dataset, _plain_dataset.fset))):
                 _originals[name] = getattr(owner, name)
                 setattr(owner, name, hook)
 
@@ -115,7 +115,7 @@ def _visit(found: list[Deferral], action: Callable[..., Any], *args: Any, **kwar
 
 
 _plain_call_flat = _tf.atomic_function.AtomicFunction.call_flat
-_plain_create_iterator: Any = getattr(_tf.OwnedIterator, "_create_iterator", None)
+_plain_dataset: Any = getattr(_tf.DatasetV2, "_variant_tensor", None)
 
 
 def _call_flat(function: Any, *args: Any) -> Any:
@@ -127,16 +127,16 @@ def _call_flat(function: Any, *args: Any) -> Any:
     return _visit(found, call, function, *args) if found and tf.executing_eagerly() else call(function, *args)
 
 
-def _create_iterator(iterator: Any, dataset: Any) -> Any:
+def _use_dataset(dataset: Any) -> Any:
     """A pipeline that captured a table reads it whenever it likes, so that table stops deferring."""
     datasets = [dataset]
     for current in datasets:
-        datasets.extend(current._inputs())
+        datasets.extend(other for other in current._inputs() if not any(other is known for known in datasets))
         for wrapper in current._functions():
             for deferral in watching(wrapper.function.captured_inputs):
                 deferral.banned = True
                 deferral.flush()
-    return _originals.get("_create_iterator", _plain_create_iterator)(iterator, dataset)
+    return _plain_dataset.fget(dataset)
 
 
 @functools.cache

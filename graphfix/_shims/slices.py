@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._sparse.merging import sum_at_first_occurrence
 from graphfix._tracing.shims import Shim, current_session
 
 RULE = "repeated-ids"
@@ -29,14 +30,10 @@ def dense(item: Any) -> Any:
 
 
 def merged(item: Any) -> Any:
-    """The same ids, with each one's sum at its first occurrence and zeros at its repeats. No shape changes."""
+    """Slices of the same shape on which a function that keeps zeros has its dense meaning."""
     if not is_slices(item) or getattr(item, "_graphfix_merged", False):
         return item
-    size = tf.size(item.indices)
-    groups = tf.unique(item.indices).idx
-    first = tf.gather(tf.math.unsorted_segment_min(tf.range(size), groups, size), groups)
-    values = tf.math.unsorted_segment_sum(item.values, first, size)
-    values.set_shape(item.values.shape)
+    values = sum_at_first_occurrence(item.values, item.indices)
     return marked(tf.IndexedSlices(values, item.indices, item.dense_shape))
 
 
@@ -68,12 +65,20 @@ def _clip_by_value(
     if t is None:
         return None
     _note_clip([t])
-    if is_slices(t):
-        low, high = (tf.get_static_value(bound) for bound in (clip_value_min, clip_value_max))
-        keeps_zero = low is not None and high is not None and np.all(low <= 0) and np.all(high >= 0)
-        if not (keeps_zero and _is_same_for_all_rows(low, t) and _is_same_for_all_rows(high, t)):
-            t = dense(t)
+    bounds = clip_value_min, clip_value_max
+    if is_slices(t) and not (_surround_zero(*bounds) and all(_is_same_for_all_rows(bound, t) for bound in bounds)):
+        t = dense(t)
     return marked(original(merged(t), clip_value_min, clip_value_max, name))
+
+
+def _surround_zero(low: Any, high: Any) -> bool:
+    """Constant bounds that do, or `-x` and `x`."""
+    if tf.is_symbolic_tensor(low) and low.op.type == "Neg":
+        negated = low.op.inputs[0]
+        if negated is high or (isinstance(high, tf.Variable) and negated.op.type == "ReadVariableOp"):
+            return negated is high or negated.op.inputs[0] is negated.graph.capture(high.handle)
+    low, high = (None if isinstance(bound, tf.Variable) else tf.get_static_value(bound) for bound in (low, high))
+    return low is not None and high is not None and bool(np.all(low <= 0) and np.all(high >= 0))
 
 
 def _global_norm(original: Callable[..., Any], t_list: Any, name: Any = None) -> Any:
@@ -84,8 +89,8 @@ def _global_norm(original: Callable[..., Any], t_list: Any, name: Any = None) ->
 
 
 def _is_same_for_all_rows(operand: Any, slices: tf.IndexedSlices) -> bool:
-    rank = operand.shape.rank if tf.is_tensor(operand) else np.ndim(operand)
-    return rank is not None and (rank < (slices.values.shape.rank or 1) or np.shape(operand)[0] == 1)
+    shape = tf.TensorShape(operand.shape if hasattr(operand, "shape") else np.shape(operand))
+    return shape.rank is not None and (shape.rank < (slices.values.shape.rank or 1) or shape[0] == 1)
 
 
 def _scaled(slices: tf.IndexedSlices, values: tf.Tensor) -> tf.IndexedSlices:

@@ -214,11 +214,7 @@ def _look_up_in(rows: Value, merge: Merge, lookup: Lookup, context: Context) -> 
 
 def _catch_up_lookup(lookup: Lookup, index: int, store: Store, context: Context) -> None:
     def build(ids: tf.Tensor) -> tf.Tensor:
-        if not lookup.by_coordinates:
-            return lookup.finish(store.current(ids, [index])[index])
-        first = tf.reshape(ids[..., 0], [-1])
-        places = tf.reshape(tf.cast(tf.range(tf.size(first)), ids.dtype), tf.shape(ids[..., :1]))
-        return lookup.finish(tf.gather_nd(store.current(first, [index])[index], tf.concat([places, ids[..., 1:]], -1)))
+        return lookup.take(ids, lambda rows: store.current(rows, [index])[index])
 
     rows = context.edit.emit(build, lookup.ids, like=lookup.gather, in_place_of=[lookup.read])
     context.edit.replace(lookup.gather.output, rows)

@@ -146,8 +146,17 @@ def _unique_padded(ids: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
     rank = tf.cumsum(tf.cast(descending != before, tf.int32)) - 1
     padding = tf.fill([tf.minimum(size, min(rows, 2**31 - 1))], tf.constant(rows, ids.dtype))
     distinct = tf.tensor_scatter_nd_update(padding, rank[:, None], descending)
-    return distinct, tf.scatter_nd(order[:, None], rank, [size])
+    return distinct, tf.tensor_scatter_nd_update(rank, order[:, None], rank)
 
 
 def needs_static_shapes(graph: Graph, facts: Facts, target: str) -> bool:
     return target == "xla" or facts.sites.under_xla(graph) or calls.must_compile(facts.module.main)
+
+
+def sum_at_first_occurrence(values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+    """Rows for the same ids, with each id's sum at its first occurrence and zeros at its repeats."""
+    size, groups = tf.size(ids), tf.unique(ids).idx
+    first = tf.gather(tf.math.unsorted_segment_min(tf.range(size), groups, size), groups)
+    summed = tf.math.unsorted_segment_sum(values, first, size)
+    summed.set_shape(values.shape)
+    return summed

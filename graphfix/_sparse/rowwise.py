@@ -34,10 +34,10 @@ def is_worth_rows(sparse: Sparse, facts: Facts, any_size: bool = False) -> bool:
     rows, leaves = sparse.height.rows, sparse.leaves
     long = any(is_large(rows, leaf.output.shape) for leaf in leaves)
     long = long and batch_size(map(ids_of, leaves), facts) <= rows * MOST_IDS_PER_ROW
-    return bool(leaves) and (long or any_size) and not any(_is_needed_whole(leaf.output, facts) for leaf in leaves)
+    return bool(leaves) and (long or any_size) and not any(is_needed_whole(leaf.output, facts) for leaf in leaves)
 
 
-def _is_needed_whole(value: Value, facts: Facts) -> bool:
+def is_needed_whole(value: Value, facts: Facts) -> bool:
     """Whether something takes this table-sized value, or one made from it, that no rule can make sparse."""
     seen = {value: None}
     pending = [value]
@@ -50,12 +50,12 @@ def _is_needed_whole(value: Value, facts: Facts) -> bool:
             elif user is user.graph.sink:
                 if user.graph is facts.module.main:
                     return True
-            elif not (user.op in _ROW_CONSUMERS or bodies(user)):
+            elif not (user.op in _ROW_CONSUMERS or bodies(user) or user.op.startswith("ResourceApply")):
                 return True
     return False
 
 
-_ROW_CONSUMERS = REDUCTIONS | ASSIGNS | MEASURES | {"L2Loss"}
+_ROW_CONSUMERS = REDUCTIONS | ASSIGNS | MEASURES | {"IdentityN", "L2Loss"}
 
 
 class RowValues:

@@ -1,5 +1,6 @@
 """How a graph reads and writes a variable."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.liveness import Liveness
+from graphfix._deferred.store import Table
 from graphfix._ir import calls
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Node, Value
@@ -94,6 +96,14 @@ class Lookup:
     def by_coordinates(self) -> bool:
         return self.gather.op in ("GatherNd", "ResourceGatherNd")
 
+    def take(self, ids: tf.Tensor, fetch: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """The lookup's result, given a way to fetch whole rows."""
+        if not self.by_coordinates:
+            return self.finish(fetch(ids))
+        first = tf.reshape(ids[..., 0], [-1])
+        places = tf.reshape(tf.cast(tf.range(tf.size(first)), ids.dtype), tf.shape(ids[..., :1]))
+        return self.finish(tf.gather_nd(fetch(first), tf.concat([places, ids[..., 1:]], -1)))
+
     def finish(self, rows: tf.Tensor) -> tf.Tensor:
         for dtype in self.casts:
             rows = tf.cast(rows, dtype)
@@ -144,12 +154,6 @@ def uses_of(read: Node, facts: Facts) -> Uses:
     return uses
 
 
-def gather(handle: tf.Tensor, ids: tf.Tensor, dtype: tf.DType, shape: tf.TensorShape) -> tf.Tensor:
-    rows = tf.raw_ops.ResourceGather(resource=handle, indices=ids, dtype=dtype)
-    rows.set_shape(ids.shape.concatenate(shape[1:]))
-    return rows
-
-
 def release(uses: Uses, edit: Edit, facts: Facts) -> None:
     """Free a read of the uses that need none of its values."""
     facts[Liveness].let_go(uses.copies)
@@ -165,9 +169,7 @@ def gather_in_place(lookup: Lookup, edit: Edit) -> None:
     table = lookup.read.output
 
     def build(handle: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        if lookup.by_coordinates:
-            return lookup.finish(tf.raw_ops.ResourceGatherNd(resource=handle, indices=ids, dtype=table.dtype))
-        return lookup.finish(gather(handle, ids, table.dtype, table.shape))
+        return lookup.take(ids, Table(handle, table.dtype, table.shape).gather)
 
     rows = edit.emit(build, handle_of(lookup.read), lookup.ids, like=lookup.gather, in_place_of=[lookup.read])
     edit.replace(lookup.gather.output, rows)

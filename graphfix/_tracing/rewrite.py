@@ -15,7 +15,7 @@ from graphfix._options import Options
 from graphfix._report import Remark, Report
 from graphfix._rules import Rule
 from graphfix._tracing.lower import rebuild
-from graphfix._tracing.shims import Shim
+from graphfix._tracing.shims import Shim, session_of
 
 REMARKS = "_graphfix_remarks"  # the attribute under which a function or a model keeps its log
 
@@ -35,7 +35,7 @@ def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: li
     Remarks go to `log`. Without one, this is a trace that the user will not call, so it is quiet and defers nothing.
     """
     module = read_concrete_function(function)
-    options = recipe.options
+    options = replace(recipe.options, traced_with_shims=session_of(function.graph) is not None)
     if _tf.control_flow_util.GraphOrParentsInXlaContext(function.graph):  # it is called from a compiled function
         options = replace(options, target="xla")
     remarks = [*noted, *_driver.run(module, recipe.rules, options)]

@@ -129,6 +129,24 @@ def test_legacy_optimizers_equal_dense(make):
     assert_trains_as_dense(make)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: legacy.SGD(0.01),
+        lambda: legacy.SGD(0.01, 0.9, nesterov=True),
+        lambda: legacy.Adam(0.01),
+        lambda: legacy.Adam(0.01, amsgrad=True),
+        lambda: legacy.Adamax(0.01),
+        lambda: legacy.Adadelta(10.0),
+        lambda: legacy.Adagrad(0.01),
+        lambda: legacy.RMSprop(0.01, momentum=0.5, centered=True),
+        lambda: v1.MomentumOptimizer(0.01, 0.9),
+    ],
+)
+def test_fused_updates_of_a_gradient_that_the_user_made_dense(make):
+    assert_trains_as_dense(make, transform=lambda g: tf.clip_by_norm(tf.convert_to_tensor(g), 5.0))
+
+
 def test_legacy_nadam_keeps_its_half_lazy_meaning():
     assert_trains_as_dense(lambda: legacy.Nadam(0.01), densify=False)
 

@@ -1,0 +1,165 @@
+"""Clipping and arithmetic on embedding gradients, against NumPy on the dense sum."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import remarks
+from tensorflow import clip_by_norm as imported_earlier
+from training import ROWS, whole_table_ops
+
+import graphfix
+
+IDS = np.int32([1, 4, 1, 1])
+PULL = np.float32([[0.6, 0.8], [0.3, -0.4], [0.6, 0.8], [0.9, -0.2]]).repeat(4, axis=1)
+DENSE = np.zeros([ROWS, 8])
+np.add.at(DENSE, IDS, PULL)
+NORM = np.linalg.norm(DENSE)
+densify = tf.convert_to_tensor
+
+
+def gradient_of(table, ids, pull):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.nn.embedding_lookup(table, ids) * pull)
+    return tape.gradient(loss, table)
+
+
+def sgd_move(decorate, transform, **options):
+    """How far one step of unit-rate SGD moves a table, and the step."""
+    table, optimizer = tf.Variable(tf.zeros([ROWS, 8])), keras.optimizers.SGD(1.0, **options)
+    step = decorate(lambda ids, pull: optimizer.apply([transform(gradient_of(table, ids, pull))], [table]))
+    step(tf.constant(IDS), tf.constant(PULL))
+    return -table.numpy(), step
+
+
+def with_if(g):
+    size = tf.sqrt(tf.reduce_sum(g**2))
+    if size > 1.0:
+        g = g / size
+    return g
+
+
+def with_cond(g):
+    norm = tf.sqrt(tf.reduce_sum(tf.square(g)))
+    return tf.cond(norm >= 1.0, lambda: g * 1.0 / norm, lambda: g)
+
+
+by_rows = DENSE / np.maximum(np.linalg.norm(DENSE, axis=1, keepdims=True) / 2, 1)
+CLIPS = {
+    "norm": (lambda g: tf.clip_by_norm(g, 1.0), DENSE / NORM),
+    "norm, imported earlier": (lambda g: imported_earlier(g, 1.0), DENSE / NORM),
+    "norm of rows": (lambda g: tf.clip_by_norm(g, 2.0, axes=[1]), by_rows),
+    "value": (lambda g: tf.clip_by_value(g, -0.5, 0.5), DENSE.clip(-0.5, 0.5)),
+    "global norm": (
+        lambda g: tf.clip_by_global_norm([g, None, tf.ones([3])], 1.0)[0][0],
+        DENSE / np.hypot(NORM, 3**0.5),
+    ),
+    "value, by a tensor": (
+        lambda g: tf.clip_by_value(g, -(top := tf.reduce_max(g.values)), top),
+        DENSE.clip(-0.9, 0.9),
+    ),
+    "dense norm": (lambda g: tf.clip_by_norm(densify(g), 1.0), DENSE / NORM),
+    "dense norm of rows": (lambda g: tf.clip_by_norm(densify(g), 2.0, axes=[1]), by_rows),
+    "dense value": (lambda g: tf.clip_by_value(densify(g), -0.5, 0.5), DENSE.clip(-0.5, 0.5)),
+    "dense global norm": (lambda g: tf.clip_by_global_norm([densify(g)], 1.0)[0][0], DENSE / NORM),
+    "dense, in a function": (tf.function(lambda g: tf.clip_by_norm(densify(g), 1.0)), DENSE / NORM),
+    "largest entry": (lambda g: g / tf.reduce_max(tf.abs(g)), DENSE / np.abs(DENSE).max()),
+    "root mean square": (lambda g: g / tf.sqrt(tf.reduce_mean(g * g)), DENSE / np.sqrt((DENSE**2).mean())),
+    "smallest entry": (lambda g: g * (1 + tf.reduce_min(tf.abs(g))), DENSE),
+    "finite only": (lambda g: tf.where(tf.math.is_finite(g), g, tf.zeros([ROWS, 8])), DENSE),
+    "g * c / n": (lambda g: g * 0.05 / tf.norm(g), 0.05 * DENSE / NORM),
+    "sums": (lambda g: 2 * g + g - g / 2, 2.5 * DENSE),
+    "python if": (with_if, DENSE / NORM),
+    "cond": (with_cond, DENSE / NORM),
+}
+
+
+@pytest.mark.parametrize("name", ["norm", "value", "global norm"])
+def test_stock_clipping_is_wrong_on_repeated_ids(name):
+    assert not np.allclose(sgd_move(tf.function, CLIPS[name][0])[0], CLIPS[name][1], atol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["g * c / n", "sums", "python if", "cond"])
+def test_stock_arithmetic_raises(name):
+    with pytest.raises(TypeError):
+        sgd_move(tf.function, CLIPS[name][0])
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_clipping_is_right_and_sparse(name, jit_compile):
+    transform, want = CLIPS[name]
+    got, step = sgd_move(graphfix.optimize(jit_compile=jit_compile), transform)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
+    assert not whole_table_ops(step, tf.constant(IDS), tf.constant(PULL))
+
+
+@pytest.mark.parametrize(
+    ("option", "want"),
+    [("clipnorm", DENSE / NORM), ("global_clipnorm", DENSE / NORM), ("clipvalue", DENSE.clip(-1, 1))],
+)
+def test_keras_options(option, want):
+    np.testing.assert_allclose(sgd_move(graphfix.optimize, lambda g: g, **{option: 1.0})[0], want, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("transform", "want"),
+    [
+        (lambda g: tf.clip_by_value(g, 0.1, 0.5), DENSE.clip(0.1, 0.5)),
+        (lambda g: g + 1.0, DENSE + 1),
+        (lambda g: tf.exp(g), np.exp(DENSE)),
+        (lambda g: g - tf.reduce_mean(g, axis=0), DENSE - DENSE.mean(axis=0)),
+    ],
+)
+def test_what_changes_zero_reaches_every_row(transform, want):
+    np.testing.assert_allclose(sgd_move(graphfix.optimize, transform)[0], want, rtol=1e-5)
+
+
+def test_results_stay_slices_and_none_passes_through():
+    table = tf.Variable(tf.zeros([ROWS, 8]))
+
+    @graphfix.optimize
+    def step():
+        g = gradient_of(table, IDS, PULL)
+        clipped = [tf.clip_by_norm(g, 1.0), tf.clip_by_value(g, -1, 1), tf.clip_by_global_norm([g], 1.0)[0][0]]
+        return [*clipped, g * 2.0 / tf.norm(g)], [tf.clip_by_norm(None, 1.0), tf.clip_by_value(None, 0, 1)]
+
+    slices, nones = step()
+    assert all(isinstance(item, tf.IndexedSlices) for item in slices) and nones == [None, None]
+
+
+def test_values_read_on_purpose_keep_one_row_for_each_token():
+    table = tf.Variable(tf.zeros([ROWS, 8]))
+    step = graphfix.optimize(lambda: tf.norm(gradient_of(table, IDS, PULL).values, axis=1))
+    np.testing.assert_allclose(step(), np.linalg.norm(PULL, axis=1), rtol=1e-6)
+    assert not remarks(step)
+
+
+def test_a_segment_sum_that_is_needed_whole_is_left_alone():
+    @graphfix.optimize
+    def step(messages):
+        pooled = tf.math.unsorted_segment_sum(messages, IDS, ROWS)
+        return tf.matmul(pooled, tf.ones([8, 2])) / tf.norm(pooled)
+
+    np.testing.assert_allclose(step(PULL), DENSE @ np.ones([8, 2]) / NORM, rtol=1e-5)
+    assert not remarks(step)
+
+
+def test_negative_segments_are_still_dropped():
+    counts = tf.Variable(tf.zeros([ROWS, 8]))
+
+    @graphfix.optimize
+    def step(ids):
+        counts.assign_add(tf.math.unsorted_segment_sum(PULL, ids, ROWS))
+
+    step(tf.constant([-1, 4, -1, 2]))
+    np.testing.assert_array_equal(counts.numpy()[:5], [0 * PULL[0], 0 * PULL[0], PULL[3], 0 * PULL[0], PULL[1]])
+    assert remarks(step, "sparse-apply", "repaired")
+
+
+def test_shims_act_only_inside_graphfix():
+    table = tf.Variable(tf.zeros([ROWS, 8]))
+    inner = tf.function(lambda: tf.clip_by_norm(gradient_of(table, IDS, PULL), 1.0))
+    stock = densify(inner())
+    np.testing.assert_allclose(densify(graphfix.optimize(lambda: inner())()), DENSE / NORM, rtol=1e-5)
+    np.testing.assert_array_equal(densify(inner()), stock)
+    assert not hasattr(tf.IndexedSlices, "__mul__")
