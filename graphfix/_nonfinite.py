@@ -12,6 +12,7 @@ from graphfix._ir.graph import Node
 
 GUARD = "nonfinite-guard"
 LOSS = "the loss"
+UNSEEN = "gradients that cannot be marked"
 DROPPED = "graphfix dropped this step, and changed no state: a NaN or infinity is in"
 
 _MARK = "graphfix guards "

@@ -8,9 +8,9 @@ from graphfix._ir import calls
 from graphfix._ir.branching import add_result
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Node, Value
-from graphfix._ir.ops import IFS, WHILES
+from graphfix._ir.ops import IFS, WHILES, skip
 from graphfix._ir.paths import downstream, upstream
-from graphfix._ir.state import PY_FUNCS, handle_of, holds, is_collective, is_write, written_variables
+from graphfix._ir.state import PY_FUNCS, holds, is_collective, is_write, written_variables
 from graphfix._nonfinite import LOSS, label_of
 
 
@@ -61,16 +61,25 @@ def _verdict_of(node: Node, edit: Edit) -> Value:
     return node.outputs[position]
 
 
-def adapts_to_overflow(graph: Graph, checks: list[Check]) -> bool:
-    """Whether the step tests its own gradients, and either way tunes a variable that they depend on: a loss scale."""
+def unscaled_losses(graph: Graph, checks: list[Check]) -> list[Check]:
+    """The losses before their scale, if the step has one: a variable that it tunes by whether gradients are finite."""
     early = upstream(check.value.node for check in checks)
-    used = {handle_of(value) for node in early for value in node.inputs if value.dtype == tf.resource}
-    return any(
-        used.intersection(*(written_variables(node, body) for body in calls.bodies(node)))
-        and any(before.op == "IsFinite" for before in upstream([node.inputs[0].node]) - early)
+    tuned = {
+        handle
         for node in graph.nodes.values()
         if node.op in IFS and calls.bodies(node)
-    )
+        for handle in set.intersection(*(set(written_variables(node, body)) for body in calls.bodies(node)))
+        if handle.node in early and any(before.op == "IsFinite" for before in upstream([node.inputs[0].node]) - early)
+    }
+    scaled = downstream(handle.node for handle in tuned)
+
+    def unscaled(loss: Value) -> Value:
+        """In float16 the scaled loss may be infinite while all is well."""
+        product = skip(loss).node
+        others = [factor for factor in product.inputs if factor.node not in scaled]
+        return others[0] if product.op == "Mul" and len(others) == 1 else loss
+
+    return [Check(LOSS, unscaled(check.value)) for check in checks if tuned and check.label == LOSS]
 
 
 def shared_checks(graph: Graph, checks: list[Check]) -> list[Check]:

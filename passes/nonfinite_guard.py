@@ -26,18 +26,18 @@ from graphfix._ir.state import (
     within,
     written_variables,
 )
-from graphfix._nonfinite import DROPPED, GUARD, LOSS, Skips, mark
+from graphfix._nonfinite import DROPPED, GUARD, UNSEEN, Skips, label_of, mark
 from graphfix._rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._source import describe
 from graphfix.passes.nonfinite_checks import (
     Check,
-    adapts_to_overflow,
     all_finite,
     is_float,
     is_mark,
     python_checks,
     shared_checks,
     take_marks,
+    unscaled_losses,
 )
 
 _VERDICT = "_graphfix_verdict"  # on a guard's predicate, since a guarded write looks like any write under an If
@@ -50,11 +50,12 @@ def nonfinite_guard(sink: Node, context: Context) -> Outcome | None:
     if mode == "allow" or sink.graph is not module.main:
         return None
     notes = []
-    if not _marks(module):
-        if any(_VERDICT in node.attrs for graph in module.graphs() for node in graph.nodes.values()):
-            return None
+    labels = set(map(label_of, _marks(module)))
+    if not labels and any(_VERDICT in node.attrs for graph in module.graphs() for node in graph.nodes.values()):
+        return None
+    if not labels or UNSEEN in labels:
         _mark_writes(module.main, edit)
-        notes.append("No gradient was seen being taken, so every value that is written is checked instead.")
+        notes.append("The graph does not show its gradients, so every value that is written is checked.")
     if not (marks := _marks(module)):
         return None
     skips = Skips()
@@ -105,7 +106,7 @@ def _guard(graph: Graph, context: Context, skips: Skips) -> Iterator[str]:
     if shared := shared_checks(graph, checks):
         checks = shared
         yield "Only sums over replicas are checked, so that all replicas agree."
-    elif adapts_to_overflow(graph, checks) and (losses := [check for check in checks if check.label == LOSS]):
+    elif losses := unscaled_losses(graph, checks):
         checks = losses
         yield "Gradients that overflow are left to the step's own loss scaling, which must see them to adapt."
     checks += python_checks(graph, checks)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._ir.ops import CALLS, IFS, WHILES
-from graphfix._nonfinite import GUARD, LOSS, mark
+from graphfix._nonfinite import GUARD, LOSS, UNSEEN, mark
 from graphfix._source import user_line
 from graphfix._tracing.shims import Session, Shim, current_session
 
@@ -40,6 +40,8 @@ def _name(variable: tf.Variable) -> str:
 
 
 def _mark(losses: list[tf.Tensor], pairs: list[tuple[tf.Variable, Any]]) -> None:
+    if any(frame.name == "_pfor_impl" for frame in _tf.tf_stack.extract_stack()):
+        return mark(tf.constant(0.0), UNSEEN)  # vectorized_map copies these ops, and would leave their marks behind
     watched = [(LOSS, loss) for loss in losses]
     for variable, gradient in pairs:
         if gradient is not None:

@@ -151,11 +151,17 @@ def by_tf_gradients(weight, x):
     return tf.gradients(tf.reduce_sum(weight * x), weight)[0]
 
 
+def per_example(weight, x):
+    return tf.reduce_sum(tf.vectorized_map(lambda i: gradient(lambda: weight[i] * x[i], weight), tf.range(2)), 0)
+
+
 def by_hand(weight, x):
     return x
 
 
-@pytest.mark.parametrize("take", [in_a_call, in_a_compiled_call, in_a_branch, in_a_loop, by_tf_gradients, by_hand])
+@pytest.mark.parametrize(
+    "take", [in_a_call, in_a_compiled_call, in_a_branch, in_a_loop, by_tf_gradients, per_example, by_hand]
+)
 def test_wherever_the_gradient_is_taken(take, jit_compile):
     weight, steps = tf.Variable(ONES), tf.Variable(0)
 
@@ -280,6 +286,33 @@ def test_loss_scaling_still_sees_its_overflows():
     assert (optimizer.dynamic_scale.numpy(), list(weight.numpy())) == (2**15, [0, 0])
 
 
+def test_a_scaled_loss_may_overflow_in_float16():
+    tf_keras = pytest.importorskip("tf_keras")
+    weight = tf.Variable(ONES)
+    optimizer = tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.SGD(1.0))
+
+    @graphfix.optimize(on_nonfinite="skip")
+    def step(x):
+        optimizer.minimize(lambda: tf.reduce_sum(tf.cast(weight * x, tf.float16)) + 100, [weight])
+
+    step(NANS), step(ONES)
+    assert (float(optimizer.loss_scale), list(weight.numpy())) == (2**15, [0, 0])
+
+
+def test_variables_made_from_the_first_batch():
+    made = []
+
+    @graphfix.optimize(on_nonfinite="skip")
+    def step(x):
+        if not made:
+            made.extend([tf.Variable(tf.ones_like(x)), tf.Variable(tf.size(x))])
+        weight, counter = made
+        descend(weight, x * tf.cast(counter.assign_add(1), x.dtype))
+
+    step(NANS), step(ONES)
+    assert (list(made[0].numpy()), int(made[1]), graphfix.report(step).skipped) == ([-2, -2], 3, 1)
+
+
 def test_one_bad_replica_drops_the_step_on_all():
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
@@ -374,7 +407,7 @@ def test_under_fit(library, settings):
         layers = [keras.layers.Embedding(ROWS, 4), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
         model = keras.Sequential([keras.Input([], dtype="int32"), *layers])
         model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), "mse", **settings)
-        return graphfix.optimize(model, on_nonfinite=mode)
+        return graphfix.optimize(model, on_nonfinite=mode, sparse="exact" if mode == "skip" else "immediate")
 
     def fit(model, x, y):
         return model.fit(x, y, batch_size=8, shuffle=False, verbose=0).history["loss"]
