@@ -30,7 +30,7 @@ from graphfix.passes.select_paths import split_paths
 def select_conditional(node: Node, context: Context) -> Outcome | None:
     """A conditional on a whole tensor selects element by element, as np.where does, and so does its gradient."""
     module, selector = node.graph.module, wide_selector(node) or _scalar_that_xla_rejects(node, context)
-    if selector is None or node.graph not in module.graphs() or is_stored_flag(selector, context):
+    if selector is None or not context.facts.sites.can_run(node.graph) or is_stored_flag(selector, context):
         return None
     if _bring_gradients_together(node, context):
         return Repaired("")
@@ -137,9 +137,7 @@ class _Repair:
         """Remove what was replaced. Only the values that forward and backward branches share can still be in use."""
         roots = {lineage(node).root for node in self.replaced if node.op in CONDITIONALS}
         pending = self.replaced
-        for graph in {node.graph for node in pending}:  # a tape leaves optionals that nothing ever used
-            optionals = (node for node in graph.nodes.values() if [x.dtype for x in node.outputs] == [tf.variant])
-            self.edit.module.loosened.update(dict.fromkeys(optionals))
+        self.edit.module.loosened.update(dict.fromkeys(_optionals_after(pending)))  # a tape leaves some unused
         while pending:
             self.edit.sweep()
             unused = [node for node in pending if not any(value.uses for value in node.outputs)]
@@ -151,6 +149,17 @@ class _Repair:
             pending = [node for node in pending if node.alive]
         if any(gradients_elsewhere(self.edit.module, root) for root in roots):
             raise wording.gradient_taken("a loop, another conditional or a compiled function lies between the two")
+
+
+def _optionals_after(nodes: Sequence[Node]) -> list[Node]:
+    found = list(nodes)
+    for node in found:
+        found += [user for user in node.successors() if _is_optional(user) and user not in found]
+    return found[len(nodes) :]
+
+
+def _is_optional(node: Node) -> bool:
+    return [value.dtype for value in node.outputs] == [tf.variant]
 
 
 def _holds_conditional(call: Node) -> bool:

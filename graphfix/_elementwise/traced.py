@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from graphfix._ir.calls import bodies
+from graphfix._ir.calls import CallSites, bodies
 from graphfix._ir.graph import Module, Node, Value
 from graphfix._ir.ops import CASES, IFS, skip
 from graphfix._rules import Context
@@ -59,7 +59,10 @@ def lineage(node: Node) -> Lineage:
 
 
 def _relatives(module: Module, root: str) -> list[Node]:
-    nodes = (node for graph in module.graphs() for node in graph.nodes.values())
+    sites = CallSites(module)
+    nodes = dict.fromkeys(
+        node for name in module.functions if root in name for node in sites.of(module.functions[name])
+    )
     return [node for node in nodes if node.op in CONDITIONALS and bodies(node) and lineage(node).root == root]
 
 
@@ -71,7 +74,7 @@ def gradients_beside(forward: Node) -> list[Node]:
     """The gradients, of any order, that are in the conditional's own graph, in an order in which they can run."""
     relatives = _relatives(forward.graph.module, lineage(forward).root)
     found = {node for node in relatives if lineage(node).steps and _decide_together(node, forward)}
-    return [node for node in forward.graph.ordered() if node in found] if found else []
+    return [node for node in forward.graph.ordered() if node in found] if len(found) > 1 else list(found)
 
 
 def gradients_elsewhere(module: Module, root: str) -> list[Node]:

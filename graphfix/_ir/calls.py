@@ -58,10 +58,10 @@ class CallSites:
         if graph not in self._known:
             self._known[graph] = []  # what a recursive function sees
             sites = (node for node in module.mentions.get(graph.name, ()) if node.alive)
-            self._known[graph] = [node for node in sites if graph in module.callees(node) and self._can_run(node.graph)]
+            self._known[graph] = [node for node in sites if graph in module.callees(node) and self.can_run(node.graph)]
         return self._known[graph]
 
-    def _can_run(self, graph: Graph) -> bool:
+    def can_run(self, graph: Graph) -> bool:
         return graph is self.module.main or graph.name in self.module.exported or bool(self.of(graph))
 
     def only(self, graph: Graph) -> Node | None:
