@@ -1,6 +1,7 @@
 """Compares a rewritten step with its plain dense meaning."""
 
 import contextlib
+import copy
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,13 +12,14 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._debug.call import Call, Input, named_results
-from graphfix._ir.graph import Node
-from graphfix._ir.ops import is_pure
+from graphfix._ir.calls import must_compile
+from graphfix._ir.graph import SINK, Node
+from graphfix._ir.ops import CALLS, is_pure
 from graphfix._ir.state import written_variables
 from graphfix._nonfinite import Skips
 from graphfix._recipe import make_recipe
 from graphfix._report import Remark, Report
-from graphfix._rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._rules import Context, Outcome, Promise, Repaired, Rule, rule
 from graphfix._tracing.rewrite import REMARKS, Recipe
 
 Arrays = dict[str, np.ndarray]
@@ -41,7 +43,7 @@ def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
     if not call.can_retrace:
         raise TypeError("verify traces the step again for its plain meaning, so it needs the tf.function itself.")
     recipe = call.recipe or make_recipe()
-    plain = _meaning(call, recipe, Promise.WAS_AN_ERROR)
+    plain = _meaning(call, recipe)
     if any(remark.rule == _same_noise.name for remark in getattr(plain.concrete, REMARKS)):
         call = call.under(replace(recipe, rules=(_same_noise, *recipe.rules)))
     elif call.recipe is None:
@@ -52,18 +54,22 @@ def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
         want = {name: state.was(name) for name in state.before}
         headline = "on_nonfinite dropped this batch, so every variable should be as it was"
     else:
-        want, _ = state.after(plain)
+        try:
+            want, _ = state.after(plain)
+        except tf.errors.InvalidArgumentError:  # XLA may lack a kernel that a rule did away with
+            want, _ = state.after(_meaning(call, recipe, _uncompiled))
         headline = "the largest differences from the plain dense step"
         if any(_rescued(got[name], want[name]).any() for name in want.keys() & got.keys()):
-            repaired, _ = state.after(_meaning(call, recipe, Promise.WAS_AN_ERROR, Promise.KEEPS_FINITE_VALUES))
+            repairs = (rule for rule in recipe.rules if rule.promise is Promise.KEEPS_FINITE_VALUES)
+            repaired, _ = state.after(_meaning(call, recipe, *repairs))
             want = {name: np.where(_rescued(got.get(name, x), x), repaired[name], x) for name, x in want.items()}
             headline += "; where that is not finite, from the dense step with its NaN repairs"
     return _compare(got, want, state, headline, recipe)
 
 
-def _meaning(call: Call, recipe: Recipe, *promises: Promise) -> Call:
+def _meaning(call: Call, recipe: Recipe, *more: Rule) -> Call:
     """The shims write the plain meaning down. It needs only the rules without which the graph would not run."""
-    rules = (_same_noise, *(rule for rule in recipe.rules if rule.promise in promises))
+    rules = (_same_noise, *(rule for rule in recipe.rules if rule.promise is Promise.WAS_AN_ERROR), *more)
     return call.under(replace(recipe, rules=rules), on_nonfinite="allow", sparse="immediate", one_recipe=True)
 
 
@@ -81,6 +87,20 @@ def _same_noise(node: Node, context: Context) -> Outcome | None:
         node.graph.set_attr(node, "seed", _tf.AttrValue(i=-1))
         node.graph.set_attr(node, "seed2", _tf.AttrValue(i=seed + 1))
     return Repaired("Seeded.")
+
+
+@rule("uncompiled", on=CALLS | {SINK}, promise=Promise.SAME_VALUES)
+def _uncompiled(node: Node, context: Context) -> Outcome | None:
+    """Run with ordinary kernels what was to be compiled."""
+    graph = node.graph
+    if node.attr("_XlaMustCompile"):
+        graph.set_attr(node, "_XlaMustCompile", None)
+    elif node.op == SINK and must_compile(graph):
+        graph.assign(graph, "proto", copy.deepcopy(graph.proto))
+        del graph.proto.attr["_XlaMustCompile"]
+    else:
+        return None
+    return Repaired("")
 
 
 class _State:

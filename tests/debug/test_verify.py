@@ -125,3 +125,22 @@ def test_an_optimized_model_is_checked_with_its_own_options(sparse, differs):
     first, second = batches(2)
     graphfix.optimize(model, sparse=sparse).train_on_batch(*first)
     assert bool(graphfix.verify(model, *second).remarks) == differs
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_step_that_xla_cannot_compile_unrewritten(nested):
+    table, total = tf.Variable(tf.ones([6, 2]), name="table"), tf.Variable(tf.ones([6, 2]))
+
+    def update(ids, pull):
+        tf.raw_ops.ResourceSparseApplyAdagrad(var=table.handle, accum=total.handle, lr=0.1, grad=pull, indices=ids)
+
+    inner = tf.function(update, jit_compile=True) if nested else update
+    step = graphfix.optimize(lambda *batch: inner(*batch), jit_compile=not nested)
+    report = graphfix.verify(step, tf.range(4), PULL)
+    assert not report.remarks and len(report.differences) == 2
+    np.testing.assert_array_equal(table, np.ones([6, 2]))
+
+
+def test_an_elementwise_conditional_is_part_of_the_plain_meaning():
+    step = graphfix.optimize(lambda x: tf.cond(x > 0, lambda: x * 2, lambda: -x))
+    assert graphfix.verify(step, tf.constant([1.0, -3.0])).differences == {"result": 0}
