@@ -90,7 +90,7 @@ def train(model: SkipGram, corpus: Corpus, steps: int, seconds: float) -> None:
     print(f"The loss went from {np.mean(losses[:tenth]):.3f} to {np.mean(losses[-tenth:]):.3f}.")
 
 
-def compare(corpus: Corpus, optimizer: str, steps: int) -> None:
+def compare(corpus: Corpus, optimizer: str, steps: int, limit: float) -> None:
     """Three fresh models take turns at the same batches, so that a busy machine slows them alike."""
     models = {
         "graphfix.optimize": SkipGram(corpus, optimizer, graphfix.optimize),
@@ -99,15 +99,17 @@ def compare(corpus: Corpus, optimizer: str, steps: int) -> None:
     }
     start, stream = models["dense reference"].snapshot(), corpus.batches(BATCH_SIZE)
     seconds: dict[str, list[float]] = {name: [] for name in models}
-    for done in tqdm(range(0, steps, 20), "comparing", leave=False, disable=None):
-        batches = list(itertools.islice(stream, min(20, steps - done)))
+    for done in tqdm(range(0, steps, 10), "comparing", leave=False, disable=None):
+        batches = list(itertools.islice(stream, min(10, steps - done)))
         for name, batch in itertools.product(models, batches):
             began = time.perf_counter()
             float(models[name].step(batch))
             seconds[name].append(time.perf_counter() - began)
+        if sum(map(sum, seconds.values())) > limit:
+            break
 
     reference, median = models["dense reference"].snapshot(), {name: np.median(seconds[name]) for name in models}
-    print(f"\n{steps} steps from the same start, on the same batches:\n")
+    print(f"\n{len(seconds['tf.function'])} steps from the same start, on the same batches:\n")
     print(f"  {'':<20}{'median step':>12}   farthest weight from the reference")
     for name, model in models.items():
         print(f"  {name:<20}{median[name] * 1e3:>9.1f} ms   {np.abs(model.snapshot() - reference).max():.2g}")
@@ -135,7 +137,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--corpus", type=Path, metavar="FILE", help="a text, in place of Python's standard library")
     parser.add_argument("--optimizer", choices=["adam", "rmsprop"], default="adam", help="rmsprop uses tf.nn.nce_loss")
     parser.add_argument("--steps", type=positive, default=6000, help="steps of training")
-    parser.add_argument("--seconds", type=positive, default=50, help="training stops after this long")
+    parser.add_argument("--seconds", type=positive, default=45, help="limit on training; comparing gets half as long")
     parser.add_argument("--compare-steps", type=positive, default=100, help="steps of the comparison")
     parser.add_argument("--words", nargs="+", type=str.lower, help="whose neighbours to show")
     args = parser.parse_args(argv)
@@ -149,7 +151,7 @@ def main(argv: list[str] | None = None) -> None:
     model = SkipGram(corpus, args.optimizer, graphfix.optimize)
     train(model, corpus, args.steps, args.seconds)
     print(f"\n{graphfix.report(model.step)}", flush=True)
-    compare(corpus, args.optimizer, args.compare_steps)
+    compare(corpus, args.optimizer, args.compare_steps, args.seconds / 2)
     fairly_common = corpus.words[min(100, len(corpus.words) // 10) :][:80:10]
     show_neighbours(model.vectors.numpy(), corpus, args.words or (fairly_common if args.corpus else PROBES))
 
