@@ -55,7 +55,7 @@ class Skips:
         """In the graph: count a step, and note the first of its checks that failed."""
         if self._live:
             self._count.assign_add(1, read_value=False)
-            self._cause.assign(len(self.labels) + tf.argmin(tf.cast(finite, tf.int32)), read_value=False)
+            self._cause.assign(len(self.labels) + tf.argmin(tf.cast(finite, tf.float32)), read_value=False)
         self.labels += labels
 
     @contextlib.contextmanager

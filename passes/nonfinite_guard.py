@@ -151,7 +151,7 @@ class _Note:
         if self.raises:
             messages = [f"{DROPPED} {label}." for label in self.labels]
             with tf.control_dependencies(tf.compat.v1.get_default_graph().get_operations()):
-                message = tf.gather(messages, tf.argmin(tf.cast(finite, tf.int32)))
+                message = tf.gather(messages, tf.argmin(tf.cast(finite, tf.float32)))
                 tf.raw_ops.Assert(condition=tf.reduce_all(finite), data=[message])
 
 
