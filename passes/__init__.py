@@ -4,7 +4,7 @@ from graphfix._rules import Rule
 from graphfix.passes.host_trip import host_trip
 from graphfix.passes.lazy_update import lazy_update
 from graphfix.passes.loop_condition import loop_condition
-from graphfix.passes.missing_kernel import missing_kernel
+from graphfix.passes.missing_kernel import missing_gather_kernel, missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
 from graphfix.passes.repeated_ids import repeated_ids
 from graphfix.passes.select_conditional import select_conditional
@@ -37,6 +37,7 @@ RULES: tuple[Rule, ...] = (
 
     # Kernels and placement
     missing_kernel,
+    missing_gather_kernel,
     lazy_update,
     host_trip,
 

@@ -25,8 +25,8 @@ def host_trip(node: Node, context: Context) -> Outcome | None:
     if not all(map(bodies, facts.sites.enclosing(node.graph))):  # a dataset's function belongs on the host
         return None
     kernel = find_kernel(node, "GPU")
-    data = [facts.root(value) for value in node.inputs if value.dtype != tf.string and facts[_IsData](value)]
-    if kernel is None and data and not node.op.startswith("Save"):  # a checkpoint is no part of a step
+    data = [facts.root(value) for value in node.inputs if facts[_IsData](value)]
+    if kernel is None and data and all(value.dtype != tf.string for value in node.inputs):  # text never leaves the host
         dtypes = f" on {', '.join(type_names(node))}" if type_names(node) else ""
         return Warned(
             f"{node.op}{dtypes} has no GPU kernel, so every step makes a trip to the host for it.",

@@ -1,7 +1,7 @@
-"""Writes a sparse-apply op as gather, update and scatter where its target has no kernel for it.
+"""Writes a sparse update or read of a variable in other ops, where its target has no kernel for it.
 
-Every tensor keeps one row for each id of the batch, so no shape depends on the ids. Equal ids compute equal rows and
-scatter them to the same place.
+In an update, every tensor keeps one row for each id of the batch, so no shape depends on the ids. Equal ids compute
+equal rows and scatter them to the same place.
 """
 
 import functools
@@ -14,6 +14,7 @@ from graphfix._analysis.kernels import Target, devices_of, has_kernel, target_of
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import named_inputs, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, rule
+from graphfix._sparse.variables import Lookup
 from graphfix.passes.lazy_update import laziness
 from graphfix.passes.sparse_apply_ops import FORMULAS, Rows, flags
 
@@ -55,6 +56,22 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
         return Declined(f"{fault}, nor for {', '.join(lacking)}, which would replace it.", "Keep the table in float32.")
     message = f"{fault}. The op now gathers its rows, updates them and scatters them back."
     return Repaired(message, also=(lazy,) if lazy else ())
+
+
+@rule("missing-gather-kernel", on="ResourceGatherNd", promise=Promise.SAME_VALUES, group="missing-kernel")
+def missing_gather_kernel(node: Node, context: Context) -> Outcome | None:
+    """Write gather_nd on a variable as a gather of rows and a gather_nd within them, which XLA can compile."""
+    edit = context.edit
+    if target_of(node, context.facts, context.options) is not Target.XLA or has_kernel(node, Target.XLA):
+        return None
+
+    def build(table: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        fetch = functools.partial(tf.raw_ops.ResourceGather, resource=table, dtype=node.output.dtype)
+        return Lookup(node, node).take(indices, lambda ids: fetch(indices=ids))
+
+    edit.replace(node.output, edit.emit(build, *node.inputs, in_place_of=[node]))
+    edit.remove(node)
+    return Repaired("There is no XLA kernel for gather_nd on a variable. It now gathers rows, then picks from them.")
 
 
 def _once(update: Update, rows: Rows, ids: tf.Tensor, grad: tf.Tensor) -> Rows:

@@ -246,3 +246,17 @@ def test_a_rewritten_step_may_use_gather_nd_on_a_variable():
 
     np.testing.assert_array_equal(step(tf.constant([2])), tables[0][2:3])
     assert remarks(step, "missing-kernel", "repaired")
+
+
+@pytest.mark.parametrize("indices", [[[2], [0], [2]], [[[3, 1]], [[0, 2]]], [1, 2, 0], np.zeros((0, 2), np.int64)])
+def test_gather_nd_on_a_variable_compiles(indices):
+    values, indices = np.arange(24.0).reshape(4, 3, 2), np.asarray(indices)
+    table = tf.Variable(values)
+
+    def step(indices):
+        table.assign_add(tf.ones_like(table))
+        return tf.gather_nd(table, indices)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="ResourceGatherNd"):
+        tf.function(step, jit_compile=True)(indices)
+    np.testing.assert_array_equal(compiled(step)(indices), values[tuple(np.moveaxis(indices, -1, 0))] + 1)
