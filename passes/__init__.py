@@ -1,12 +1,18 @@
 """The repairs, in the order in which they run."""
 
 from graphfix._rules import Rule
+from graphfix.passes.expanded_distance import expanded_distance
+from graphfix.passes.gradient_hazards import infinite_slope, unstable_log
 from graphfix.passes.host_trip import host_trip
 from graphfix.passes.lazy_update import lazy_update
+from graphfix.passes.log_formulas import log_across_calls, stable_log
 from graphfix.passes.loop_condition import loop_condition
+from graphfix.passes.masked_branch import masked_branch
+from graphfix.passes.masked_gradient import masked_gradient
 from graphfix.passes.missing_kernel import missing_gather_kernel, missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
 from graphfix.passes.repeated_ids import repeated_ids
+from graphfix.passes.safe_norm import safe_angle, safe_norm
 from graphfix.passes.select_conditional import select_conditional
 from graphfix.passes.select_switch_merge import select_switch_merge
 from graphfix.passes.side_effect_warnings import dead_assert, py_func
@@ -15,6 +21,9 @@ from graphfix.passes.sparse_branches import sparse_branches
 from graphfix.passes.sparse_clipping import sparse_clipping
 from graphfix.passes.sparse_lookup import sparse_lookup
 from graphfix.passes.sparse_loops import sparse_loops
+from graphfix.passes.unit_vector import inverse_norm, unit_vector
+from graphfix.passes.zero_factor import zero_factor
+from graphfix.passes.zero_weight import zero_weight
 
 RULES: tuple[Rule, ...] = (
     # Conditionals
@@ -23,6 +32,19 @@ RULES: tuple[Rule, ...] = (
     loop_condition,
 
     # Gradients
+    log_across_calls,
+    stable_log,
+    expanded_distance,
+    unit_vector,
+    inverse_norm,
+    zero_weight,
+    safe_norm,
+    safe_angle,
+    masked_gradient,
+    zero_factor,
+    masked_branch,
+    infinite_slope,
+    unstable_log,
 
     # The guard of on_nonfinite, which works on the plain dense update
     nonfinite_guard,

@@ -6,7 +6,7 @@ input and the output of the forward op; ANY is anything. Earlier entries win.
 
 from typing import Any
 
-from graphfix._analysis.op_kinds import CONTRACTIONS, SELECTS, SMOOTH
+from graphfix._analysis.op_kinds import CONTRACTIONS, LOGS, SELECTS, SMOOTH
 
 Pattern = Any
 G, X, Y, OUT, ANY = "G", "X", "Y", "OUT", "ANY"
@@ -63,5 +63,5 @@ FORMULAS: list[tuple[frozenset[str] | set[str], Pattern]] = [
     *(({"MatMul"}, ("MatMul", *pair)) for pair in ((G, Y), (X, G), (G, X), (Y, G))),
     ({"Atan2"}, ("Mul", Y, G)),
     ({"Atan2"}, ("Mul", ("Neg", X), G)),
-    (SMOOTH, ("Mul", G, OF_X)),
+    (SMOOTH - LOGS - {"Square", "Acos", "Asin"}, ("Mul", G, OF_X)),
 ]

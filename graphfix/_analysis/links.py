@@ -9,6 +9,7 @@ from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES, is_pure
 
 _PASS_ON = IDENTITIES | {"EnsureShape", "CheckNumerics", "Switch", "RefSwitch", "Enter", "Exit", "NextIteration"}
 _DEEPEST_COMPARISON = 5
+_SMALL_CONSTANT_BYTES = 4096  # a backward function holds its own copy of a constant
 
 
 def sources(facts: Facts, value: Value) -> list[Value]:
@@ -71,7 +72,13 @@ class Origins(Analysis[Value | None]):
 
     unknown = None
 
+    def __init__(self, facts: Facts) -> None:
+        super().__init__(facts)
+        self._constants: dict[bytes, Value] = {}
+
     def transfer(self, value: Value) -> Generator[Value, Value | None, Value | None]:
+        if value.op == "Const" and value.node.attrs["value"].ByteSize() <= _SMALL_CONSTANT_BYTES:
+            return self._constants.setdefault(value.node.attrs["value"].SerializeToString(), value)
         found = set()
         for source in sources(self.facts, value):
             found.add((yield source))

@@ -1,5 +1,7 @@
 """The families of floating-point ops that the range and gradient analyses know."""
 
+from graphfix._ir.graph import Node
+
 
 def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
@@ -51,3 +53,12 @@ SCATTERS = {"UnsortedSegmentSum": 0, "ScatterNd": 1, "StridedSliceGrad": 4, "Pad
 
 # No gradient passes through these.
 BARRIERS = _ops("StopGradient PreventGradient ZerosLike OnesLike OneHot Const Sign Floor Ceil Round Rint")
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether every element is kept once, as also in `x[:, None]`."""
+    if node.op != "StridedSlice":
+        return node.op in RESHAPES
+    whole = node.attr("begin_mask", 0) & node.attr("end_mask", 0)
+    covered = whole | node.attr("new_axis_mask", 0) | node.attr("ellipsis_mask", 0)
+    return bool(node.attr("new_axis_mask")) and covered + 1 == 1 << (node.inputs[1].shape.num_elements() or 0)

@@ -10,7 +10,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.gradient_formulas import ANY, FORMULAS, OF_X, OUT, SPELLINGS, G, Pattern, X, Y
 from graphfix._analysis.links import Origins
-from graphfix._analysis.op_kinds import SELECTS
+from graphfix._analysis.op_kinds import CURVED, SELECTS
 from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import SINK, Node, Value
 from graphfix._ir.ops import WHILES, skip
@@ -19,6 +19,7 @@ SCOPE = "gradient_tape"  # ops that a rule adds to a backward pass go in this na
 _AUTODIFF_SCOPE = re.compile(rf"(^|/){SCOPE}(_\d+)?/|[^/]_grad(_\d+)?/")
 _FORWARD_NAME = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 _BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop")
+_SLOPES = ("Sign", "Neg", "Polygamma")
 _NEAREST = 12  # how many ops round a backward op are searched for a forward value
 
 _BY_ROOT: dict[str, list[tuple[frozenset[str], Pattern]]] = defaultdict(list)
@@ -57,7 +58,7 @@ class Provenance:
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
-        self._origin = facts[Origins].of
+        self.origin = facts[Origins].of
         self._nodes = [node for graph in facts.module.graphs() for node in graph.nodes.values()]
         self._order = {node: index for index, node in enumerate(self._nodes)}
         self._named = any(_AUTODIFF_SCOPE.search(node.name) for node in self._nodes)
@@ -101,6 +102,16 @@ class Provenance:
                     return candidate
         return leaves[0].node if leaves else None
 
+    def alike(self, select: Node) -> list[Node]:
+        """The forward Selects on the same predicate, whose gradients cannot be told apart."""
+        found = self._consumers_of("Select").get((0, self.origin(select.inputs[0])), [select])
+        return [node for node in found[:_NEAREST] if node is select or not self.is_backward(node)]
+
+    def is_guard(self, value: Value) -> bool:
+        """Whether the value is a repair's test of an operand of a step. Differentiation joins no predicates."""
+        test = value.node.inputs[0].node if value.op == "SelectV2" else None
+        return test is not None and test.op in ("LogicalAnd", "LogicalOr") and self.is_backward(test)
+
     def in_custom_gradient(self, node: Node) -> bool:
         """Whether a `tf.custom_gradient` stands in for the gradient of this forward op."""
         return node in self._customized
@@ -118,9 +129,12 @@ class Provenance:
             position = next(index for index, operand in enumerate(pattern[1:]) if _mentions_gradient(operand))
             if node.op in SELECTS and not self._is_zero(node.inputs[3 - position]):
                 continue
+            if not self.from_gradient(bound[G]) and any(map(self.from_gradient, node.inputs)):
+                continue
             for forward in self._candidates(ops, bound):
                 plausible = declared or (self.from_gradient(bound[G]) and not self.from_gradient(forward.output))
-                if plausible and forward is not node and forward not in parts and not self.in_custom_gradient(forward):
+                earlier = forward.graph is not node.graph or self._age(forward) < self._age(node)
+                if plausible and earlier and forward not in parts and not self.in_custom_gradient(forward):
                     found.append(Step(node, forward, position, bound, tuple(parts[1:])))
             if found and ops.isdisjoint({"Mul", "MatMul"}):
                 break
@@ -131,7 +145,7 @@ class Provenance:
         return bool(_AUTODIFF_SCOPE.search(node.name)), self._order.get(node, len(self._order))
 
     def _is_zero(self, value: Value) -> bool:
-        value = self._origin(value)
+        value = self.origin(value)
         known = self.facts[Constants](value.node.inputs[1] if value.op == "Fill" else value)
         return value.op in ("ZerosLike", "Const") if known is None else not known.any()
 
@@ -139,10 +153,11 @@ class Provenance:
         if pattern == ANY:
             return True
         if pattern == OF_X:
-            leaf = next(self._forward_leaves(value.node), None) if _AUTODIFF_SCOPE.search(value.node.name) else None
+            is_slope = _AUTODIFF_SCOPE.search(value.node.name) and (value.op in CURVED or value.op in _SLOPES)
+            leaf = next(self._forward_leaves(value.node), None) if is_slope else None
             return leaf is not None and self._bind(X, leaf, bound, parts)
         if isinstance(pattern, str):
-            return self._origin(bound.setdefault(pattern, value)) is self._origin(value)
+            return self.origin(bound.setdefault(pattern, value)) is self.origin(value)
         node = value.node
         if spelling(node) != pattern[0] or len(node.inputs) != len(pattern) - 1:
             return False
@@ -153,14 +168,15 @@ class Provenance:
 
     def _candidates(self, ops: frozenset[str], bound: dict[str, Value]) -> Iterable[Node]:
         if OUT in bound:
-            producer = self._origin(bound[OUT]).node
+            producer = self.origin(bound[OUT]).node
             return [producer] if spelling(producer) in ops else []
-        wanted = [(index, self._origin(bound[name])) for index, name in enumerate((X, Y)) if name in bound]
+        wanted = [(index, self.origin(bound[name])) for index, name in enumerate((X, Y)) if name in bound]
+        wanted.sort(key=lambda entry: entry[1].op == "Const")
         return [
             node
             for op in ops
             for node in self._consumers_of(op).get(wanted[0], ())[:_NEAREST]
-            if all(self._origin(node.inputs[index]) is value for index, value in wanted[1:])
+            if all(self.origin(node.inputs[index]) is value for index, value in wanted[1:])
         ]
 
     def _consumers_of(self, op: str) -> dict[tuple[int, Value], list[Node]]:
@@ -168,14 +184,14 @@ class Provenance:
             index = self._consumers[op] = defaultdict[tuple[int, Value], list[Node]](list)
             for node in self._by_spelling.get(op, ()):
                 for position, value in enumerate(node.inputs[:2]):
-                    index[position, self._origin(value)].append(node)
+                    index[position, self.origin(value)].append(node)
         return self._consumers[op]
 
     def _forward_leaves(self, node: Node) -> Iterator[Value]:
         """The forward values from which a backward op is computed, nearest first."""
         pending = [node]
         for current in pending:
-            for value in map(self._origin, current.inputs):
+            for value in map(self.origin, current.inputs):
                 if _AUTODIFF_SCOPE.search(value.node.name) or self.from_gradient(value):
                     pending += [value.node] if len(pending) < _NEAREST else []
                 elif value.op != "Const" and is_float(value):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from graphfix._analysis.base import Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.op_kinds import BARRIERS
-from graphfix._analysis.provenance import Provenance, carries, is_float
+from graphfix._analysis.provenance import Provenance, Step, carries, is_float
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS, IDENTITIES, WHILES, is_pure
@@ -30,15 +30,20 @@ class Reach:
         return node not in self._hidden and not self._provenance.in_custom_gradient(node)
 
     def is_differentiated(self, node: Node) -> bool:
-        return any(self.is_used(step.node) for step in self._provenance.steps(node))
+        return bool(self.steps(node))
+
+    def steps(self, node: Node) -> list[Step]:
+        """The steps that differentiate a forward op, less those whose gradient nobody takes."""
+        return [step for step in self._provenance.steps(node) if self.is_used(step.node)]
 
     def is_model_code(self, node: Node) -> bool:
         """Whether a forward op belongs to the model or its loss, and not to an optimizer or a custom gradient."""
-        if not self.is_used(node) or self._provenance.in_custom_gradient(node) or self._provenance.is_backward(node):
+        provenance = self._provenance
+        if provenance.in_custom_gradient(node) or provenance.is_backward(node):
             return False
-        if self._provenance.from_gradient(node.output):
-            return self.is_differentiated(node)
-        return node not in self._only_for_updates or self.is_differentiated(node)
+        if self.is_differentiated(node):
+            return True
+        return self.is_used(node) and not provenance.from_gradient(node.output) and node not in self._only_for_updates
 
     def _results(self, graph: Graph) -> list[Value]:
         if graph.results or graph.sink.controls or graph.args or graph.origin or graph is not self.module.main:

@@ -1,0 +1,76 @@
+"""What the gradient rules share: gates for forward graphs, and patches for backward ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix._analysis.provenance import SCOPE
+from graphfix._ir.edit import Edit
+from graphfix._ir.graph import Node, Value
+
+FORMULAS = "formulas"  # the group of the rules that restate a value
+
+
+def number(value: float, like: tf.Tensor) -> tf.Tensor:
+    return tf.constant(value, like.dtype)
+
+
+def is_zero(x: tf.Tensor) -> tf.Tensor:
+    return tf.equal(x, number(0, x))
+
+
+def or_nan(test: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Negating the opposite test would not do: Grappler turns `not a < b` into `a >= b`, which is false for NaN."""
+    return test | tf.math.is_nan(x)
+
+
+def gate(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    """The value of x. Its gradient is selected, not multiplied, so it is 0 outside `keep` whatever comes back."""
+    return tf.where(keep, x, tf.stop_gradient(x))
+
+
+def zero_to_infinity(divisor: tf.Tensor) -> tf.Tensor:
+    """A divisor that gives 0 where it gave 0 / 0. A NaN dividend still gives NaN."""
+    return tf.where(is_zero(divisor), number(float("inf"), divisor), divisor)
+
+
+def emit_backward(edit: Edit, like: Node, build: Callable[..., Any], *args: Any) -> Any:
+    """Add ops to a backward pass, beside one of its ops."""
+
+    def scoped(*tensors: Any) -> Any:
+        with tf.name_scope(SCOPE):
+            return build(*tensors)
+
+    return edit.emit(scoped, *args, like=like)
+
+
+def patch(edit: Edit, node: Node, position: int, build: Callable[..., tf.Tensor], *others: Value) -> None:
+    """Pass one input of a backward op through `build`."""
+    edit.set_input(node, position, emit_backward(edit, node, build, node.inputs[position], *others))
+
+
+def pull_back(function: Callable[..., tf.Tensor], inputs: list[tf.Tensor], wanted: tf.Tensor) -> list[tf.Tensor]:
+    """For each input of a linear function, which of its elements bear on the wanted elements of the output."""
+    inputs = [tf.identity(x) for x in inputs]
+    output = function(*inputs)
+    weights = tf.cast(wanted, output.dtype)
+    found = tf.gradients(output * weights, inputs)
+    return [tf.not_equal(tf.convert_to_tensor(gradient), 0) for gradient in found]
+
+
+def in_float32(node: Node) -> Callable[..., tf.Tensor]:
+    """The node's op, for float32 in place of its own floating type, in which counts could overflow."""
+    attrs = {name: attr for name, attr in node.attrs.items() if not name.startswith("_")}
+    for name in attrs.keys() & {"T", "Tparams", "Ta", "Tb", "Tout"}:
+        attrs[name] = type(attrs[name])(type=tf.float32.as_datatype_enum)
+
+    def apply(*inputs: tf.Tensor) -> tf.Tensor:
+        graph = tf.compat.v1.get_default_graph()
+        return graph._create_op_internal(node.op, list(inputs), [tf.float32], attrs=attrs).outputs[0]
+
+    return apply
+
+
+def ones32(x: tf.Tensor) -> tf.Tensor:
+    return tf.ones_like(x, tf.float32)
