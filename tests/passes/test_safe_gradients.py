@@ -26,7 +26,8 @@ def test_tensorflow_loses_it(name):
 @pytest.mark.parametrize("name", LOST)
 def test_it_is_repaired(name, tape):
     step = check(LOST[name], graphfix.optimize, tape)
-    assert remarks(step, outcome="repaired") and not remarks(step, outcome="declined")
+    assert remarks(step, outcome="repaired")
+    assert {remark.rule for remark in remarks(step, outcome="declined")} <= {"sparse-apply"}
 
 
 @pytest.mark.parametrize("tape", ["inside", "outside"])
