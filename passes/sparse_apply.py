@@ -42,10 +42,8 @@ def _rewrite(update: Update, context: Context) -> str:
         return 'Idle rows stand still, as sparse="lazy" asks. This differs from dense training.'
 
     step = idle_step(update, list(update.variables), facts)
-    if not variables.is_large(update.rows, update.shape(update.table)):
-        raise Decline("the table is too small to gain")
-    if batch_size(update.sources, facts) > update.rows * variables.MOST_IDS_PER_ROW:
-        raise Decline("the table is too small to gain, for a batch with this many ids")
+    if not variables.is_large(update.rows, update.shape(update.table), batch_size(update.sources, facts)):
+        raise Decline("the table is too small to gain, for a batch of this size")
     if step.changes_nothing:
         apply_immediately(update, context)
         return "The other rows do not change in a dense step either."

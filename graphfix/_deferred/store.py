@@ -51,44 +51,41 @@ class Store:
                 for name, value in initial.items()
             ]
         self.stamps, self.history = (Table(variable.handle, variable.dtype, variable.shape) for variable in self.state)
-        self.compiles = tf.test.is_built_with_xla() and self._width * self.rows >= _COMPILED_FLUSH_ELEMENTS
-
-    @property
-    def _width(self) -> int:
-        return max(table.shape[1:].num_elements() for table in self.tables)
+        self._widths = [table.shape[1:].num_elements() for table in self.tables]
+        self.compiles = tf.test.is_built_with_xla() and max(self._widths) * self.rows >= _COMPILED_FLUSH_ELEMENTS
 
     def current(self, ids: tf.Tensor, wanted: Sequence[int]) -> dict[int, tf.Tensor]:
         """Rows as dense training would have them. Nothing is written."""
-        needed = sorted({source for index in wanted for source in self.layout.sources(index)})
-        entries = tf.gather(self.history.read(), tf.cast(self.stamps.gather(ids), tf.int32))
-        stored = {index: self.tables[index].gather(ids) for index in needed}
-        return history.catch_up(self.layout, entries, stored, list(wanted))
+        return self.caught_up(ids, self.stamps.gather(ids), wanted)
 
-    def make_room(self, step: Coefficients | None, under_xla: bool) -> None:
-        """Flush if the history is full, or if a step that has to be checked does not fit it."""
+    def record(self, ids: tf.Tensor, rows: dict[int, tf.Tensor]) -> None:
+        """Store the touched rows after a step. They are stamped one ahead of the clock, which `advance` then moves."""
+        # This never raises a stamp. It makes all writes wait for all reads: otherwise XLA would copy the stamps.
+        waiting = tf.math.is_nan(sum(tf.reshape(new, [tf.size(ids), self._widths[i]])[:, 0] for i, new in rows.items()))
+        stamp = tf.cast(history.clock(self.history.read()) + 1, tf.float32)
+        stamps = tf.maximum(stamp, tf.cast(waiting, tf.float32))
+        with tf.control_dependencies([stamps]):
+            self.stamps.scatter(ids, stamps)
+            for index, new in rows.items():
+                self.tables[index].scatter(ids, new)
+
+    def advance(self, step: Coefficients, check: bool, under_xla: bool) -> None:
+        """One more idle step for all other rows. Flush first if the history is full, or the step does not fit it."""
         entries = self.history.read()
-        needed = history.clock(entries) >= self.layout.span
-        if step is not None:
+        needed = history.clock(entries) + 1 >= self.layout.span
+        if check:
             needed |= ~history.fits(self.layout, entries, step)
         if under_xla:  # XLA updates a table in place inside a loop, but may copy it for a conditional
             self._sweep(tf.cast(needed, tf.int32), padded=True)
-            self.history.assign(tf.where(needed, self.layout.blank(), entries))
+            entries = tf.where(needed, self.layout.blank(), entries)
         else:
             tf.cond(needed, self.flush_function(), lambda: None)
             # Left as one op: Switch and Merge nodes would put the whole step on a slower executor.
             operations = tf.compat.v1.get_default_graph().get_operations()
             conditional = next(op for op in reversed(operations) if op.type == "If")
             conditional._set_attr("_lower_using_switch_merge", _tf.AttrValue(b=False))
-
-    def record(self, ids: tf.Tensor, rows: dict[int, tf.Tensor], step: Coefficients) -> None:
-        """Store the touched rows after a step, which for all other rows is one more idle step."""
-        entries = history.advance(self.layout, self.history.read(), step)
-        stamps = tf.fill(tf.shape(ids), tf.cast(history.clock(entries), tf.float32))
-        with tf.control_dependencies([entries, stamps, *rows.values()]):  # all or nothing, if one of these fails
-            self.history.assign(entries)
-            self.stamps.scatter(ids, stamps)
-            for index, new in rows.items():
-                self.tables[index].scatter(ids, new)
+            entries = self.history.read()
+        self.history.assign(history.advance(self.layout, entries, step))
 
     def flush_function(self) -> tf.types.experimental.PolymorphicFunction:
         def graphfix_flush() -> None:
@@ -98,10 +95,18 @@ class Store:
 
         return tf.function(graphfix_flush, autograph=False, jit_compile=self.compiles)
 
+    def caught_up(self, ids: tf.Tensor, stamps: tf.Tensor, wanted: Sequence[int]) -> dict[int, tf.Tensor]:
+        needed = sorted({source for index in wanted for source in self.layout.sources(index)})
+        entries = tf.gather(self.history.read(), tf.cast(stamps, tf.int32))
+        stored = {index: self.tables[index].gather(ids) for index in needed}
+        return history.catch_up(self.layout, entries, stored, list(wanted))
+
     def _sweep(self, times: tf.Tensor | int, padded: bool) -> None:
-        chunk = min(self.rows, max(_CHUNK_ELEMENTS // self._width, 1))
+        """Store every row as it is now, stamped for a clock that starts again from 0."""
+        chunk = min(self.rows, max(_CHUNK_ELEMENTS // max(self._widths), 1))
         chunks = -(-self.rows // chunk)
         moving = [index for index in range(self.layout.size) if self.layout.moves(index)]
+        now = tf.cast(history.clock(self.history.read()), tf.float32)
 
         def catch_up_chunk(number: tf.Tensor) -> list[tf.Tensor]:
             start = tf.cast(number, tf.int64) * chunk
@@ -109,9 +114,10 @@ class Store:
                 ids = start + tf.range(chunk, dtype=tf.int64)
             else:
                 ids = tf.range(start, tf.minimum(start + chunk, self.rows))
-            for index, rows in self.current(ids, moving).items():
+            stamps = self.stamps.gather(ids)
+            for index, rows in self.caught_up(ids, stamps, moving).items():
                 self.tables[index].scatter(ids, rows)
-            self.stamps.scatter(ids, tf.zeros_like(ids, tf.float32))
+            self.stamps.scatter(ids, tf.nn.relu(stamps - now))
             return [number + 1]
 
         tf.while_loop(lambda number: number < times * chunks, catch_up_chunk, [0], parallel_iterations=1)

@@ -14,6 +14,7 @@ from graphfix._ir.graph import ARG, Graph, Module, Node, Value
 from graphfix._ir.ops import IFS
 from graphfix._rules import Context, Decline
 from graphfix._source import describe
+from graphfix._sparse import fusing
 from graphfix._sparse.applying import RowsByHandle, apply_to_rows, merge_ids
 from graphfix._sparse.idle import IdleStep, idle_step
 from graphfix._sparse.merging import Merge, ids_of
@@ -184,10 +185,26 @@ def _rewrite_update(
     if any(lookup.read in before_merge for lookup in shared):  # some ids come from looked-up rows
         shared = []
     everything = range(layout.size)
+    fused = not merge.padded and fusing.is_worth_fusing(site.update, store.compiles, context.facts)
+    padded_ids = None
+    if fused:
+        padded_ids = edit.emit(
+            lambda ids, count: fusing.padded(ids, fusing.bucket(count), store.rows),
+            *(merge.ids, merge.count),
+            like=merge.ids.node,
+        )
+
+    def current(ids: tf.Tensor) -> dict[int, tf.Tensor]:
+        if padded_ids is None:
+            return store.current(ids, everything)
+        longer = edit.tensor(padded_ids)  # XLA would let an id out of range pass, so TensorFlow gathers the stamps
+        stamps = fusing.padded(store.stamps.gather(ids), tf.size(longer))
+        return fusing.compiled(lambda ids, stamps: store.caught_up(ids, stamps, everything), longer, stamps)
+
     loaded: dict[int, Value] = {}
     if shared:
         reads = [lookup.read for lookup in shared]
-        loaded = edit.emit(store.current, merge.ids, everything, like=shared[0].gather, in_place_of=reads)
+        loaded = edit.emit(current, merge.ids, like=shared[0].gather, in_place_of=reads)
         for lookup in shared:
             _look_up_in(loaded[lookups.pop(lookup)], merge, lookup, context)
 
@@ -196,12 +213,13 @@ def _rewrite_update(
         return {handle: rows[index] for index, handle in enumerate(site.handles)}
 
     def record(ids: tf.Tensor, state: RowsByHandle) -> None:
-        step = coefficients(site.step, edit)
         written = {handle_of(write) for write in site.update.writes}
-        store.make_room(None if is_proved_to_fit(site.step) else step, under_xla=merge.padded)
-        store.record(ids, {i: state[handle] for i, handle in enumerate(site.handles) if handle in written}, step)
+        store.record(ids, {i: state[handle] for i, handle in enumerate(site.handles) if handle in written})
+        store.advance(
+            coefficients(site.step, edit), check=not is_proved_to_fit(site.step), under_xla=merge.padded or fused
+        )
 
-    apply_to_rows(site.update, merge, context, load, record)
+    apply_to_rows(site.update, merge, context, load, record, padded_ids)
 
 
 def _look_up_in(rows: Value, merge: Merge, lookup: Lookup, context: Context) -> None:

@@ -11,7 +11,7 @@ from graphfix._ir.calls import bodies
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
 from graphfix._sparse.merging import Merge, batch_size, ids_of
-from graphfix._sparse.variables import ASSIGNS, MEASURES, MOST_IDS_PER_ROW, is_large
+from graphfix._sparse.variables import ASSIGNS, MEASURES, is_large
 
 
 def region(roots: Iterable[Value], facts: Facts, within: Callable[[Value], object] = bool) -> list[Value]:
@@ -32,8 +32,7 @@ def region(roots: Iterable[Value], facts: Facts, within: Callable[[Value], objec
 def is_worth_rows(sparse: Sparse, facts: Facts, any_size: bool = False) -> bool:
     """Whether the table is long beside the batch, and its dense form can be done without."""
     rows, leaves = sparse.height.rows, sparse.leaves
-    long = any(is_large(rows, leaf.output.shape) for leaf in leaves)
-    long = long and batch_size(map(ids_of, leaves), facts) <= rows * MOST_IDS_PER_ROW
+    long = any(is_large(rows, leaf.output.shape, batch_size(map(ids_of, leaves), facts)) for leaf in leaves)
     return bool(leaves) and (long or any_size) and not any(is_needed_whole(leaf.output, facts) for leaf in leaves)
 
 

@@ -21,7 +21,7 @@ WRITES = ASSIGNS | SCATTERS
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
 MEASURES = frozenset({"Shape", "Size", "Rank"})
 
-# Below this many elements a dense update is no slower than a sparse one. tools/benchmark.py --crossover measures it.
+# Past these limits a dense update is no slower than a sparse one. tools/benchmark_overheads.py measures both.
 FEWEST_ELEMENTS = 2**15
 MOST_IDS_PER_ROW = 0.5
 
@@ -30,8 +30,9 @@ def handle_of(access: Node) -> Value:
     return skip(access.inputs[0])
 
 
-def is_large(rows: int, shape: tf.TensorShape) -> bool:
-    return rows * (shape[1:].num_elements() or 1) >= FEWEST_ELEMENTS
+def is_large(rows: int, shape: tf.TensorShape, ids: int = 0) -> bool:
+    """Whether work on the rows of that many ids beats work on the whole table."""
+    return rows * (shape[1:].num_elements() or 1) >= FEWEST_ELEMENTS and ids <= rows * MOST_IDS_PER_ROW
 
 
 def accesses(handle: Value) -> list[Node]:

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from support import line_of, remarks
+from tensorflow.python.eager import context
 from training import (
     ROWS,
     WIDTH,
@@ -18,6 +19,8 @@ from training import (
 )
 
 import graphfix
+from graphfix._deferred import store
+from graphfix._sparse import fusing
 
 SETTINGS = {
     "sgd": ("SGD", {}),
@@ -72,6 +75,39 @@ def test_compiled_steps_equal_dense_past_a_flush(name):
 @pytest.mark.parametrize("name", ["adamw", "nadam", "amsgrad"])
 def test_long_runs_cross_several_flushes(name):
     assert_trains_as_dense(maker(keras, name), batches(600))
+
+
+@pytest.fixture
+def fuse_small_tables(monkeypatch):
+    monkeypatch.setattr(fusing, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(store, "_COMPILED_FLUSH_ELEMENTS", 0)
+    monkeypatch.setattr(store, "_CHUNK_ELEMENTS", 1000 * WIDTH)  # so that the last chunk is short
+
+
+@pytest.mark.parametrize("name", ["clipnorm", "nadam"])
+def test_fused_rows_equal_dense_past_a_flush(name, fuse_small_tables):
+    data = [*batches(260), *batches(2, size=0), *batches(5, size=90)]
+    signature = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 1])]
+    ours = assert_trains_as_dense(maker(keras, name), data, options={"input_signature": signature})
+    assert "graphfix_rows" in str(graph_that_runs(ours.step).as_graph_def())
+
+
+def test_fused_rows_still_refuse_an_id_out_of_range(fuse_small_tables):
+    ours, dense = pair(adam)
+    ours.run(batches(4)), dense.run(batches(4))
+    for bad in (-1, ROWS):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"= {bad} is not in"):
+            ours.step(tf.fill([24], bad), batches(1)[0][1])
+    assert_same_state(ours, dense)
+
+
+def test_xla_updates_the_table_in_place():
+    trainer = Trainer(graphfix.optimize(jit_compile=True), maker(keras, "clipnorm"))
+    twin = trainer.step.get_concrete_function(*batches(1)[0])._graphfix_twin.function
+    arguments = [*batches(1)[0], *twin.captured_inputs]
+    program = context.context().get_compiler_ir("/device:CPU:0", None, twin.name, arguments, [], "optimized_hlo")
+    lines = [line for line in str(program).replace("\\n", "\n").splitlines() if f"[{ROWS}" in line]
+    assert any("scatter" in line for line in lines) and not any(" copy(" in line for line in lines)
 
 
 def test_float64():

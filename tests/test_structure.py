@@ -1,0 +1,96 @@
+"""Imports run one way, private TensorFlow names have one home, and the docs run."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import networkx as nx
+import pytest
+
+import graphfix
+from graphfix.passes import RULES
+
+ROOT = Path(__file__).parent.parent
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in [*ROOT.glob("graphfix/**/*.py"), *ROOT.glob("graphfix/passes/**/*.py")]
+}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def imports(module):
+    found = set()
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            found |= {name if name in SOURCES else node.module for name in names}
+    return found
+
+
+IMPORTS = {module: imports(module) for module in SOURCES if module != "graphfix"}
+
+
+def test_imports_have_no_cycle():
+    assert not list(nx.simple_cycles(nx.DiGraph({module: sorted(names) for module, names in IMPORTS.items()})))
+
+
+def test_only_the_entry_points_import_the_passes():
+    outside = {module: names for module, names in IMPORTS.items() if not module.startswith("graphfix.passes")}
+    importers = {module for module, names in outside.items() if any("graphfix.passes" in name for name in names)}
+    assert importers == {"graphfix._recipe"}
+
+
+def test_the_ir_and_the_analyses_know_nothing_above_them():
+    base = ("graphfix._tf", "graphfix._errors", "graphfix._source", "graphfix._options", "graphfix._ir")
+    for layer, allowed in (("graphfix._ir", base), ("graphfix._analysis", (*base, "graphfix._analysis"))):
+        used = {name for module in IMPORTS if module.startswith(layer) for name in IMPORTS[module]}
+        assert not {name for name in used if name.startswith("graphfix") and not name.startswith(allowed)}
+
+
+def test_private_tensorflow_names_are_imported_in_one_module():
+    private = ("tensorflow.python", "tensorflow.core", "tensorflow.compiler")
+    assert [module for module, names in IMPORTS.items() if any(n.startswith(private) for n in names)] == [
+        "graphfix._tf"
+    ]
+
+
+def test_the_public_names():
+    functions = ["explain", "flush", "optimize", "report", "verify"]
+    rewriters = [f"rewrite_{kind}" for kind in ("concrete_function", "graph_def", "saved_model")]
+    assert sorted(graphfix.__all__) == sorted(["Report", *functions, *rewriters])
+
+
+def test_importing_graphfix_changes_nothing_in_tensorflow():
+    script = """
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.ops import clip_ops, cond_v2
+owners = tf.IndexedSlices, tf.Variable, tf.data.Dataset, AtomicFunction, clip_ops, cond_v2
+def state():
+    return [[(k, id(v), getattr(v, "__code__", None)) for k, v in vars(o).items() if callable(v)] for o in owners]
+before = state()
+import graphfix
+graphfix.optimize(lambda x: tf.clip_by_norm(x, 1.0))(tf.ones(2))
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_every_rule_is_in_the_manual():
+    manual = (ROOT / "docs/rules.md").read_text()
+    assert not [rule.name for rule in RULES if f"`{rule.name}`" not in manual]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert not [link for link in links if not (page.parent / link).exists()]
+    script = tmp_path / "page.py"  # AutoGraph needs a source file
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    monkeypatch.chdir(tmp_path)
+    exec(compile(script.read_text(), str(script), "exec"), {"__name__": "page"})
