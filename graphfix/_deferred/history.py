@@ -38,13 +38,14 @@ class Coefficients:
 
 @dataclass(frozen=True)
 class Layout:
-    """What a history holds. Steps whose layouts are equal can share one, whatever their coefficients."""
+    """What a history holds. Steps whose layouts are equal can share one."""
 
     span: int  # steps between flushes
     size: int  # variables
     pairs: tuple[tuple[int, int], ...]  # where a product of idle steps may differ from the identity
     floors: tuple[tuple[int, int | None], ...]
     damping: Damping | None
+    constants: tuple[Any, ...] | None  # coefficients that are the same in every step; with None, each step is checked
 
     @functools.cached_property
     def columns(self) -> dict[Column, list[float]]:

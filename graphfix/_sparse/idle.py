@@ -144,11 +144,15 @@ def _reciprocal(form: Form | None) -> Form | None:
     return None
 
 
+def _is_negative(scalar: Scalar) -> bool:
+    return isinstance(scalar, float) and scalar < 0
+
+
 def _maximum(a: Form, b: Form, assigned: int | None) -> Form | None:
     """max(x, c * y) where x is the slot that keeps the result: it acts once, and then x is linear."""
     for own, other in ((a, b), (b, a)):
         slot, factor = own.single() or (None, 0.0)
-        if not isinstance(slot, Slot) or slot.floor or slot.index != assigned:
+        if not isinstance(slot, Slot) or slot.floor or slot.index != assigned or _is_negative(factor):
             continue
         floor, coefficient = other.single() or (None, 0.0)
         if _is_zero(other) or (isinstance(floor, Slot) and not floor.floor):
@@ -323,7 +327,18 @@ def idle_step(update: Update, handles: list[Value], facts: Facts) -> IdleStep:
         np.isfinite(c) for c in (*matrix.values(), *pushes.values()) if isinstance(c, float)
     ):
         raise _no_closed_form("its coefficients are not of a known kind")
+    if not _has_known_signs(step):
+        raise _no_closed_form("a slot that it divides by, or takes a maximum with, may be negative")
     return step
+
+
+def _has_known_signs(step: IdleStep) -> bool:
+    """A negative slot grows as it decays. One under a root cannot be negative, nor can one that is raised to 0."""
+    damper = step.push and step.push.damper
+    rooted = damper.slot.index if damper and damper.inner * damper.outer == 0.5 else None
+    if damper and rooted is None and damper.slot.floor is None:
+        return False
+    return all(other is None or index == rooted for index, (other, _) in step.floors.items())
 
 
 def _no_closed_form(reason: str) -> Decline:

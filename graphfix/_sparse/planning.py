@@ -61,7 +61,7 @@ def plan(step: IdleStep, dtype: tf.DType, elements: int, facts: Facts) -> Layout
     floors = tuple(sorted((index, other) for index, (other, _) in step.floors.items()))
     # A flush costs about a tenth as much for an element as a step costs for an entry; this balances the two.
     span = 2 ** min(max(round(math.log2(elements / 10) / 2), 8), 14)
-    return Layout(span, step.size, tuple(pairs), floors, damping)
+    return Layout(span, step.size, tuple(pairs), floors, damping, _proved_constants(step))
 
 
 def _damping(step: IdleStep, moved: tuple[int, ...], tolerance: float, facts: Facts) -> Damping:
@@ -85,6 +85,10 @@ def _damping(step: IdleStep, moved: tuple[int, ...], tolerance: float, facts: Fa
 
 def is_proved_to_fit(step: IdleStep) -> bool:
     """Whether the coefficients that the layout was sized for are constants, so that no step needs checking."""
+    return _proved_constants(step) is not None
+
+
+def _proved_constants(step: IdleStep) -> tuple[Scalar, ...] | None:
     watched: list[Scalar] = []
     if step.push:
         slots = (step.push.slot.index, step.push.damper.slot.index)
@@ -93,9 +97,9 @@ def is_proved_to_fit(step: IdleStep) -> bool:
         own = step.matrix.get((index, index), 0.0)
         floor = 0.0 if other is None else step.matrix.get((other, other), 0.0)
         if not (isinstance(own, float) and isinstance(floor, float) and own >= floor >= 0):
-            return False
-        watched.append(ratio)
-    return all(isinstance(scalar, float) for scalar in watched)
+            return None
+        watched += [ratio, own, floor]
+    return tuple(watched) if all(isinstance(scalar, float) for scalar in watched) else None
 
 
 def coefficients(step: IdleStep, edit: Edit) -> Coefficients:

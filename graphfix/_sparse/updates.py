@@ -12,7 +12,7 @@ from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import skip
 from graphfix._sparse.merging import Ids, ids_of
 from graphfix._sparse.rowwise import region
-from graphfix._sparse.variables import ASSIGNS, READS, SCATTERS, WRITES, Uses, accesses, handle_of, uses_of
+from graphfix._sparse.variables import ASSIGNS, READS, SCATTERS, Uses, accesses, handle_of, uses_of
 
 
 @dataclass
@@ -59,11 +59,11 @@ def _reaches_sum(value: Value) -> bool:
 
 
 def outside_user(uses: Uses, inside: set[Node], facts: Facts) -> Node | None:
-    """A node that needs the whole of a read, or of what is made from it, and is not part of an update."""
+    """A node that needs the whole of a read, or of what is made from it, and is not a row-wise part of an update."""
     pending = list(uses.others)
     seen = set(pending)
     for node in pending:
-        if node not in inside:
+        if node not in inside or not (node.op in ASSIGNS or facts[Rows].tall_inputs(node)):
             return node
         fresh = [user for value in node.outputs for user in facts[Liveness].users(value) if user not in seen]
         seen.update(fresh)
@@ -149,7 +149,7 @@ class Updates:
                 update.variables[handle_of(write)] = read.output
         for read in reads:
             first = next((write for write in writes if handle_of(write) is handle_of(read)), None)
-            later = [n for n in touching if n.op in WRITES and handle_of(n) is handle_of(read) and n not in writes]
+            later = [n for n in accesses(handle_of(read)) if n in touching and n.op not in READS and n not in writes]
             overtaken = any(self.position(read) < self.position(n) < self.position(writes[-1]) for n in later)
             if before[read] not in writes and (overtaken or (first is not None and before[first] is not before[read])):
                 update.stale = read
