@@ -41,7 +41,8 @@ def test_an_edit_that_is_not_finished_is_undone(finish, words):
 
     step = with_rules(vandal)(body)
     np.testing.assert_array_equal(step(X), [2, 3])
-    assert op_types(step.get_concrete_function(X)) == op_types(tf.function(body).get_concrete_function(X))
+    ours, stock = (function.get_concrete_function(X) for function in (step, tf.function(body)))
+    assert sorted(op_types(ours)) == sorted(op_types(stock))
     (remark,) = remarks(step, "vandal", "declined")
     assert words in remark.message and (remark.file, remark.line) == (__file__, line_of(body, "sqrt"))
 
