@@ -1,5 +1,6 @@
 """Helpers for tests of exported graphs."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -65,6 +66,16 @@ def run_graph(graph_def, fetches, feeds=None, first=()):
         for target in first:
             session.run(target, feeds)
         return session.run(fetches, feeds)
+
+
+@contextlib.contextmanager
+def v1_conds():
+    """Build conds and loops from Switch and Merge."""
+    v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        v1.enable_control_flow_v2()
 
 
 def read_model(path):

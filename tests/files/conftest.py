@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from exported import Negator, export, negate, use_rules, v1
+from exported import Negator, export, negate, use_rules, v1_conds
 
 
 @pytest.fixture
@@ -22,6 +22,5 @@ def model(_negator, tmp_path):
 
 @pytest.fixture
 def v1_control_flow():
-    v1.disable_control_flow_v2()
-    yield
-    v1.enable_control_flow_v2()
+    with v1_conds():
+        yield
