@@ -17,6 +17,8 @@ import tensorflow as tf
 from graphfix._debug.kernels import Kernel
 from graphfix._ir.graph import Node
 
+LAST = 2**62  # the time of an event that is blamed only if nothing else is
+
 _SUMS = re.compile(r"Sum|Mean|Prod|L2Loss|Einsum|.*MatMul.*|Conv\dD.*|.*CrossEntropy.*|.*SegmentSum")
 
 
@@ -76,8 +78,8 @@ def arrive(tensor: tf.Tensor, event: Event, means_infinity: bool) -> Seen:
 
 def observe(event: Event, outputs: Sequence[tf.Tensor]) -> list[Seen]:
     """Sort what is not finite in an op's outputs into faults and meant infinities."""
-    if event.node.op == "Const":
-        return [arrive(outputs[0], event, means_infinity=True)]
+    if event.node.op == "Const":  # a written NaN is most often there to pass on another
+        return [arrive(outputs[0], Event(LAST, event.node), means_infinity=True)]
     unclean = [seen for seen in event.inputs if not seen.is_clean]
     parts = tuple(dict.fromkeys(part for seen in unclean for part in seen.parts or [seen]))
     since = min((part.since for part in parts if part.faulty is not None), default=event.time)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from graphfix._debug.blame import Event, Seen, arrive, observe
+from graphfix._debug.blame import LAST, Event, Seen, arrive, observe
 from graphfix._debug.call import Call, Input, named_results
 from graphfix._debug.kernels import Kernel, kernel
 from graphfix._errors import GraphfixError
@@ -65,7 +65,7 @@ def _argument(item: Input) -> _Held:
         given = "a captured constant" if item.is_capture else f"the inputs, in `{item.name}`"
         return arrive(item.tensor, Event(0, node, given=given), means_infinity=item.is_capture)
     # A metric that an earlier batch spoilt must not hide this batch's own fault, so it counts as the latest event.
-    time, kind = (0, "weights") if item.trainable else (2**62, "weights or other state")
+    time, kind = (0, "weights") if item.trainable else (LAST, "weights or other state")
     event = Event(time, node, given=f"the {kind}, in `{item.name}`")
     return _Variable(item, arrive(item.read(), event, means_infinity=not item.trainable))
 

@@ -63,7 +63,7 @@ def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
             repairs = (rule for rule in recipe.rules if rule.promise is Promise.KEEPS_FINITE_VALUES)
             repaired, _ = state.after(_meaning(call, recipe, *repairs))
             want = {name: np.where(_rescued(got.get(name, x), x), repaired[name], x) for name, x in want.items()}
-            headline += "; where that is not finite, from the dense step with its NaN repairs"
+            headline += ";\n  where that is not finite, from the dense step with its NaN repairs"
     return _compare(got, want, state, headline, recipe)
 
 

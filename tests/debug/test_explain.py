@@ -170,6 +170,21 @@ def test_tells_the_values_the_path_and_the_cure():
     assert "above zero" in remark.advice
 
 
+def test_recommends_optimize_only_where_it_helps():
+    assert "graphfix.optimize" in only(graphfix.explain(training_step(norm)[0])).advice
+    assert "graphfix.optimize" not in only(graphfix.explain(training_step(half_precision)[0])).advice
+    assert not graphfix.explain(training_step(norm, graphfix.optimize)[0]).remarks
+
+
+def test_the_constants_of_a_repair_are_not_blamed():
+    def forward(v):
+        shifted = tf.sqrt(tf.stop_gradient(v) - 1)
+        return v * tf.math.log(shifted)
+
+    step, _ = training_step(forward, graphfix.optimize)
+    assert only(graphfix.explain(step)).line == line_of(forward, "tf.sqrt")
+
+
 def test_says_when_the_nan_was_in_the_inputs_or_the_weights():
     weight = tf.Variable([1.0, 2.0], name="scale")
 

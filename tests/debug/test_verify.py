@@ -78,6 +78,19 @@ def test_both_runs_draw_the_same_noise(jit_compile):
     assert graphfix.verify(embedding_step(with_rules(drops_tanh, jit_compile=jit_compile), noise)[0], IDS, PULL).remarks
 
 
+def test_a_repaired_nan_is_not_a_difference():
+    weight = tf.Variable([[3.0, 4.0], [0.0, 0.0]])
+
+    @graphfix.optimize
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sqrt(tf.reduce_sum(weight * weight, axis=1)))
+        weight.assign_sub(tape.gradient(loss, weight))
+
+    report = graphfix.verify(step)
+    assert not report.remarks and "NaN repairs" in str(report)
+
+
 @pytest.mark.parametrize("mode", ["skip", "raise"])
 def test_a_dropped_batch_changes_nothing_and_is_not_counted(mode, jit_compile):
     step, _ = embedding_step(graphfix.optimize(on_nonfinite=mode, jit_compile=jit_compile))
