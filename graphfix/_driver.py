@@ -18,8 +18,13 @@ _MOST_ROUNDS = 24  # a round peels one level of nesting
 
 
 def run(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
-    """The repairs made, then the declines and warnings that still stand."""
     rules = [rule for rule in rules if not rule.names & options.disable]
+    remarks = _settle(module, [rule for rule in rules if not rule.last], options)
+    return remarks + _settle(module, [rule for rule in rules if rule.last], options)
+
+
+def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
+    """The repairs made, then the declines and warnings that still stand."""
     repairs: list[Remark] = []
     standing: dict[int, list[Remark]] = {}
     quiet = 0  # rules in a row that changed nothing

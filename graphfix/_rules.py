@@ -77,18 +77,21 @@ class Rule:
     apply: Apply = field(repr=False)
     ops: frozenset[str] | None = None  # None: every node. The op SINK gives one visit to each graph.
     group: str | None = None  # another name by which `disable` can leave it out
+    last: bool = False  # it waits until the others have finished, because its output would hide facts from them
 
     @property
     def names(self) -> set[str]:
         return {self.name, self.group or self.name}
 
 
-def rule(name: str, *, on: Iterable[str] | None, promise: Promise, group: str | None = None) -> Callable[[Apply], Rule]:
+def rule(
+    name: str, *, on: Iterable[str] | None, promise: Promise, group: str | None = None, last: bool = False
+) -> Callable[[Apply], Rule]:
     """Make a rule of a function. The first paragraph of its docstring is shown to users."""
 
     def make(apply: Apply) -> Rule:
         summary = " ".join((inspect.getdoc(apply) or "").split("\n\n")[0].split())
         ops = None if on is None else frozenset([on] if isinstance(on, str) else on)
-        return Rule(name, promise, summary, apply, ops, group)
+        return Rule(name, promise, summary, apply, ops, group, last)
 
     return make
