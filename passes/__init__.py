@@ -9,7 +9,7 @@ from graphfix.passes.log_formulas import log_across_calls, stable_log
 from graphfix.passes.loop_condition import loop_condition
 from graphfix.passes.masked_branch import masked_branch
 from graphfix.passes.masked_gradient import masked_gradient
-from graphfix.passes.missing_kernel import missing_gather_kernel, missing_kernel
+from graphfix.passes.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
 from graphfix.passes.repeated_ids import repeated_ids
 from graphfix.passes.safe_norm import safe_angle, safe_norm
@@ -60,6 +60,7 @@ RULES: tuple[Rule, ...] = (
     # Kernels and placement
     missing_kernel,
     missing_gather_kernel,
+    missing_bfloat16_kernel,
     lazy_update,
     host_trip,
 

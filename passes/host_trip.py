@@ -16,7 +16,7 @@ _FED = frozenset({ARG, "Placeholder", "PlaceholderWithDefault"})
 _WITHOUT_DATA = frozenset({"Const", "Rank", "Shape", "ShapeN", "Size", "VariableShape"})
 
 
-@rule("host-trip", on=None, promise=Promise.ONLY_WARNS)
+@rule("host-trip", on=None, promise=Promise.ONLY_WARNS, last=True)
 def host_trip(node: Node, context: Context) -> Outcome | None:
     """Name each op of a GPU step that runs on the host."""
     facts = context.facts

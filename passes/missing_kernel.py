@@ -1,7 +1,7 @@
-"""Writes a sparse update or read of a variable in other ops, where its target has no kernel for it.
+"""Writes an op in other ops, where its target has no kernel for it.
 
-In an update, every tensor keeps one row for each id of the batch, so no shape depends on the ids. Equal ids compute
-equal rows and scatter them to the same place.
+In a sparse update, every tensor keeps one row for each id of the batch, so no shape depends on the ids. Equal ids
+compute equal rows and scatter them to the same place.
 """
 
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target, devices_of, has_kernel, target_of
 from graphfix._ir.graph import Node, Value
@@ -72,6 +73,31 @@ def missing_gather_kernel(node: Node, context: Context) -> Outcome | None:
     edit.replace(node.output, edit.emit(build, *node.inputs, in_place_of=[node]))
     edit.remove(node)
     return Repaired("There is no XLA kernel for gather_nd on a variable. It now gathers rows, then picks from them.")
+
+
+@rule(
+    "missing-bfloat16-kernel",
+    on={*kinds.CURVED, "SoftplusGrad"},
+    promise=Promise.SAME_VALUES,
+    group="missing-kernel",
+    last=True,
+)
+def missing_bfloat16_kernel(node: Node, context: Context) -> Outcome | None:
+    """Compute an elementwise op in float32 where the GPU has no kernel for it in bfloat16."""
+    edit = context.edit
+    if node.output.dtype != tf.bfloat16 or target_of(node, context.facts, context.options) is not Target.GPU:
+        return None
+    if has_kernel(node, Target.GPU):
+        return None
+
+    def build(*operands: tf.Tensor) -> tf.Tensor:
+        widened = dict(zip(named_inputs(node), (tf.cast(operand, tf.float32) for operand in operands)))
+        return tf.cast(getattr(tf.raw_ops, node.op)(**widened), tf.bfloat16)
+
+    edit.replace(node.output, edit.emit(build, *node.inputs))
+    if not all(has_kernel(new, Target.GPU) for new in edit.created):
+        return None
+    return Repaired(f"There is no GPU kernel for {node.op} on bfloat16. It is now computed in float32.")
 
 
 def _once(update: Update, rows: Rows, ids: tf.Tensor, grad: tf.Tensor) -> Rows:

@@ -6,6 +6,7 @@ from support import line_of, op_types, remarks, with_rules
 
 import graphfix
 from graphfix._ir.ops import op_def
+from graphfix.passes import RULES
 from graphfix.passes.missing_kernel import missing_kernel
 
 OPS = sorted(name for name in dir(tf.raw_ops) if name.startswith("ResourceSparseApply"))
@@ -260,3 +261,18 @@ def test_gather_nd_on_a_variable_compiles(indices):
     with pytest.raises(tf.errors.InvalidArgumentError, match="ResourceGatherNd"):
         tf.function(step, jit_compile=True)(indices)
     np.testing.assert_array_equal(compiled(step)(indices), values[tuple(np.moveaxis(indices, -1, 0))] + 1)
+
+
+def test_bfloat16_is_widened_for_a_gpu_once_the_gradient_is_safe():
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(tf.where(x > 0, x * tf.math.log(x), 0))
+        return tape.gradient(loss, x)
+
+    for_gpu, for_cpu = with_rules(*RULES, target="gpu")(step), graphfix.optimize(step)
+    for rewritten in (for_gpu, for_cpu):
+        got = rewritten(tf.constant([0, 0.5, 2], tf.bfloat16)).numpy().astype(np.float32)
+        np.testing.assert_allclose(got, [0, 1 + np.log(0.5), 1 + np.log(2)], rtol=2**-7)
+    assert remarks(for_gpu, "missing-bfloat16-kernel", "repaired") and not remarks(for_gpu, "host-trip")
+    assert not remarks(for_cpu, "missing-bfloat16-kernel")
