@@ -20,14 +20,9 @@ def is_zero(x: tf.Tensor) -> tf.Tensor:
     return tf.equal(x, number(0, x))
 
 
-def or_nan(test: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """Negating the opposite test would not do: Grappler turns `not a < b` into `a >= b`, which is false for NaN."""
-    return test | tf.math.is_nan(x)
-
-
-def gate(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
-    """The value of x. Its gradient is selected, not multiplied, so it is 0 outside `keep` whatever comes back."""
-    return tf.where(keep, x, tf.stop_gradient(x))
+def block(x: tf.Tensor, drop: tf.Tensor) -> tf.Tensor:
+    """The value of x, with no gradient at `drop`. It is selected, not multiplied, so a NaN stops too."""
+    return tf.where(drop, tf.stop_gradient(x), x)
 
 
 def zero_to_infinity(divisor: tf.Tensor) -> tf.Tensor:

@@ -13,15 +13,15 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.cotangents import Zeros, picks_by_mask, select_zeros
 from graphfix._analysis.links import sources
 from graphfix._analysis.norms import Forms
-from graphfix._analysis.provenance import is_float
+from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._analysis.ranges import Ranges, is_steep
 from graphfix._analysis.reach import Reach
-from graphfix._analysis.risks import STRUCTURAL, TRANSPARENT, Hazard, Risks, is_gate
+from graphfix._analysis.risks import STRUCTURAL, TRANSPARENT, Hazard, Risks, is_block
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
 from graphfix._rules import Context, Outcome, Promise, Repaired, Warned, rule
 from graphfix.passes.across_calls import inline_across
-from graphfix.passes.gradient_edits import gate, in_float32, is_zero, number, ones32, or_nan, pull_back
+from graphfix.passes.gradient_edits import in_float32, is_zero, number, ones32, pull_back
 
 _WEIGHTS = frozenset({"Mul", "MulNoNan", "Square", "SquaredDifference"})
 _MASKERS = kinds.SELECTS | kinds.PICKS | kinds.SATURATING | _WEIGHTS
@@ -63,7 +63,8 @@ def _wanted(facts: Facts, node: Node) -> Hazard:
             masks = picks_by_mask(facts, node)
         else:
             masks = any(select_zeros(facts, node, position) == Zeros.MASKED for position in (1, 2))
-        return Hazard.NONE if is_gate(node) else ~Hazard.NONE if masks else ~Hazard.DATA
+        masks = masks and not facts[Provenance].is_backward(node)
+        return Hazard.NONE if is_block(node) else ~Hazard.NONE if masks else ~Hazard.DATA
     if node.op in _WEIGHTS:
         if node.op == "MulNoNan":
             return ~Hazard.DATA
@@ -111,6 +112,16 @@ class _Keep:
 
     selected: tf.Tensor | None = None
     weighted: tf.Tensor | None = None  # where no factor is zero: this absorbs an infinite slope, but not a NaN
+
+
+def _or_nan(test: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Negating the opposite test would not do: Grappler turns `not a < b` into `a >= b`, which is false for NaN."""
+    return test | tf.math.is_nan(x)
+
+
+def _gate(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    """The value of x. Its gradient is selected, not multiplied, so it is 0 outside `keep` whatever comes back."""
+    return tf.where(keep, x, tf.stop_gradient(x))
 
 
 def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
@@ -169,9 +180,9 @@ class _Shield:
             selected[1:] = inputs[0], ~inputs[0]
         elif op in ("Maximum", "Minimum"):
             wins = [inputs[0] >= inputs[1], inputs[1] >= inputs[0]][:: 1 if op == "Maximum" else -1]
-            selected = list(map(or_nan, wins, inputs))
+            selected = list(map(_or_nan, wins, inputs))
         elif op in kinds.CLAMPS:
-            selected = [or_nan((inputs[0] > 0) & (inputs[0] < 6) if op == "Relu6" else inputs[0] > 0, inputs[0])]
+            selected = [_or_nan((inputs[0] > 0) & (inputs[0] < 6) if op == "Relu6" else inputs[0] > 0, inputs[0])]
         elif op in _WEIGHTS:
             factors = inputs[::-1] if op.startswith("Mul") else [self.tensor(node.output)] * len(inputs)
             weighted = [~is_zero(factor) for factor in factors]
@@ -208,7 +219,7 @@ class _Shield:
             if mask is not None and node.op in kinds.CONTRACTIONS and ranges(value).spoilt:
                 x = tf.where(mask | tf.math.is_finite(x), x, number(0, x))
             if mask is not None and not mask_input and (several or value.node not in copies):
-                x = x if self.facts[Forms].is_fixed(value) else gate(x, mask)
+                x = x if self.facts[Forms].is_fixed(value) else _gate(x, mask)
             inputs.append(x)
         copy = replay(node, inputs)[0]
         if node.op in kinds.CONTRACTIONS and keep.selected is not None:

@@ -6,11 +6,11 @@ from graphfix._analysis.norms import Flatness, Forms, is_root
 from graphfix._analysis.provenance import Provenance, Step
 from graphfix._analysis.ranges import Ranges
 from graphfix._analysis.reach import Reach
-from graphfix._analysis.risks import is_gate
+from graphfix._analysis.risks import is_block
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
 from graphfix._rules import Context, Outcome, Promise, Repaired, rule
-from graphfix.passes.gradient_edits import gate, is_zero, number, patch, zero_to_infinity
+from graphfix.passes.gradient_edits import block, is_zero, number, patch, zero_to_infinity
 
 _NORM_MESSAGE = "This norm had a NaN gradient at the origin. Its gradient there is now 0; no epsilon was added."
 
@@ -71,11 +71,11 @@ def safe_angle(node: Node, context: Context) -> Outcome | None:
             patch(edit, step.node, 1, zero_to_infinity)
         else:
             patch(edit, step.node, 1, lambda slope, z: tf.where(is_zero(z), number(0, slope), slope), step.bound["X"])
-    exposed = facts[Reach].is_exposed(node) and not any(is_gate(operand.node) for operand in node.inputs)
+    exposed = facts[Reach].is_exposed(node) and not any(is_block(operand.node) for operand in node.inputs)
     if exposed:
 
         def gated(*parts: tf.Tensor) -> list[tf.Tensor]:
-            return [gate(part, ~(is_zero(parts[0]) & is_zero(parts[-1]))) for part in parts]
+            return [block(part, is_zero(parts[0]) & is_zero(parts[-1])) for part in parts]
 
         for position, value in enumerate(edit.emit(gated, *node.inputs)):
             edit.set_input(node, position, value)

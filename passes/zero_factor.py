@@ -5,39 +5,35 @@ import tensorflow as tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.ranges import Ranges, is_steep
 from graphfix._analysis.reach import Reach
-from graphfix._analysis.risks import Risks, is_gate
+from graphfix._analysis.risks import is_block
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
 from graphfix._rules import Context, Outcome, Promise, Repaired, rule
-from graphfix.passes.gradient_edits import gate, is_zero, or_nan
+from graphfix.passes.gradient_edits import block, is_zero
 
 
 @rule("zero-factor", on=("Sqrt", "Pow"), promise=Promise.KEEPS_FINITE_VALUES)
 def zero_factor(node: Node, context: Context) -> Outcome | None:
     """Keep a zero coefficient or a relu under a root, and a zero exponent, from meeting an infinite slope later."""
     edit, facts = context.edit, context.facts
-    if not is_steep(facts[Ranges], node) or not facts[Reach].is_exposed(node) or facts[Risks](node.inputs[0]).sealed:
+    if not is_steep(facts[Ranges], node) or not facts[Reach].is_exposed(node):
         return None
     path = [node]
     while (inner := path[-1].inputs[0].node).op in kinds.COPIES | kinds.SUMS | kinds.DIVISIONS | {"Identity", "Cast"}:
         path.append(inner)
-    if node.op == "Pow" and facts[Ranges](node.inputs[1]).zero and not is_gate(node.inputs[0].node):
-        gated = edit.emit(lambda x, power: gate(x, ~(is_zero(x) & is_zero(power))), *node.inputs)
+    if node.op == "Pow" and facts[Ranges](node.inputs[1]).zero and not is_block(node.inputs[0].node):
+        gated = edit.emit(lambda x, power: block(x, is_zero(x) & is_zero(power)), *node.inputs)
         edit.set_input(node, 0, gated)
     elif inner.op == "Relu" or (inner.op == "Mul" and all(facts[Ranges](operand).zero for operand in inner.inputs)):
 
         def rebuilt(*inputs: tf.Tensor) -> tf.Tensor:
-            keeps = (
-                [or_nan(inputs[0] > 0, inputs[0])]
-                if inner.op == "Relu"
-                else [~is_zero(other) for other in inputs[::-1]]
-            )
-            value = replay(inner, list(map(gate, inputs, keeps)))[0]
+            drops = [inputs[0] <= 0] if inner.op == "Relu" else [is_zero(other) for other in inputs[::-1]]
+            value = replay(inner, list(map(block, inputs, drops)))[0]
             for later in path[:0:-1]:
                 value = replay(later, [value, *map(edit.tensor, later.inputs[1:])])[0]
             return value
 
-        if all(is_gate(operand.node) for operand in inner.inputs):
+        if all(is_block(operand.node) for operand in inner.inputs):
             return None
         edit.set_input(node, 0, edit.emit(rebuilt, *inner.inputs))
     else:

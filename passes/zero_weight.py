@@ -11,7 +11,7 @@ from graphfix._analysis.ranges import Ranges
 from graphfix._analysis.reach import Reach
 from graphfix._ir.graph import Node, Value
 from graphfix._rules import Context, Outcome, Promise, Repaired, rule
-from graphfix.passes.gradient_edits import FORMULAS, emit_backward, gate, is_zero, number
+from graphfix.passes.gradient_edits import FORMULAS, block, emit_backward, is_zero, number
 
 _NEAREST = 48  # how many ops behind a factor are looked at
 
@@ -37,7 +37,7 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     flat = facts[Forms](weight).flat and not facts[Forms].is_fixed(weight) and facts[Reach].is_exposed(node)
 
     def restated(w: tf.Tensor, t: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        w = gate(w, ~is_zero(w)) if flat else w  # a probability that underflowed does not pass on log(0)
+        w = block(w, is_zero(w)) if flat else w  # a probability that underflowed does not pass on log(0)
         if not drops_data:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
@@ -49,10 +49,16 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     for step in steps:
         own = step.node.graph is node.graph and _multiplies_once(facts, weight, node, product.node)
         factors = step.gradient, strict_weight if own else step.factor
-        edit.replace(step.node.output, emit_backward(edit, step.node, tf.math.multiply_no_nan, *factors))
+        edit.replace(step.node.output, emit_backward(edit, step.node, _weigh, *factors))
     if node.output.uses:  # an unused product stays, or it would be swept away with the ops that its gradient serves
         edit.replace(node.output, product)
     return Repaired("This product was NaN where a zero weight met an infinite or undefined value. It is now 0 there.")
+
+
+def _weigh(gradient: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """Zero where either is. An outer mask may have dropped a weight that is no number."""
+    dropped = is_zero(gradient) & ~tf.math.is_finite(weight)
+    return tf.math.multiply_no_nan(gradient, tf.where(dropped, number(0, weight), weight))
 
 
 def _is_weight(facts: Facts, weight: Value, term: Value) -> bool:

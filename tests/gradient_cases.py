@@ -135,6 +135,7 @@ MASKS = {
     "clipped ratio": Case(lambda v: tf.clip_by_value(tf.exp(v), 0, 2), [0.0, 1000.0], [1, 0]),
     "logistic": Case(lambda v: 1 / (1 + tf.exp(-v)), [0.0, -1000.0], [0.25, 0]),
     "zero coefficient": Case(lambda v, c: sqrt(c * v), [4.0, 9.0], [0.25, 0], ([1.0, 0.0],)),
+    "masked coefficient": Case(lambda v, c: tf.where(v > 0, sqrt(c * v), 0), X, [0, 0, 0], ([0.0, 1.0, 1.0],)),
     "zero weight": Case(lambda v, w: w * sqrt(v), [4.0, 0.0], [0.25, 0], ([1.0, 0.0],)),
     "root of relu": Case(lambda v: sqrt(tf.nn.relu(v)), [4.0, -1.0], [0.25, 0]),
     "zero exponent": Case(lambda v: v ** tf.constant([0, 1, 2], v.dtype), [0.0, 0.0, 0.0], [0, 1, 0]),

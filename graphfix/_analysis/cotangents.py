@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
-from graphfix._analysis.links import sources
+from graphfix._analysis.links import same, sources
 from graphfix._analysis.norms import Flatness, Forms, is_root
 from graphfix._analysis.provenance import Provenance, Step, is_float
 from graphfix._analysis.ranges import Ranges, is_steep
@@ -91,7 +91,8 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
     test, fill = facts.root(predicate).node, abs(facts[Ranges](other))
     if facts[Forms].is_fixed(select.inputs[position]):
         return Zeros.DROPPED
-    piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0]) and not facts[Forms].is_fixed(other)
+    piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
+    piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
     return Zeros.DROPPED if piecewise or fill.low > _HUGE or _behind(facts, predicate, "Random") else Zeros.MASKED
 
 

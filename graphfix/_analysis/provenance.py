@@ -61,8 +61,7 @@ class Provenance:
         self.origin = facts[Origins].of
         self._nodes = [node for graph in facts.module.graphs() for node in graph.nodes.values()]
         self._order = {node: index for index, node in enumerate(self._nodes)}
-        self._named = any(_AUTODIFF_SCOPE.search(node.name) for node in self._nodes)
-        self._matched: dict[Node, Step | None] = {}
+        self._named = any(_AUTODIFF_SCOPE.search(n.name) and "graphfix/" not in n.name for n in self._nodes)
         self._consumers: dict[str, dict[tuple[int, Value], list[Node]]] = {}
 
     def is_backward(self, node: Node) -> bool:
@@ -77,9 +76,7 @@ class Provenance:
 
     def step(self, node: Node) -> Step | None:
         """The node as the last op of a gradient formula. The ops of a user's custom gradient are no such thing."""
-        if node not in self._matched:
-            self._matched[node] = self._match(node) if spelling(node) in _BY_ROOT else None
-        return self._matched[node]
+        return self._steps.get(node)
 
     def steps(self, forward: Node) -> list[Step]:
         """The steps that differentiate a forward op."""
@@ -110,7 +107,7 @@ class Provenance:
     def is_guard(self, value: Value) -> bool:
         """Whether the value is a repair's test of an operand of a step. Differentiation joins no predicates."""
         test = value.node.inputs[0].node if value.op == "SelectV2" else None
-        return test is not None and test.op in ("LogicalAnd", "LogicalOr") and self.is_backward(test)
+        return test is not None and test.op in ("LogicalAnd", "LogicalOr") and SCOPE in test.name
 
     def in_custom_gradient(self, node: Node) -> bool:
         """Whether a `tf.custom_gradient` stands in for the gradient of this forward op."""
@@ -129,11 +126,13 @@ class Provenance:
             position = next(index for index, operand in enumerate(pattern[1:]) if _mentions_gradient(operand))
             if node.op in SELECTS and not self._is_zero(node.inputs[3 - position]):
                 continue
-            if not self.from_gradient(bound[G]) and any(map(self.from_gradient, node.inputs)):
+            bare = len(parts) == 1 and OF_X not in pattern
+            if bare and not self.from_gradient(bound[G]) and any(map(self.from_gradient, node.inputs)):
                 continue
             for forward in self._candidates(ops, bound):
                 plausible = declared or (self.from_gradient(bound[G]) and not self.from_gradient(forward.output))
-                earlier = forward.graph is not node.graph or self._age(forward) < self._age(node)
+                ordered = forward.graph is node.graph and self.from_gradient(forward.output)
+                earlier = not ordered or self._age(forward) < self._age(node)
                 if plausible and earlier and forward not in parts and not self.in_custom_gradient(forward):
                     found.append(Step(node, forward, position, bound, tuple(parts[1:])))
             if found and ops.isdisjoint({"Mul", "MatMul"}):
@@ -152,6 +151,8 @@ class Provenance:
     def _bind(self, pattern: Pattern, value: Value, bound: dict[str, Value], parts: list[Node]) -> bool:
         if pattern == ANY:
             return True
+        if pattern != G and self.is_guard(value):
+            value = value.node.inputs[2]
         if pattern == OF_X:
             is_slope = _AUTODIFF_SCOPE.search(value.node.name) and (value.op in CURVED or value.op in _SLOPES)
             leaf = next(self._forward_leaves(value.node), None) if is_slope else None
@@ -205,9 +206,16 @@ class Provenance:
         return found
 
     @functools.cached_property
+    def _steps(self) -> dict[Node, Step]:
+        """Matched all at once, before a repair of one step can disguise another."""
+        found = [step for node in self._nodes if spelling(node) in _BY_ROOT and (step := self._match(node))]
+        parts = {part for step in found for part in step.parts}
+        return {step.node: step for step in found if step.node not in parts}
+
+    @functools.cached_property
     def _by_forward(self) -> dict[Node, list[Step]]:
         found = defaultdict(list)
-        for step in filter(None, map(self.step, self._nodes)):
+        for step in self._steps.values():
             found[step.forward].append(step)
         return found
 
@@ -228,7 +236,7 @@ class Provenance:
         return found
 
     def _is_seed(self, node: Node) -> bool:
-        if self._named or node.op not in ("Tile", "BroadcastTo"):
+        if self._named or node.op not in ("Tile", "BroadcastTo") or SCOPE in node.name:
             return bool(_AUTODIFF_SCOPE.search(node.name) or _BACKWARD_OP.search(node.op))
         start = skip(node.inputs[0], ("Reshape", "Neg", "Identity", "Mul"))
         known = self.facts[Constants](start.node.inputs[1] if start.op == "Fill" else start)

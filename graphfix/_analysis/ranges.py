@@ -214,6 +214,7 @@ def _compared(known: Range, op: str, bound: float, holds: bool, mirrored: bool) 
     side, strict = _SIDES[op]
     above, strict = (side > 0) == (holds != mirrored), strict == holds
     known = known.within(bound, INF) if above else known.within(-INF, bound)
+    known = replace(known, nan=False, raw=False) if holds else known  # NaN fails every comparison
     return replace(known, nonzero=known.nonzero or (strict and bound == 0))
 
 

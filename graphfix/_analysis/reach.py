@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Callable, Iterable
 
+import tensorflow as tf
+
 from graphfix._analysis.base import Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.op_kinds import BARRIERS
 from graphfix._analysis.provenance import Provenance, Step, carries, is_float
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Graph, Node, Value
-from graphfix._ir.ops import CALLS, IDENTITIES, WHILES, is_pure
+from graphfix._ir.ops import CALLS, IDENTITIES, WHILES, is_pure, is_reference
 
 _NORM_TAIL = IDENTITIES | {"Sqrt", "Pow", "Select", "SelectV2", "Squeeze"}
 
@@ -74,7 +76,7 @@ class Reach:
     @functools.cached_property
     def _hidden(self) -> set[Node]:
         provenance = self._provenance
-        training = {node.graph for node in self._updates}
+        training = {node.graph for node in self._writes if any(map(provenance.from_gradient, node.inputs))}
         training |= {site.graph for graph in list(training) for site in self.facts.sites.enclosing(graph)}
         results = [value for graph in self._entries if graph not in training for value in self._results(graph)]
         exposed = self._ancestors(results, _differentiable)
@@ -91,27 +93,18 @@ class Reach:
         )  # fmt: skip
 
     @functools.cached_property
-    def _updates(self) -> list[Node]:
-        return [
-            node
-            for node in self._effects
-            if any(map(self._provenance.from_gradient, node.inputs))
-            and any((value.dtype is not None and value.dtype.name == "resource") or "Variable" in value.op
-                    for value in node.inputs[:1])
-        ]  # fmt: skip
+    def _writes(self) -> list[Node]:
+        return [node for node in self._effects if any(map(_is_variable, node.inputs[:1]))]
 
     @functools.cached_property
     def _only_for_updates(self) -> set[Node]:
-        """Arithmetic on slots and step counts, which is not computed from a gradient but only ever meets one."""
-        provenance, updates = self._provenance, set(self._updates)
+        """Arithmetic on slots and step counts, which is not computed from a gradient but ends in variables alone."""
+        provenance, writes = self._provenance, set(self._writes)
         roots = [value for graph in self._entries for value in self._results(graph)]
-        roots += [value for node in self._effects if node not in updates for value in node.inputs]
+        roots += [value for node in self._effects if node not in writes for value in node.inputs]
         roots = [value for value in roots if not provenance.from_gradient(value)]
-        roots += [value for node in self._nodes if provenance.is_backward(node) for value in node.inputs]
         roots += [step.forward.output for step in map(provenance.step, self._nodes) if step and step.forward.alive]
-        later = self._outside(self._ancestors(roots, lambda value: True))
-        applied = self._ancestors((value for node in updates for value in node.inputs), lambda value: True)
-        return later & {value.node for value in applied}
+        return self._outside(self._ancestors(roots, lambda value: not _is_variable(value)))
 
     def _ancestors(self, roots: Iterable[Value], passes: Callable[[Value], bool]) -> set[Value]:
         pending = list(dict.fromkeys(roots))
@@ -134,3 +127,7 @@ def _differentiable(value: Value) -> bool:
 
 def _feeds_backward_op(value: Value, provenance: Provenance) -> bool:
     return is_float(value) and any(map(provenance.is_backward, value.users))
+
+
+def _is_variable(value: Value) -> bool:
+    return value.dtype == tf.resource or is_reference(value)

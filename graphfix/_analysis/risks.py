@@ -38,6 +38,11 @@ def is_gate(node: Node) -> bool:
     return node.op == "SelectV2" and node.inputs[2].op == "StopGradient"
 
 
+def is_block(node: Node) -> bool:
+    """A gate, or `where(drop, stop_gradient(x), x)`, which closes for one reason and leaves other risks open."""
+    return node.op == "SelectV2" and any(branch.op == "StopGradient" for branch in node.inputs[1:])
+
+
 class Risks(Analysis[Risk]):
     unknown = Risk()
 
