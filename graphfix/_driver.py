@@ -83,16 +83,12 @@ class _Sweeper:
         if not outcome.message:
             return Remark(rule.name, outcome.kind, "")
         at = outcome.at or node
-        file, line = self._line(at) or (None, None)
+        file, line = self.facts.sites.line(at) or (None, None)
         before, after = (
             draw_edit(node, self.module.rewired) if isinstance(outcome, Repaired) else (draw_place(at), None)
         )
         words = rule.name, outcome.kind, outcome.message, outcome.advice
         return Remark(*words, file, line, before=before, after=after, skips=outcome.skips)
-
-    def _line(self, node: Node) -> tuple[str, int] | None:
-        """A function that carries no source borrows the line of its call."""
-        return node.line or next(filter(None, (site.line for site in self.facts.sites.enclosing(node.graph))), None)
 
     def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
         module, edit = self.module, Edit(node)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from graphfix._analysis.provenance import is_float
 from graphfix._ir import calls
 from graphfix._ir.branching import add_result
 from graphfix._ir.edit import Edit
@@ -23,15 +24,12 @@ def is_mark(node: Node) -> bool:
     return bool(label_of(node))
 
 
-def is_float(value: Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating
-
-
 def all_finite(value: tf.Tensor) -> tf.Tensor:
     """x - x is 0 or NaN, so its sum cannot overflow, and a CPU sums floats much faster than it reduces booleans."""
     if value.dtype == tf.bool:
         return value
-    return tf.math.is_finite(value if value.shape.rank == 0 else tf.reduce_sum(value - value))
+    total = value if value.shape.rank == 0 else tf.reduce_sum(value - value)
+    return tf.math.is_finite(tf.abs(total) if total.dtype.is_complex else total)
 
 
 def take_marks(graph: Graph, edit: Edit) -> list[Check]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis.provenance import is_float
 from graphfix._errors import GraphfixError
 from graphfix._ir import calls
 from graphfix._ir.branching import put_under_if
@@ -32,7 +33,6 @@ from graphfix._source import describe
 from graphfix.passes.nonfinite_checks import (
     Check,
     all_finite,
-    is_float,
     is_mark,
     python_checks,
     shared_checks,

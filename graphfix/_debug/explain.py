@@ -115,8 +115,7 @@ class _Teller:
         return served[-1]
 
     def line(self, node: Node) -> Line | None:
-        node = self.forward(node)
-        return node.line or next(filter(None, (site.line for site in self.facts.sites.enclosing(node.graph))), None)
+        return self.facts.sites.line(self.forward(node))
 
     def name(self, node: Node) -> str:
         forward = self.forward(node)

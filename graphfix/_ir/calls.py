@@ -8,6 +8,7 @@ from graphfix import _tf
 from graphfix._ir.graph import ARG, Graph, Module, Node, Value
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import CALLS, CASES, IFS, WHILES
+from graphfix._source import Line
 
 
 def bodies(node: Node) -> list[Graph]:
@@ -80,6 +81,10 @@ class CallSites:
             fresh = [outer for outer in self.of(site.graph) if outer not in seen]
             seen.update(fresh)
             pending.extend(fresh)
+
+    def line(self, node: Node) -> Line | None:
+        """A function that carries no source borrows the line of its call."""
+        return node.line or next(filter(None, (site.line for site in self.enclosing(node.graph))), None)
 
     def under_xla(self, graph: Graph) -> bool:
         """Whether XLA may compile this graph."""
