@@ -31,6 +31,7 @@ class DeferringFunction(_tf.ConcreteFunction):
 class Twin:
     def __init__(self, function: Any, deferrals: Sequence[Deferral], on_nested_call: Callable[[], None]) -> None:
         self.function, self.on_nested_call = function, on_nested_call
+        self.state: list[Any] = []  # what it captures beyond what the plain graph does
         self.deferrals = sorted(set(deferrals), key=id)  # one order of locking for everyone
         self._handles = {id(handle) for deferral in self.deferrals for handle in deferral.handles}
         for deferral in self.deferrals:
@@ -52,8 +53,7 @@ class Twin:
             if not (aliased or busy):
                 for deferral in self.deferrals:
                     deferral.pending += 1  # before the call, which may be interrupted
-                state = self.function._captured_inputs[len(captures) :]
-                return _own(self.function._inference_function.call_preflattened, [*arguments, *state])
+                return _own(self.function._inference_function.call_preflattened, [*arguments, *self.state])
             locks.close()
             with visiting(self.deferrals, outside=False):
                 return _own(plain, inputs, captures)
@@ -73,3 +73,4 @@ def _own(call: Callable[..., Any], *args: Any) -> Any:
 def attach(function: Any, twin: Twin) -> None:
     function.__class__ = DeferringFunction
     function._graphfix_twin = twin
+    twin.state = twin.function._captured_inputs[len(function._captured_inputs) :]

@@ -12,12 +12,21 @@ def read_concrete_function(function: Any) -> Module:
     atomic = function._inference_function
     add_live_functions(module, function.graph._functions.values())
     module.main = _read(module, atomic)
-    captures = function._captured_inputs
-    if not any(map(callable, captures)):  # a capture by reference may stand for any number of arguments
-        for node, tensor in zip(module.main.args[len(module.main.args) - len(captures) :], captures):
-            node.binding = tensor if hasattr(tensor, "numpy") else None
+    for node, tensor in zip(module.main.args, _captures(function, len(module.main.args))):
+        node.binding = tensor if hasattr(tensor, "numpy") else None
     module.journal.clear()
     return module
+
+
+def _captures(function: Any, count: int) -> list[Any]:
+    """For each argument, the tensor that is captured for it, if there is one."""
+    captures = function._captured_inputs
+    if not any(map(callable, captures)):
+        return [None] * (count - len(captures)) + list(captures)
+    # A capture by reference, such as the key of a collective, may stand for any number of arguments.
+    passed = set(map(id, captures))
+    by_value = {id(inner): outer for outer, inner in function.graph.captures if id(outer) in passed}
+    return [by_value.get(id(placeholder)) for placeholder in function.graph.inputs]
 
 
 def add_live_functions(module: Module, atomics: Iterable[Any]) -> dict[str, str]:
