@@ -10,11 +10,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
-from graphfix._analysis.base import Facts
-from graphfix._analysis.kernels import Target, devices_of, has_kernel, target_of
+from graphfix._analysis.kernels import Target, has_kernel, target_of
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import named_inputs, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, rule
+from graphfix._sparse.placement import colocate, is_remote
 from graphfix._sparse.variables import Lookup
 from graphfix.passes.lazy_update import laziness
 from graphfix.passes.sparse_apply_ops import FORMULAS, Rows, flags
@@ -30,7 +30,7 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
     if has_kernel(node, target):
         return None
     fault = f"There is no {target.value} kernel for {node.op} on {node.attr('T').name}"
-    if target is not Target.XLA and node.attr("use_locking") and _on_parameter_server(node, facts):
+    if target is not Target.XLA and node.attr("use_locking") and is_remote(node.inputs[0], facts):
         return Declined(
             f"{fault}, and separate ops would lose its lock against other workers.", "Keep the table on the CPU."
         )
@@ -53,6 +53,7 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
     lazy = laziness(node, facts)
     edit.emit(build, tables, ids, grad, inputs, in_place_of=[node])
     edit.remove(node)
+    colocate(edit, tables[0], facts)
     if lacking := sorted({new.op for new in edit.created if not has_kernel(new, target)}):
         return Declined(f"{fault}, nor for {', '.join(lacking)}, which would replace it.", "Keep the table in float32.")
     message = f"{fault}. The op now gathers its rows, updates them and scatters them back."
@@ -153,7 +154,3 @@ def _before_merging(ids: Value, grad: Value) -> tuple[Value, Value] | None:
     if _is_unique(ids) and grad.op == "UnsortedSegmentSum" and skip(grad.node.inputs[1]) is ids.node.outputs[1]:
         return ids.node.inputs[0], grad.node.inputs[0]
     return None
-
-
-def _on_parameter_server(node: Node, facts: Facts) -> bool:
-    return any(tf.DeviceSpec.from_string(device).job == "ps" for device in devices_of(node, facts))

@@ -7,6 +7,7 @@ from graphfix._sparse.applying import apply_immediately, linear_leaf, scatter_di
 from graphfix._sparse.deferring import defer
 from graphfix._sparse.idle import idle_step
 from graphfix._sparse.merging import batch_size, is_looked_up
+from graphfix._sparse.placement import colocate, is_remote
 from graphfix._sparse.updates import Update, Updates
 from graphfix.passes.fused_updates import FUSED, spell_out
 
@@ -18,12 +19,14 @@ def sparse_apply(node: Node, context: Context) -> Outcome | None:
     update = write and context.facts[Updates].of(write)
     if not update or (node is write and write is not update.writes[-1]):
         return None
-    table = variables.describe(update.table, update.shape(update.table), context.facts)
+    handle = update.table
+    table = variables.describe(handle, update.shape(handle), context.facts)
     try:
         how = _rewrite(update, context)
     except Decline as decline:
         reason = decline.outcome
         return Declined(f"The update of {table} stays dense, and right: {reason.message}.", reason.advice)
+    colocate(context.edit, handle, context.facts)
     context.facts.forget()
     return Repaired(f"The update of {table} touches only the rows in the batch. {how}")
 
@@ -33,6 +36,12 @@ def _rewrite(update: Update, context: Context) -> str:
     if leaf := linear_leaf(update, context):
         scatter_directly(update, leaf, context, checked=is_looked_up(leaf, facts))
         return "It is linear, so it is one scatter."
+    if any(is_remote(handle, facts) for handle in update.variables):
+        raise Decline(
+            "it is on a parameter server, where another worker could write between a gather and its scatter, "
+            "or read a row that has not been caught up",
+            "Use plain SGD, or an optimizer with a sparse kernel such as tf_keras.optimizers.legacy.Adagrad.",
+        )
     if update.stale or any(variables.handle_of(write) not in update.variables for write in update.writes):
         raise Decline("it uses a copy of the table from before another write")
     if options.sparse == "lazy":

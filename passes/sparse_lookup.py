@@ -4,6 +4,7 @@ from graphfix._analysis.rows import static_height
 from graphfix._ir.graph import Node
 from graphfix._rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._sparse import variables
+from graphfix._sparse.placement import colocate
 
 
 @rule("sparse-lookup", on="ReadVariableOp", promise=Promise.SAME_VALUES)
@@ -27,6 +28,7 @@ def sparse_lookup(read: Node, context: Context) -> Outcome | None:
     variables.release(uses, context.edit, facts)
     for lookup in uses.lookups:
         variables.gather_in_place(lookup, context.edit)
+    colocate(context.edit, read.inputs[0], facts)
     facts.module.loosened[read] = None
     if not uses.lookups:
         return Repaired("")

@@ -98,8 +98,6 @@ def _require_hooks(update: Update, roots: list[Value], facts: Facts) -> None:
             "its variables are arguments of the step, or not plain variables, so outside reads cannot be caught",
             "Let the step capture its variables instead of taking them as arguments.",
         )
-    if _is_remote(roots):
-        raise Decline("it lives on another machine, where other workers may read it at any time")
     if not all(update.shape(handle).is_fully_defined() for handle in update.variables):
         raise Decline("the shape of its rows is not known while tracing")
     for graph in facts.module.graphs():
@@ -109,13 +107,6 @@ def _require_hooks(update: Update, roots: list[Value], facts: Facts) -> None:
                     f"a py_func {describe(node.line)} may read it in the middle of the step, where no flush can run",
                     "Move the Python call out of the step.",
                 )
-
-
-def _is_remote(roots: list[Value]) -> bool:
-    with tf.init_scope():
-        here = tf.DeviceSpec.from_string(tf.constant(0).device)
-    places = [tf.DeviceSpec.from_string(root.node.binding.device) for root in roots]
-    return any((place.job, place.task) != (here.job, here.task) for place in places)
 
 
 def _sites(users: list[Node], roots: list[Value], facts: Facts) -> list[_Site]:
