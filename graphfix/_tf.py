@@ -14,6 +14,7 @@ from tensorflow.python.autograph.impl.conversion import is_allowlisted
 from tensorflow.python.autograph.operators.variables import Undefined, UndefinedReturnValue
 from tensorflow.python.client.pywrap_tf_session import TF_SetOpStackTrace
 from tensorflow.python.data.ops.dataset_ops import DatasetV2
+from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction

@@ -1,6 +1,6 @@
 """Shims: for code that raises before there is a graph, or that treats IndexedSlices nonlinearly."""
 
-from graphfix._shims import optimizers, slices
+from graphfix._shims import optimizers, replicas, slices
 from graphfix._shims.conditionals import CONDITIONALS
 from graphfix._shims.keras_code import KERAS_CODE
 from graphfix._shims.tapes import TAPE_SHIMS
@@ -14,4 +14,5 @@ SHIMS: tuple[Shim, ...] = (
     *KERAS_CODE,
     *slices.SHIMS,
     *optimizers.SHIMS,
+    *replicas.SHIMS,
 )  # fmt: skip

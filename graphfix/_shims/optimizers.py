@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphfix._shims.slices import RULE, dense, is_slices, merged
+from graphfix._shims.slices import RULE, dense_of_shape, is_slices, merged
 from graphfix._tracing.shims import Shim, current_session
 
 _KERAS = "keras.src.backend.tensorflow.optimizer"
@@ -26,9 +26,7 @@ def _plain(gradient: Any, variable: Any) -> Any:
     shape = tf.TensorShape(variable.shape)
     if _has_remote_variables() or not shape.is_fully_defined():
         return merged(gradient)
-    whole = dense(tf.IndexedSlices(gradient.values, gradient.indices, tf.constant(shape.as_list(), tf.int64)))
-    whole.set_shape(shape)
-    return whole
+    return dense_of_shape(gradient, shape)
 
 
 def _keras_apply(original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:

@@ -29,6 +29,16 @@ def dense(item: Any) -> Any:
     return tf.math.unsorted_segment_sum(item.values, item.indices, rows)
 
 
+def dense_of_shape(slices: tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
+    """Slices forget their static shape in a conditional, and so when they cross between replicas."""
+    values = slices.values
+    if not values.shape[1:].is_fully_defined():
+        values = tf.ensure_shape(values, slices.indices.shape.concatenate(shape[1:]))
+    whole = tf.math.unsorted_segment_sum(values, slices.indices, shape[0])
+    whole.set_shape(shape)
+    return whole
+
+
 def merged(item: Any) -> Any:
     """Slices of the same shape on which a function that keeps zeros has its dense meaning."""
     if not is_slices(item) or getattr(item, "_graphfix_merged", False):
@@ -54,7 +64,7 @@ def _clip_by_norm(original: Callable[..., Any], t: Any, clip_norm: Any, axes: An
     if t is None:
         return None
     _note_clip([t])
-    if is_slices(t) and not _is_same_for_all_rows(clip_norm, t):
+    if is_slices(t) and not is_same_for_all_rows(clip_norm, t.values.shape.rank):
         return original(dense(t), clip_norm, axes, name)
     return marked(original(merged(t), clip_norm, axes, name))
 
@@ -66,7 +76,9 @@ def _clip_by_value(
         return None
     _note_clip([t])
     bounds = clip_value_min, clip_value_max
-    if is_slices(t) and not (_surround_zero(*bounds) and all(_is_same_for_all_rows(bound, t) for bound in bounds)):
+    if is_slices(t) and not (
+        _surround_zero(*bounds) and all(is_same_for_all_rows(bound, t.values.shape.rank) for bound in bounds)
+    ):
         t = dense(t)
     return marked(original(merged(t), clip_value_min, clip_value_max, name))
 
@@ -88,9 +100,9 @@ def _global_norm(original: Callable[..., Any], t_list: Any, name: Any = None) ->
     return original(t_list, name)
 
 
-def _is_same_for_all_rows(operand: Any, slices: tf.IndexedSlices) -> bool:
+def is_same_for_all_rows(operand: Any, rank: int | None) -> bool:
     shape = tf.TensorShape(operand.shape if hasattr(operand, "shape") else np.shape(operand))
-    return shape.rank is not None and (shape.rank < (slices.values.shape.rank or 1) or shape[0] == 1)
+    return shape.rank is not None and (shape.rank < (rank or 1) or shape[0] == 1)
 
 
 def _scaled(slices: tf.IndexedSlices, values: tf.Tensor) -> tf.IndexedSlices:
@@ -109,7 +121,7 @@ def _arithmetic(name: str, reflected: bool) -> Callable[..., Any]:
         if works_today or (isinstance(other, np.ndarray) and other.ndim):
             return apply(dense(slices), other) if not reflected else apply(other, dense(slices))
         scales = name == "mul" or (name == "truediv" and not reflected)
-        if scales and not is_slices(other) and _is_same_for_all_rows(other, slices):
+        if scales and not is_slices(other) and is_same_for_all_rows(other, slices.values.shape.rank):
             return _scaled(slices, apply(slices.values, other))
         if name in ("add", "sub") and is_slices(other) and not reflected:
             ids = [
