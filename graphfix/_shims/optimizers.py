@@ -10,6 +10,7 @@ from graphfix._tracing.shims import Shim, current_session
 
 _KERAS = "keras.src.backend.tensorflow.optimizer"
 _KERAS_BASE = "keras.src.optimizers.base_optimizer"
+_KERAS_SCALING = "keras.src.optimizers.loss_scale_optimizer"
 
 
 def _has_remote_variables() -> bool:
@@ -47,6 +48,11 @@ def _keras_clip(original: Callable[..., Any], optimizer: Any, grads: Any) -> Any
     return [tf.IndexedSlices(c, g.indices, g.dense_shape) if is_slices(g) else c for g, c in zip(grads, clipped)]
 
 
+def _keras_check_finite(original: Callable[..., Any], optimizer: Any, grads: Any) -> Any:
+    """Keras would spread the answers for slices over a tensor as long as the table."""
+    return original(optimizer, [merged(g).values if is_slices(g) else g for g in grads])
+
+
 def _keras_update(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     update_step, own = optimizer.update_step, vars(optimizer)
 
@@ -71,7 +77,8 @@ def _tf_keras_apply(
 
 SHIMS = (
     Shim(_KERAS_BASE, "BaseOptimizer.apply", _keras_apply, RULE),
-    Shim("keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer.apply", _keras_apply, RULE),
+    Shim(_KERAS_SCALING, "LossScaleOptimizer.apply", _keras_apply, RULE),
+    Shim(_KERAS_SCALING, "LossScaleOptimizer.check_finite", _keras_check_finite, RULE),
     Shim(_KERAS_BASE, "BaseOptimizer._clip_gradients", _keras_clip, RULE),
     Shim(_KERAS, "TFOptimizer._distributed_tf_update_step", _keras_update, RULE),
     Shim("tf_keras.src.optimizers.optimizer", "_BaseOptimizer.apply_gradients", _tf_keras_apply, RULE),
