@@ -126,7 +126,7 @@ def test_a_dtype_that_the_replacement_lacks_too_is_declined():
 
 
 def test_a_locked_update_on_a_parameter_server_is_declined(monkeypatch):
-    monkeypatch.setitem(missing_kernel.apply.__globals__, "devices_of", lambda *_: ["/job:ps/task:0/device:GPU:0"])
+    monkeypatch.setitem(missing_kernel.apply.__globals__, "is_remote", lambda *_: True)
     step, _ = train(with_rules(missing_kernel, target="gpu"), "ResourceSparseApplyMomentum", use_locking=True)
     assert "lock" in remarks(step, outcome="declined")[0].message
 
