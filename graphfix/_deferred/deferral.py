@@ -31,6 +31,7 @@ class Deferral:
     def __init__(self, tables: Sequence[Table], layout: Layout, variables: Sequence[Any]) -> None:
         self.store = Store(tables, layout)
         self.variables = list(variables)  # weak references
+        self.pipelines: list[Any] = []  # the tensors of datasets that read a table, and so stand for its handle
         self.lock = threading.RLock()
         self.visitors: list[None] = []  # a list, because appending and popping are atomic
         self.pending = 0  # calls since the last flush
@@ -46,11 +47,11 @@ class Deferral:
         return [table.handle for table in self.store.tables]
 
     def enrol(self) -> None:
-        for handle in self.handles:
+        for handle in (*self.handles, *self.pipelines):
             _by_handle[id(handle)] = (*(d for d in _by_handle.get(id(handle), ()) if d is not self), self)
 
     def withdraw(self) -> None:
-        for handle in self.handles:
+        for handle in (*self.handles, *self.pipelines):
             if others := tuple(d for d in _by_handle.get(id(handle), ()) if d is not self):
                 _by_handle[id(handle)] = others
             else:

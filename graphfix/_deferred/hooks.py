@@ -1,10 +1,8 @@
 """Catches reads and writes from outside the step. The hooks are in place only while some rows can be deferred."""
 
 import functools
-import gc
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._deferred import deferral as deferrals
+from graphfix._deferred.census import Census, captures_of, eager_tensor_of
 from graphfix._deferred.deferral import Deferral, visiting, watching
 from graphfix._deferred.history import Layout
 from graphfix._deferred.store import Table
@@ -36,25 +35,15 @@ def are_available() -> bool:
     )
 
 
-def find_variables() -> dict[int, list[Any]]:
-    """Weak references to every Python variable, by handle. A graph does not list those that raw ops use."""
-    kinds, pending = set(), [_tf.resource_variable_ops.BaseResourceVariable]
-    for kind in pending:
-        kinds.add(kind)
-        pending.extend(type.__subclasses__(kind))
-    found: dict[int, list[Any]] = {}
-    for item in gc.get_objects():
-        if type(item) in kinds and (handle := vars(item).get("_handle")) is not None:
-            found.setdefault(id(handle), []).append(weakref.ref(item))
-    return found
-
-
-def deferral_for(tables: Sequence[Table], layout: Layout, variables: Sequence[Any]) -> Deferral:
+def deferral_for(tables: Sequence[Table], layout: Layout, census: Census) -> Deferral:
     """Steps that treat the same variables in the same way share their state, and so need no flush in between."""
     for known in watching([tables[0].handle]):
         if known.store.layout == layout and list(map(id, known.handles)) == [id(table.handle) for table in tables]:
             return known
-    return Deferral(tables, layout, variables)
+    handles = [id(table.handle) for table in tables]
+    deferral = Deferral(tables, layout, [reference for handle in handles for reference in census.variables[handle]])
+    deferral.pipelines = [tensor for handle in handles for tensor in census.pipelines[handle]]
+    return deferral
 
 
 def acquire(deferral: Deferral) -> None:
@@ -128,14 +117,14 @@ def _call_flat(function: Any, *args: Any) -> Any:
 
 
 def _use_dataset(dataset: Any) -> Any:
-    """A pipeline that captured a table reads it whenever it likes, so that table stops deferring."""
-    datasets = [dataset]
-    for current in datasets:
-        datasets.extend(other for other in current._inputs() if not any(other is known for known in datasets))
-        for wrapper in current._functions():
-            for deferral in watching(wrapper.function.captured_inputs):
-                deferral.banned = True
-                deferral.flush()
+    """A graph reads a pipeline only while it is called. Outside one, a table that it captured stops deferring."""
+    for deferral in watching(captures_of(dataset)):
+        if tf.executing_eagerly():
+            deferral.banned = True
+            deferral.flush()
+        elif (tensor := eager_tensor_of(dataset)) is not None:
+            deferral.pipelines.append(tensor)
+            deferral.enrol()
     return _plain_dataset.fget(dataset)
 
 

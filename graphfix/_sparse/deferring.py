@@ -2,12 +2,12 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._deferred import hooks
+from graphfix._deferred.census import Census
 from graphfix._deferred.deferral import Deferral
 from graphfix._deferred.store import Store, Table
 from graphfix._ir.graph import ARG, Graph, Module, Node, Value
@@ -35,7 +35,7 @@ from graphfix._sparse.variables import (
 
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 
-_found_variables: weakref.WeakKeyDictionary[Module, dict[int, list[Any]]] = weakref.WeakKeyDictionary()
+_censuses: weakref.WeakKeyDictionary[Module, Census] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,7 @@ def defer(update: Update, context: Context) -> Deferral:
     layout = layouts.pop()
 
     reads = _reads(users, sites, roots, [layout.moves(index) for index in range(layout.size)], facts)
-    variables = [reference for root in roots for reference in _variables(facts.module)[id(root.node.binding)]]
-    deferral = hooks.deferral_for(tables, layout, variables)
+    deferral = hooks.deferral_for(tables, layout, _census(facts.module))
     lookups = {
         lookup: roots.index(outermost(handle_of(lookup.read), facts)) for uses in reads for lookup in uses.lookups
     }
@@ -82,21 +81,29 @@ def defer(update: Update, context: Context) -> Deferral:
     return deferral
 
 
-def _variables(module: Module) -> dict[int, list[Any]]:
+def _census(module: Module) -> Census:
     """The search is slow, so it is made once for all of a step's tables."""
-    if module not in _found_variables:
-        _found_variables[module] = hooks.find_variables()
-    return _found_variables[module]
+    if module not in _censuses:
+        _censuses[module] = Census()
+    return _censuses[module]
 
 
 def _require_hooks(update: Update, roots: list[Value], facts: Facts) -> None:
     if not hooks.are_available():
         raise Decline("this release of TensorFlow lacks a hook that graphfix needs to catch outside reads")
-    known = _variables(facts.module)
+    census = _census(facts.module)
+    known = census.variables
     if any(root.op != ARG or id(root.node.binding) not in known for root in roots) or len(set(roots)) < len(roots):
         raise Decline(
             "its variables are arguments of the step, or not plain variables, so outside reads cannot be caught",
             "Let the step capture its variables instead of taking them as arguments.",
+        )
+    handles = {id(root.node.binding) for root in roots}
+    pipelines = {id(tensor) for handle in handles for tensor in census.pipelines[handle]}
+    if handles & census.streamed or any(id(node.binding) in pipelines for node in facts.module.main.args):
+        raise Decline(
+            "a tf.data pipeline reads it while the step runs, where no flush can run",
+            "Run that pipeline only outside training, as with compute_metrics=not training in a retrieval task.",
         )
     if not all(update.shape(handle).is_fully_defined() for handle in update.variables):
         raise Decline("the shape of its rows is not known while tracing")

@@ -1,0 +1,60 @@
+"""Finds the Python objects through which a table can be read. A graph does not list them."""
+
+import gc
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix import _tf
+
+
+class Census:
+    """One pass over the heap. Everything is filed under the id of a variable's handle."""
+
+    def __init__(self) -> None:
+        self.variables: dict[int, list[Any]] = defaultdict(list)  # weak references
+        self.pipelines: dict[int, list[Any]] = defaultdict(list)  # the tensors of the datasets that capture it
+        self.streamed: set[int] = set()  # an iterator that may come from such a dataset is open
+        roots = _tf.resource_variable_ops.BaseResourceVariable, _tf.DatasetV2, tf.data.Iterator
+        families = {kind: index for index, root in enumerate(roots) for kind in _with_subclasses(root)}
+        found: list[list[Any]] = [[] for _ in roots]
+        for item in gc.get_objects():
+            if type(item) in families:
+                found[families[type(item)]].append(item)
+
+        variables, datasets, iterators = found
+        for variable in variables:
+            if (handle := vars(variable).get("_handle")) is not None:
+                self.variables[id(handle)].append(weakref.ref(variable))
+        open_specs = [vars(iterator).get("_element_spec") for iterator in iterators]
+        for dataset in datasets:
+            if (tensor := eager_tensor_of(dataset)) is None:
+                continue
+            for handle in self.variables.keys() & map(id, captures_of(dataset)):
+                self.pipelines[handle].append(tensor)
+                if dataset.element_spec in open_specs:  # an iterator does not remember its dataset
+                    self.streamed.add(handle)
+
+
+def eager_tensor_of(dataset: Any) -> tf.Tensor | None:
+    tensor = vars(dataset).get("_variant_tensor_attr")
+    return None if tensor is None or tf.is_symbolic_tensor(tensor) else tensor
+
+
+def captures_of(dataset: Any) -> list[tf.Tensor]:
+    """What the functions of a dataset capture, and those of the datasets that it is made from."""
+    datasets, seen = [dataset], {id(dataset)}
+    for current in datasets:
+        fresh = {id(other): other for other in current._inputs() if id(other) not in seen}
+        seen.update(fresh)
+        datasets.extend(fresh.values())
+    return [tensor for each in datasets for wrapper in each._functions() for tensor in wrapper.function.captured_inputs]
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    kinds = [kind]
+    for known in kinds:
+        kinds.extend(type.__subclasses__(known))
+    return kinds
