@@ -102,6 +102,7 @@ NORMS = {
     "squash": Case(squash, [[0.0, 0.0]], [[0, 0]]),
     "hinge": norm_case(lambda v: tf.nn.relu(norm(v) - 1)),
     "gradient penalty": norm_case(penalty, 8),
+    "angle": Case(lambda v: tf.math.angle(tf.complex(v[:, 1], v[:, 0])), ROWS, [[4 / 25, -3 / 25], [0, 0]]),
     "atan2": Case(lambda v: tf.atan2(v[:, 0], v[:, 1]), ROWS, [[4 / 25, -3 / 25], [0, 0]]),
 }
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from gradient_cases import FORMULAS, MASKS, NORMS, ROWS, norm, run, tensors, total
+from gradient_cases import FORMULAS, MASKS, NORMS, ROWS, expanded, norm, run, tensors, total
 from support import line_of, op_types, remarks, with_rules
 
 import graphfix
@@ -188,6 +188,26 @@ def test_remarks_point_at_the_forward_line():
         ("unstable-log", "warning", line_of(step, "tf.exp")),
     }
     assert all(remark.advice for remark in remarks(step, outcome="warning"))
+
+
+def test_rounding_below_zero_in_an_expanded_distance():
+    points = tf.random.stateless_normal([32, 7], [1, 2])
+    distances = lambda v: tf.sqrt(expanded(v, v))  # noqa: E731
+    assert np.isnan(distances(points)).any()
+    exact = np.linalg.norm(points.numpy()[:, None] - points.numpy(), axis=-1)
+    np.testing.assert_allclose(graphfix.optimize(distances)(points), exact, atol=5e-3)  # the root of the rounding
+    assert np.isfinite(graphfix.optimize(lambda v: slope_of(distances, v))(points)).all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_mask_outside_a_call(compiled):
+    inner = tf.function(lambda v: tf.math.log(v), jit_compile=compiled)
+    loss = graphfix.optimize(lambda v: tf.where(v > 0, inner(v), 0))
+    gradient = slope_of(loss, tf.constant([2.0, 0.0]))
+    if compiled:
+        assert remarks(loss, "masked-branch", "warning")
+    else:
+        np.testing.assert_allclose(gradient, [0.5, 0])
 
 
 def test_a_long_chain_needs_no_recursion():
