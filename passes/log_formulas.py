@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.links import sources
+from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import Provenance, Step
 from graphfix._analysis.ranges import Ranges
 from graphfix._analysis.reach import Reach
@@ -145,13 +145,13 @@ def _bypass(outer: Step, match: _Match, context: Context) -> bool:
 def _route(facts: Facts, outer: Step, inner: Node) -> tuple[list[Node], Step] | None:
     """The linear ops that take the log's gradient to the step of the inner op."""
     steps = [step for step in facts[Provenance].steps(inner) if step.parts or inner.op != "Softmax"]
-    value, path = outer.node.output, list[Node]()
-    while len(path) < _LONGEST_PATH:
+    pending = [(outer.node.output, list[Node]())]
+    for value, path in pending:
         if arrived := next((step for step in steps if step.bound["G"] is value), None):
             return path, arrived
         users = [user for user in value.users if facts[Reach].is_used(user) and user.op not in ("Shape", "Size")]
-        if len(users) != 1 or not (users[0].op in _LINEAR or users[0].op == "AddN"):
-            break
-        path.append(users[0])
-        value = users[0].output
+        # A sparse gradient is made dense anew for each of its uses.
+        one_way = all(user.op in _LINEAR and same(facts, user.output, users[0].output) for user in users)
+        if len(pending) < _LONGEST_PATH and (one_way or [user.op for user in users] == ["AddN"]):
+            pending += [(user.output, [*path, user]) for user in users]
     return None

@@ -166,6 +166,7 @@ FORMULAS = {
     "log softmax": Case(lambda v, y: y * log(tf.nn.softmax(v)), FAR, [-1, 1], ([0.0, 1.0],), -1000),
     "log softmax, reused": Case(lambda v: log(p := tf.nn.softmax(v)) + p, FAR, [-1, 1], (), -999),
     "log softmax, picked": Case(lambda v: log(tf.nn.softmax(v)[1]), FAR, [-1, 1], (), -1000),
+    "log softmax, gathered": Case(lambda v: log(tf.gather(tf.nn.softmax(v), [1])), FAR, [-1, 1], (), -1000),
     "log softmax, axis 0": Case(lambda v: log(tf.nn.softmax(v[:, None], 0)), FAR, [-1, 1], (), -1000),
     "log softmax, called": Case(lambda v: log(tf.function(tf.nn.softmax)(v)), FAR, [-1, 1], (), -1000),
     "log sigmoid": Case(lambda v: log(tf.sigmoid(v)), FAR, [0.5, 1], (), -1000 - np.log(2)),
