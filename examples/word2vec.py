@@ -39,7 +39,7 @@ class SkipGram:
         if optimizer == "adam":
             self.optimizer, self.loss = keras.optimizers.Adam(0.005, clipnorm=1.0), self.negative_sampling_loss
         else:
-            self.optimizer, self.loss = keras.optimizers.RMSprop(0.01, clipnorm=1.0), self.nce_loss
+            self.optimizer, self.loss = keras.optimizers.RMSprop(0.01, rho=0.999, clipnorm=1.0), self.nce_loss
             self.biases = tf.Variable(tf.math.log(tf.constant(corpus.noise_odds, tf.float32)), name="biases")
             self.expected_noise = tf.constant(NOISE_WORDS * corpus.noise_odds, tf.float32)
             self.weights.append(self.biases)
@@ -105,7 +105,7 @@ def compare(corpus: Corpus, optimizer: str, steps: int, limit: float) -> None:
             began = time.perf_counter()
             float(models[name].step(batch))
             seconds[name].append(time.perf_counter() - began)
-        if sum(map(sum, seconds.values())) > limit:
+        if sum(sum(taken[1:]) for taken in seconds.values()) > limit:  # the first step traces
             break
 
     reference, median = models["dense reference"].snapshot(), {name: np.median(seconds[name]) for name in models}
