@@ -70,7 +70,7 @@ def make_plan(selector: Value, results: Sequence[Sequence[Value]], nodes: Sequen
     guards = list(find_guards(selector, _ends(selector, results, alignments), nodes, facts))
     unguarded = set(nodes) - {guard.node for guard in guards}
     splits = may_be_one(selector.shape) and not (
-        all(map(_never_fails, unguarded)) and all(_keeps_shape(own, values, facts) for values in results)
+        all(map(_never_fails, unguarded)) and all(_keeps_shape(selector, values, facts) for values in results)
     )
     readings = [alignment.reading.value for alignment in alignments if alignment.reading is not Reading.PLAIN]
     remarks: list[Outcome] = [Repaired(wording.repaired(own, readings))]
@@ -153,13 +153,15 @@ def _never_fails(node: Node) -> bool:
     return node.op in _NEVER_FAIL or (node.op == "StridedSlice" and node.inputs[0].op == "Shape")
 
 
-def _keeps_shape(own: Layout, values: Sequence[Value], facts: Facts) -> bool:
-    """Whether selecting by one element gives the shape of a branch. Plain numbers take the shape of the rest."""
+def _keeps_shape(selector: Value, values: Sequence[Value], facts: Facts) -> bool:
+    """Whether selecting by one element gives the shape of a branch. A scalar takes the shape of the rest."""
+    own = facts[Sizes](selector)
     layouts = [layout for layout in map(facts[Sizes], values) if layout != ()]
     followers = _followers(own, layouts)
     layouts = [layout for branch, layout in enumerate(layouts) if branch not in followers]
     if not layouts:
-        return isinstance(own, tuple) and all(facts[Constants](value) is not None for value in values)
+        computed = bool(facts.root(selector).node.inputs)  # from a batch, where an input may be a lone flag
+        return isinstance(own, tuple) and (computed or all(facts[Constants](value) is not None for value in values))
     full = broadcast(layouts)
     if not (isinstance(own, tuple) and isinstance(full, tuple)):
         return (len(layouts) == 1 and isinstance(full, tuple)) or any(related(own, layout) for layout in layouts)
