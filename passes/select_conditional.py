@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from graphfix._elementwise import wording
+from graphfix._elementwise.guards import STEEP
 from graphfix._elementwise.plan import make_plan, may_be_one
 from graphfix._elementwise.replace import check_gradient_can_follow, replace_by_select, replace_result
 from graphfix._elementwise.select import guarded, only_element
@@ -112,7 +113,7 @@ class _Repair:
         if family.gradients:
             check_gradient_can_follow(plan, results.values())
         self.remarks += [dataclasses.replace(remark, at=node) for remark in plan.remarks]
-        for guard in plan.guards:
+        for guard in (guard for guard in plan.guards if guard.node.op not in STEEP):  # left to the gradient rules
             operand = self.edit.emit(guarded, selector, guard.node.inputs[1], guard, len(calls.bodies(node)), like=node)
             self.edit.set_input(guard.node, 1, operand)
         lined_up = {

@@ -1,4 +1,4 @@
-"""Finds the ids and integer divisors that would stop a step at elements which do not take their branch."""
+"""Finds the operands that could stop a step, or give a NaN, at elements which do not take their branch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +9,19 @@ from graphfix._analysis.sizes import Sizes, related
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import BROADCASTING, IDENTITIES, INTEGER_DIVISIONS, REDUCTIONS
 
+# Ops with a pole, a bounded domain or overflow, and the input that decides it. All their derivatives are finite at 0.5.
+STEEP = dict.fromkeys(["Log", "Log1p", "Sqrt", "Rsqrt", "Reciprocal", "Pow", "Exp", "Asin", "Acos", "Atanh"], 0)
+STEEP["RealDiv"] = 1
+
 
 @dataclass(frozen=True)
 class Guard:
-    """The second input of `node` may be `harmless` wherever `branch` is not taken."""
+    """An input of `node` may be `harmless` wherever `branch` is not taken."""
 
     node: Node
+    position: int
     branch: int
-    harmless: int
+    harmless: float
 
 
 def find_guards(
@@ -29,17 +34,20 @@ def find_guards(
         harmless = _harmless(node, facts)
         if harmless is None or not isinstance(own, tuple):
             continue
-        layout = sizes(node.inputs[1])
+        position = STEEP.get(node.op, 1)
+        layout = sizes(node.inputs[position])
         if not isinstance(layout, tuple) or not related(own, layout + (1,) * (len(own) - len(layout))):
             continue
-        if node.op in INTEGER_DIVISIONS and node.output.shape.rank != len(layout):
+        if node.op in BROADCASTING and node.output.shape.rank != len(layout):
             continue
         reached = _ends_reached(node.output, len(layout), ends, inside, facts)
         if reached is not None and len(reached) == 1:
-            yield Guard(node, reached.pop(), harmless)
+            yield Guard(node, position, reached.pop(), harmless)
 
 
-def _harmless(node: Node, facts: Facts) -> int | None:
+def _harmless(node: Node, facts: Facts) -> float | None:
+    if node.op in STEEP:
+        return 0.5 if node.inputs[STEEP[node.op]].shape.rank else None
     if node.op in INTEGER_DIVISIONS and node.output.dtype is not None and node.output.dtype.is_integer:
         return 1 if facts[Constants](node.inputs[1]) is None else None
     if node.op == "GatherV2":
@@ -72,7 +80,7 @@ def _ends_reached(
 
 def _keeps_places(user: Node, value: Value, axes: int, facts: Facts) -> bool:
     rank = value.shape.rank
-    if user.op in BROADCASTING | IDENTITIES | {"BiasAdd"}:
+    if user.op in BROADCASTING | IDENTITIES | {"BiasAdd", "EnsureShape"}:
         return user.output.shape.rank == rank
     if user.op in REDUCTIONS and value is user.inputs[0]:
         reduced = facts[Constants](user.inputs[1])

@@ -24,6 +24,7 @@ _NEVER_FAIL = (
     | REDUCTIONS
     | {ARG, "Const", "ReadVariableOp", "Shape", "Size", "Rank", "Fill", "Pack", "Range", "ExpandDims", "Reshape"}
     | {"MatMul", "BatchMatMulV2", "BiasAdd", "Conv2D", "Softmax", "LogSoftmax", "Transpose", "IdentityN", "NoOp"}
+    | {"EnsureShape"}
 )
 
 

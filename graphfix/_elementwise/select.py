@@ -48,7 +48,9 @@ def select(selector: tf.Tensor, values: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def guarded(selector: tf.Tensor, operand: tf.Tensor, guard: Guard, count: int) -> tf.Tensor:
-    taken = tf.reshape(takes(selector, guard.branch, count), tf.shape(selector)[: operand.shape.rank])
+    taken = takes(selector, guard.branch, count)
+    if taken.shape.rank != operand.shape.rank:
+        taken = tf.reshape(taken, tf.shape(selector)[: operand.shape.rank])
     return tf.ensure_shape(tf.where(taken, operand, tf.constant(guard.harmless, operand.dtype)), operand.shape)
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._elementwise import promotion, wording
+from graphfix._elementwise.guards import STEEP
 from graphfix._elementwise.plan import Plan, make_plan, may_be_one
 from graphfix._elementwise.select import guarded, line_up, only_element, path_index, select
 from graphfix._elementwise.wording import Obstacle
@@ -24,13 +25,13 @@ _DEPTH = "_graphfix_open_branches"  # on a graph: how many elementwise branches 
 _GUARDABLE = "_graphfix_guardable"
 
 
-def guardable(ids: Any) -> Any:
-    """A tape keeps the ids that it saw, so inside a branch they pass through an op that a guard can be put before."""
-    if tf.executing_eagerly() or not getattr(tf.compat.v1.get_default_graph(), _DEPTH, 0):
-        return ids
-    ids = tf.identity(ids)
-    setattr(ids, _GUARDABLE, True)
-    return ids
+def guardable(operand: Any) -> Any:
+    """A tape keeps the inputs that it saw, so in a branch they pass through an op that a guard can precede."""
+    if not isinstance(operand, tf.Tensor) or not getattr(tf.compat.v1.get_default_graph(), _DEPTH, 0):
+        return operand
+    operand = tf.identity(operand)
+    setattr(operand, _GUARDABLE, True)
+    return operand
 
 
 def is_tensor_wide(selector: Any) -> bool:
@@ -131,9 +132,11 @@ class Conditional:
 
     def _select(self, traced: _Traced) -> Any:
         for guard in traced.plan.guards:
-            operation, position = guard.node.origin, 1
-            if hasattr(operation.inputs[1], _GUARDABLE):
-                operation, position = operation.inputs[1].op, 0
+            operation, position = guard.node.origin, guard.position
+            if hasattr(operation.inputs[position], _GUARDABLE):
+                operation, position = operation.inputs[position].op, 0
+            elif operation.type in STEEP:
+                continue
             operand = guarded(self.selector, operation.inputs[position], guard, len(self.branches))
             operation._update_input(position, operand)
         selected = []

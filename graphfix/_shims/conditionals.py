@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._elementwise import wording
+from graphfix._elementwise.guards import STEEP
 from graphfix._elementwise.plan import may_be_one
 from graphfix._elementwise.trace import Branch, Conditional, guardable, is_tensor_wide
 from graphfix._errors import GraphfixError
@@ -81,6 +82,10 @@ def _backend_switch(original: Original, condition: Any, then_expression: Any, el
 
 def _lookup(original: Original, params: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
     return original(params, guardable(indices), *args, **kwargs)
+
+
+def _steep(position: int, original: Original, *args: Any, **kwargs: Any) -> Any:
+    return original(*(guardable(x) if index == position else x for index, x in enumerate(args)), **kwargs)
 
 
 def _is_boolean_tensor(condition: Any) -> bool:
@@ -179,12 +184,17 @@ def _loop_condition(original: Original, cond: Any, tag: str) -> Any:
 
 _OPS, _AUTOGRAPH = "tensorflow.python.ops", "tensorflow.python.autograph"
 _TERNARY_VISITOR = "ConditionalExpressionTransformer.visit_IfExp"
+_WRAPPERS = {"Pow": "_pow", "RealDiv": "real_div"}
 
 CONDITIONALS = (
     Shim(f"{_OPS}.cond_v2", "cond_v2", _cond, wording.RULE),
     Shim(f"{_OPS}.cond_v2", "indexed_case", _switch_case, wording.RULE),
     Shim(f"{_OPS}.control_flow_case", "_case_helper", _case, wording.RULE),
     Shim(f"{_OPS}.array_ops", "gather", _lookup, wording.RULE),
+    *(
+        Shim(f"{_OPS}.gen_math_ops", _WRAPPERS.get(op, op.lower()), functools.partial(_steep, position), wording.RULE)
+        for op, position in STEEP.items()
+    ),
     Shim("tensorflow.python.framework.smart_cond", "smart_constant_value", _constant_predicate, wording.RULE),
     Shim("tf_keras.src.backend", "switch", _backend_switch, wording.RULE),
     Shim("keras.src.legacy.backend", "switch", _backend_switch, wording.RULE),
