@@ -34,7 +34,11 @@ def select_conditional(node: Node, context: Context) -> Outcome | None:
     if selector is None or not context.facts.sites.can_run(node.graph) or is_stored_flag(selector, context):
         return None
     if _bring_gradients_together(node, context):
-        return Repaired("")
+        # Go on at once: another rule that edited the backward branches first could hide their upstream gradients.
+        context.facts.forget()
+        copies = [node, *(copy for copy in context.edit.created if copy.op in CONDITIONALS)]
+        outcomes = [outcome for copy in copies if copy.alive and (outcome := select_conditional.apply(copy, context))]
+        return Repaired("", also=tuple(part for outcome in outcomes for part in (outcome, *outcome.also)))
     mark = len(module.journal)
     try:
         repair = _Repair(context)

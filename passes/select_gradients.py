@@ -92,7 +92,7 @@ class Family:
             for position, result in enumerate(differentiable):
                 if result not in lined_up:
                     continue
-                if position not in seeds:
+                if position not in seeds or not set(seeds[position].inputs[0].users) <= set(seeds.values()):
                     raise wording.gradient_taken("its upstream gradient is sparse or cannot be found")
                 copy, values = copies[seeds[position]], self._values[result]
                 share = self.edit.emit(own_share, lined_up[result], copy.inputs[0], values, branch, like=member)
