@@ -28,15 +28,15 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 
 def training_graph(blocks: int) -> Any:
-    """A chain of blocks with their gradient. Each has a norm, a log of a softmax and a conditional on a tensor."""
+    """A chain of conditionals on a tensor, then of as many norms and logs of a softmax, with a training op."""
     with tf.Graph().as_default() as graph:
-        x = y = v1.placeholder(tf.float32, [None, 8], name="x")
+        y = v1.placeholder(tf.float32, [None, 8]) * v1.Variable(tf.ones([8]))
+        for _ in range(blocks):
+            y = tf.cond(y > 0, functools.partial(tf.sin, y), functools.partial(tf.cos, y))
         for _ in range(blocks):
             y = tf.tanh(y @ tf.eye(8) + 1.0) * tf.sqrt(tf.reduce_sum(y * y, 1, keepdims=True))
             y = tf.math.log(tf.nn.softmax(y))
-        (z,) = tf.gradients(tf.reduce_sum(y), x)
-        for _ in range(blocks):
-            z = tf.cond(z > 0, functools.partial(tf.sin, z), functools.partial(tf.cos, z))
+        v1.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(y))
     return graph.as_graph_def()
 
 
@@ -84,7 +84,7 @@ def compare_variables(folder: Path, gigabytes: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, default=20, help="the size of the smaller graph")
+    parser.add_argument("--blocks", type=int, default=10, help="the size of the smaller graph")
     parser.add_argument("--gigabytes", type=float, default=2, help="the size of the model's variables")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
