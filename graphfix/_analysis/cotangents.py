@@ -93,6 +93,7 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
         return Zeros.DROPPED
     piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
     piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
+    piecewise = piecewise or (test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases))  # a norm's own guard
     return Zeros.DROPPED if piecewise or fill.low > _HUGE or _behind(facts, predicate, "Random") else Zeros.MASKED
 
 
