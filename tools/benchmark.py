@@ -130,7 +130,7 @@ def sizes(arguments: argparse.Namespace) -> None:
     for rows in SIZES:
         workload = dataclasses.replace(HEADLINE, rows=rows, width=32)
         groups = [NAMES] if rows < 10**7 else [[name, "graphfix"] for name in NAMES if name != "graphfix"]
-        ratios = {}
+        ratios: dict[str, str] = {}
         for timings in (race(workload, group, rounds=5 if rows < 10**7 else 2) for group in groups):
             for name in timings.keys() - ratios.keys():
                 ratios[name] = timings[name].over(timings["graphfix"])
