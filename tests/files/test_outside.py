@@ -94,7 +94,8 @@ def test_the_log_of_a_softmax_is_found_in_a_training_graph(path, tmp_path):
     assert any(remark.outcome == "repaired" and "softmax" in remark.message.lower() for remark in report.remarks)
     original, once = (_tf.GraphDef.FromString(file.read_bytes()) for file in (path, tmp_path / "once.pb"))
     assert "LogSoftmax" in ops_of(once)
-    assert graphfix.rewrite_graph_def(once)[0] == once
+    graphfix.rewrite_saved_model(tmp_path / "once.pb", tmp_path / "twice.pb")
+    assert (tmp_path / "twice.pb").read_bytes() == (tmp_path / "once.pb").read_bytes()
     for got, want in zip(after_a_step(once, 1), after_a_step(original, 1), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-5)
     warned = any(remark.outcome == "warning" for remark in report.remarks)  # one also takes log(1 - softmax)
