@@ -17,6 +17,7 @@ from graphfix.passes.select_conditional import select_conditional
 from graphfix.passes.select_switch_merge import select_switch_merge
 from graphfix.passes.side_effect_warnings import dead_assert, py_func
 from graphfix.passes.sparse_apply import sparse_apply
+from graphfix.passes.sparse_bags import sparse_bags
 from graphfix.passes.sparse_branches import sparse_branches
 from graphfix.passes.sparse_clipping import sparse_clipping
 from graphfix.passes.sparse_lookup import sparse_lookup
@@ -51,6 +52,7 @@ RULES: tuple[Rule, ...] = (
 
     # Sparse gradients and updates
     repeated_ids,
+    sparse_bags,
     sparse_loops,
     sparse_branches,
     sparse_clipping,

@@ -69,6 +69,8 @@ LOOKUPS = {
     "safe sparse": lambda w, i, y: fit(
         tf.nn.safe_embedding_lookup_sparse(w, ragged(tf.cast(i, tf.int64)).to_sparse()), y
     ),
+    "bags from a read": lambda w, i, y: fit(keras.ops.take(w, ragged(i).to_sparse(), axis=0), y),
+    "fused bags": lambda w, i, y: fit(tf.sparse.segment_sqrt_n(w, i, tf.range(24) // 5, 6, sparse_gradient=True), y),
     "gather_nd of rows": lambda w, i, y: fit(tf.gather_nd(w, i[:, None]), y),
     "gather_nd of elements": lambda w, i, y: fit(tf.gather_nd(w, tf.stack([i, tf.range(24) % WIDTH], 1)), y),
     "gather_nd of a read": lambda w, i, y: fit(tf.gather_nd(tf.identity(w), tf.stack([i, i % WIDTH], 1)), y),
