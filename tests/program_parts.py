@@ -1,0 +1,212 @@
+"""The pieces that random programs are made of. What differs between spelling and meaning goes through a style."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+ROWS, WIDTH = 61, 3
+
+
+class Written:
+    """As a user would write it, NaN gradients and all."""
+
+    function = staticmethod(tf.function)
+
+    @staticmethod
+    def gradient(gradient):
+        return gradient
+
+    @staticmethod
+    def branch(test, first, second, x):
+        if test:
+            return first(x)
+        return second(x)
+
+    @staticmethod
+    def cond(test, first, second, x):
+        return tf.cond(test, lambda: first(x), lambda: second(x))
+
+    @staticmethod
+    def where(test, first, second, x):
+        return tf.where(test, first(x), second(x))
+
+    @staticmethod
+    def root(energy):
+        return tf.sqrt(energy)
+
+
+class Meant:
+    gradient = staticmethod(tf.convert_to_tensor)
+
+    @staticmethod
+    def function(function):
+        return function
+
+    @staticmethod
+    def where(test, first, second, x):
+        test = test[:, None] if test.shape.rank == 1 else test
+        one = tf.ones_like(x)
+        return tf.where(test, first(tf.where(test, x, one)), second(tf.where(test, one, x)))
+
+    branch = cond = where
+
+    @staticmethod
+    def root(energy):
+        return Meant.where(energy > 0, tf.sqrt, tf.zeros_like, energy)
+
+
+@dataclass
+class Batch:
+    style: type
+    look_up: Callable
+    ids: tf.Tensor
+    more: tf.Tensor
+    targets: tf.Tensor
+    table: tf.Variable
+    other: tf.Variable
+    kernel: tf.Variable
+
+    @property
+    def mask(self):
+        return tf.cast(self.targets > -0.5, tf.float64)[:, None]
+
+
+LOOKUPS = {
+    "gather": tf.gather,
+    "embedding_lookup": lambda table, ids: tf.nn.embedding_lookup(table, tf.cast(ids, tf.int64)),
+    "from a read": lambda table, ids: tf.gather(tf.convert_to_tensor(table), ids),
+    "gather_nd": lambda table, ids: tf.gather_nd(table, ids[:, None]),
+    "bag": lambda table, ids: tf.reduce_mean(tf.gather(table, tf.stack([ids, ids // 2], 1)), 1),
+}
+
+
+def _energy(x):
+    return tf.reduce_sum(tf.square(x), 1, keepdims=True)
+
+
+def _nested(x, b):
+    return b.style.branch(x > 0.2, tf.sqrt, lambda y: b.style.cond(y < -0.2, lambda z: 0.1 / z, tf.sin, y), x)
+
+
+def _loop(x, b):
+    for turn in tf.range(2):
+        x = tf.tanh(x) + b.look_up(b.table, (b.more + turn) % ROWS)
+        x = tf.ensure_shape(x, [b.ids.shape[0], WIDTH])
+    return x
+
+
+def _looks_up(b):
+    return lambda x: x * b.look_up(b.table, b.more)
+
+
+def _ids_from_rows(x, b):
+    return x + b.look_up(b.table, tf.where(x[:, 0] > 0.1, b.ids, b.more))
+
+
+# Each takes the batch's activations to new ones. A stage that names "other" or "kernel" has that variable trained.
+STAGES = {
+    "if": lambda x, b: b.style.branch(x > 0.1, tf.math.log, tf.square, x),
+    "cond": lambda x, b: b.style.cond(x < 0.1, tf.sin, tf.math.rsqrt, x),
+    "nested ifs": _nested,
+    "if by example": lambda x, b: b.style.branch(_energy(x)[:, 0] > 0.3, lambda y: y / _energy(y), tf.sin, x),
+    "if by example, with a lookup": lambda x, b: b.style.cond(x[:, 0] > 0.1, _looks_up(b), tf.sin, x),
+    "if with the kernel": lambda x, b: b.style.branch(x > 0.1, lambda y: tf.sqrt(y) * b.kernel[0], tf.sin, x),
+    "scalar if, with a lookup": lambda x, b: b.style.cond(b.targets[1] > 0, _looks_up(b), tf.sin, x),
+    "where": lambda x, b: b.style.where(x > 0.1, tf.math.log, tf.sin, x),
+    "where, with a root": lambda x, b: b.style.where(x < 0.1, tf.sin, lambda y: y**0.5, x),
+    "mask": lambda x, b: x * b.mask,
+    "norm": lambda x, b: x + b.style.root(_energy(x)),
+    "norm of masked rows": lambda x, b: x - b.style.root(_energy(x * b.mask)),
+    "distance": lambda x, b: x * b.style.root(_energy(b.look_up(b.table, b.ids) - b.look_up(b.table, b.more))),
+    "log of a softmax": lambda x, b: tf.math.log(tf.nn.softmax(tf.tanh(x))) + 1,
+    "softplus": lambda x, b: tf.math.log(1 + tf.exp(tf.tanh(x))),
+    "second lookup": lambda x, b: x + b.look_up(b.table, b.more),
+    "lookup without a gradient": lambda x, b: x + tf.stop_gradient(b.look_up(b.table, b.more)),
+    "ids from rows": _ids_from_rows,
+    "other table": lambda x, b: x * b.look_up(b.other, b.more),
+    "frozen table": lambda x, b: x + b.look_up(b.other, b.ids),
+    "kernel": lambda x, b: x @ b.kernel,
+    "loop": _loop,
+    "call": lambda x, b: b.style.function(_looks_up(b))(x),
+    "tied": lambda x, b: x + tf.reduce_mean(tf.matmul(x, b.table, transpose_b=True), 1, keepdims=True),
+}
+
+
+def _each(transform):
+    return lambda gradients: [transform(gradient) for gradient in gradients]
+
+
+def _shrink_if_large(gradient):
+    norm = tf.norm(gradient)
+    if norm > 0.1:
+        gradient = gradient * (0.1 / norm)
+    return gradient
+
+
+TRANSFORMS = {
+    "norm": _each(lambda g: tf.clip_by_norm(g, 0.1)),
+    "row norm": _each(lambda g: tf.clip_by_norm(g, 0.05, axes=[1])),
+    "column norm": _each(lambda g: tf.clip_by_norm(g, 0.05, axes=[0])),
+    "value": _each(lambda g: tf.clip_by_value(g, -0.02, 0.03)),
+    "value above zero": _each(lambda g: tf.clip_by_value(g, 0.01, 0.03)),
+    "global norm": lambda gradients: tf.clip_by_global_norm(gradients, 0.1)[0],
+    "scaled": _each(lambda g: g * 0.5),
+    "added": _each(lambda g: g + g / 3.0),
+    "cubed": _each(lambda g: g - tf.tanh(g) ** 3),
+    "dense": _each(tf.convert_to_tensor),
+    "by the largest": _each(lambda g: g / (tf.reduce_max(tf.abs(g)) + 1)),
+    "finite": _each(lambda g: tf.where(tf.math.is_finite(g), g, tf.zeros_like(g))),
+    "if large": _each(_shrink_if_large),
+}
+
+
+def _adam(g, w, m, v, rate):
+    m.assign(0.8 * m + 0.2 * g)
+    v.assign_add(0.05 * (g * g - v))
+    w.assign_sub(rate * m / (tf.sqrt(v) + 1e-3))
+
+
+def _from_old_values(g, w, m, v, rate):
+    old_m, old_w = m.read_value(), w.read_value()
+    m.assign(0.5 * old_m + g + 0.1 * old_w)
+    w.assign(old_w - rate * old_m)
+
+
+def _across_a_write(g, w, m, v, rate):
+    old = v.read_value()
+    v.scatter_nd_add([[1]], tf.ones([1, WIDTH], tf.float64))
+    w.assign_sub(rate * g * (v - old))
+
+
+def _rows(*ids):
+    return tf.IndexedSlices(tf.fill([len(ids), WIDTH], tf.constant(0.1, tf.float64)), tf.constant(ids))
+
+
+# Steps of a hand-written optimizer, on the gradient, the weights, a signed slot and a positive one.
+STATEMENTS = {
+    "adam": _adam,
+    "momentum": lambda g, w, m, v, rate: w.assign_sub(rate * m.assign(0.9 * m + g)),
+    "decay m": lambda g, w, m, v, rate: m.assign(0.7 * m + g),
+    "flip m": lambda g, w, m, v, rate: m.assign(g - (1 - rate) * m),
+    "decay v": lambda g, w, m, v, rate: v.assign(0.9 * v + tf.square(g)),
+    "sum v": lambda g, w, m, v, rate: v.assign_add(g**2),
+    "peak v": lambda g, w, m, v, rate: v.assign(tf.maximum(0.9 * v, tf.abs(g))),
+    "move by m": lambda g, w, m, v, rate: w.assign_sub(rate * m),
+    "move by the root": lambda g, w, m, v, rate: w.assign_sub(rate * g * tf.math.rsqrt(v + 0.01)),
+    "move by the ratio": lambda g, w, m, v, rate: w.assign_sub(rate * m / (v + 0.1)),
+    "move by a softmax": lambda g, w, m, v, rate: w.assign_sub(g * tf.nn.softmax(m)),
+    "move by a mean": lambda g, w, m, v, rate: w.assign_sub(g * tf.reduce_mean(v)),
+    "move along the sphere": lambda g, w, m, v, rate: w.assign_add(rate * w * tf.reduce_sum(g * w, 1, keepdims=True)),
+    "decay w": lambda g, w, m, v, rate: w.assign(w * (1 - rate)),
+    "average": lambda g, w, m, v, rate: m.assign_sub(0.2 * (m - w)),
+    "floor": lambda g, w, m, v, rate: w.assign(tf.maximum(w, 0)),
+    "floor by m": lambda g, w, m, v, rate: w.assign(tf.maximum(w, m)),
+    "unit rows": lambda g, w, m, v, rate: w.assign(tf.clip_by_norm(w, 1.0, axes=[1])),
+    "reset m": lambda g, w, m, v, rate: m.assign(tf.zeros_like(m)),
+    "scatter": lambda g, w, m, v, rate: w.scatter_add(_rows(0, 3, 3)),
+    "set rows": lambda g, w, m, v, rate: m.scatter_update(_rows(2, 40)),
+    "scale by a row": lambda g, w, m, v, rate: m.assign_add(g * tf.gather(w, [1])),
+    "from old values": _from_old_values,
+    "across a write": _across_a_write,
+}

@@ -1,0 +1,74 @@
+"""Random programs under graphfix against their plain meaning.
+
+The usual run is seeded. GRAPHFIX_LONG=5000 runs that many fresh programs, and --hypothesis-seed repeats such a run.
+"""
+
+import dataclasses
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, assume, given, settings
+from programs import Program, Run, programs
+from support import remarks
+
+from graphfix._deferred import history
+from graphfix._shims import slices
+from graphfix._sparse import deferring, planning, variables
+
+LONG = int(os.environ.get("GRAPHFIX_LONG") or 0)
+SEEDED = settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
+
+
+def short_history(*args):
+    return dataclasses.replace(planning.plan(*args), span=4)
+
+
+def check(program):
+    """Returns the log. Tiny tables take the sparse path here, and their history fills within a few steps."""
+    want = Run(program, optimized=False).finish()
+    with mock.patch.object(variables, "FEWEST_ELEMENTS", 64), mock.patch.object(deferring, "plan", short_history):
+        run = Run(program, optimized=True)
+        got = run.finish()
+    for ours, plain in zip(got, want, strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=1e-6, atol=1e-8, equal_nan=False)
+    assert not [remark for remark in remarks(run.step) if "bug in graphfix" in remark.advice]
+    return remarks(run.step)
+
+
+def search(check, **options):
+    """Hypothesis follows a program with near copies of it. These are skipped, until there is a failure to shrink."""
+    passed, tried = set(), []
+
+    @settings(SEEDED, **options)
+    @given(programs)
+    def one(program):
+        assume(program.seed not in passed or len(tried) > len(passed))
+        tried.append(program)
+        check(program)
+        passed.add(program.seed)
+
+    one()
+
+
+def test_random_programs_equal_their_meaning():
+    search(check, max_examples=LONG or 40, derandomize=not LONG)
+
+
+def test_tiny_tables_are_deferred():
+    log = check(Program("gather", ("if", "norm"), ("norm",), ("by hand", ("adam",))))
+    assert any(remark.outcome == "repaired" and "caught up" in remark.message for remark in log)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (history, "catch_up", lambda layout, entries, old, wanted: {index: old[index] for index in wanted}),
+        (slices, "sum_at_first_occurrence", lambda values, ids: values),
+    ],
+    ids=["idle rows are not caught up", "repeated ids are not summed"],
+)
+def test_a_broken_rule_is_caught(owner, name, broken):
+    with mock.patch.object(owner, name, broken), pytest.raises(AssertionError, match="Not equal to tolerance"):
+        search(check, max_examples=60, phases=[Phase.generate], report_multiple_bugs=False)
