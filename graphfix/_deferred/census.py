@@ -50,7 +50,11 @@ def captures_of(dataset: Any) -> list[tf.Tensor]:
         fresh = {id(other): other for other in current._inputs() if id(other) not in seen}
         seen.update(fresh)
         datasets.extend(fresh.values())
-    return [tensor for each in datasets for wrapper in each._functions() for tensor in wrapper.function.captured_inputs]
+    return [tensor for each in datasets for tensor in own_captures(each)]
+
+
+def own_captures(dataset: Any) -> list[tf.Tensor]:
+    return [tensor for wrapper in dataset._functions() for tensor in wrapper.function.captured_inputs]
 
 
 def _with_subclasses(kind: type) -> list[type]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from graphfix import _tf
 from graphfix._deferred.history import Layout
@@ -73,6 +74,15 @@ class Deferral:
                 self.pending = 0
         finally:
             self.lock.release()
+
+    def ban(self) -> None:
+        if not self.banned:
+            logging.warning(
+                "graphfix: a tf.data pipeline reads a table of %d rows, so from now on its updates are dense.",
+                self.store.rows,
+            )
+        self.banned = True
+        self.flush()
 
     def note_visit(self) -> None:
         if self.calls:

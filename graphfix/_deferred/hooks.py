@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._deferred import deferral as deferrals
-from graphfix._deferred.census import Census, captures_of, eager_tensor_of
+from graphfix._deferred.census import Census, captures_of, eager_tensor_of, own_captures
 from graphfix._deferred.deferral import Deferral, visiting, watching
 from graphfix._deferred.history import Layout
 from graphfix._deferred.store import Table
@@ -117,14 +117,14 @@ def _call_flat(function: Any, *args: Any) -> Any:
 
 
 def _use_dataset(dataset: Any) -> Any:
-    """A graph reads a pipeline only while it is called. Outside one, a table that it captured stops deferring."""
+    """A graph reads a captured pipeline only while it is called. Any other may read its tables whenever it likes."""
+    tensor = eager_tensor_of(dataset)
     for deferral in watching(captures_of(dataset)):
-        if tf.executing_eagerly():
-            deferral.banned = True
-            deferral.flush()
-        elif (tensor := eager_tensor_of(dataset)) is not None:
+        if tensor is not None and not tf.executing_eagerly():
             deferral.pipelines.append(tensor)
             deferral.enrol()
+        elif tensor is not None or deferral in watching(own_captures(dataset)):
+            deferral.ban()
     return _plain_dataset.fget(dataset)
 
 

@@ -91,6 +91,11 @@ def _census(module: Module) -> Census:
 def _require_hooks(update: Update, roots: list[Value], facts: Facts) -> None:
     if not hooks.are_available():
         raise Decline("this release of TensorFlow lacks a hook that graphfix needs to catch outside reads")
+    if any(root.node.graph is not facts.module.main for root in roots):
+        raise Decline(
+            "it happens in a function that TensorFlow calls by itself, as the body of `for batch in dataset` is",
+            "Write `for batch in iter(dataset)`, or loop in Python.",
+        )
     census = _census(facts.module)
     known = census.variables
     if any(root.op != ARG or id(root.node.binding) not in known for root in roots) or len(set(roots)) < len(roots):

@@ -304,6 +304,31 @@ def test_a_pipeline_that_reads_the_table_during_training_keeps_it_dense(inside):
     assert_equal_to_dense(stored(vars(ours.table)["_handle"]), dense.table.numpy(), dense.start)
 
 
+def test_a_pipeline_that_a_function_returns_stops_the_deferring(caplog):
+    ours, dense = pair(adam)
+    ours.run(DATA[:6]), dense.run(DATA[:6])
+    dataset = tf.function(lambda: tf.data.Dataset.range(1).map(lambda _: ours.table + 0))()
+    ours.run(DATA[6:12]), dense.run(DATA[6:12])
+    assert_equal_to_dense(next(iter(dataset)).numpy(), dense.table.numpy(), dense.start)
+    assert "from now on its updates are dense" in caplog.text
+
+
+@pytest.mark.parametrize(("walk", "outcome"), [(lambda dataset: dataset, "declined"), (iter, "repaired")])
+def test_a_loop_over_a_dataset_inside_the_step(walk, outcome):
+    ours, dense = pair(adam)
+    dataset = tf.data.Dataset.from_tensor_slices(tuple(map(tf.stack, zip(*DATA))))
+
+    @graphfix.optimize
+    def epoch():
+        for batch in walk(dataset):
+            ours.body(*batch)
+
+    epoch(), dense.run(DATA)
+    (remark,) = remarks(epoch, "sparse-apply")
+    assert remark.outcome == outcome and ("iter(dataset)" in remark.advice) == (outcome == "declined")
+    assert_equal_to_dense(ours.table.numpy(), dense.table.numpy(), dense.start)
+
+
 def test_a_collected_step_leaves_current_rows_and_frees_its_state():
     ours, dense = pair(adam)
     handle, plain = ours.table.handle, type(ours.table)
