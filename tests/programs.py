@@ -176,7 +176,8 @@ class Run:
             case "function":
                 self.seen.append(self.style.function(lambda: self.table * 2)().numpy())
             case "rate":
-                self.optimizer.learning_rate.assign(self.random.choice([0.0, 0.01, 0.1]))
+                lowest = 0.001 if "Ftrl" in self.program.optimizer else 0.0  # Ftrl divides by it
+                self.optimizer.learning_rate.assign(self.random.choice([lowest, 0.01, 0.1]))
             case "flush":
                 graphfix.flush()
             case "shorter batch":

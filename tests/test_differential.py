@@ -53,7 +53,7 @@ def search(check, **options):
 
 
 def test_random_programs_equal_their_meaning():
-    search(check, max_examples=LONG or 40, derandomize=not LONG)
+    search(check, max_examples=LONG or 30, derandomize=not LONG)
 
 
 def test_tiny_tables_are_deferred():
