@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._debug.explain import story
 from graphfix._recipe import make_recipe
 from graphfix._report import Report
 from graphfix._tracing.function import adopt
@@ -32,7 +34,7 @@ def optimize(
       disable: Names of rules to leave out.
       **tf_function_options: Passed to `tf.function`.
     """
-    recipe = make_recipe(disable, sparse=sparse, on_nonfinite=on_nonfinite)
+    recipe = replace(make_recipe(disable, sparse=sparse, on_nonfinite=on_nonfinite), story=story)
 
     def decorate(target: Any) -> Any:
         if is_model(target):

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ class Recipe:
     rules: Sequence[Rule]
     shims: Sequence[Shim]
     options: Options
+    story: Callable[..., str] = lambda *_: ""  # tells where the NaN of a dropped step came from
 
 
 def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: list[Remark] | None = None) -> Any:
