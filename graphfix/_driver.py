@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import networkx as nx
 from absl import logging
 
 from graphfix._analysis.base import Facts
@@ -12,15 +11,15 @@ from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Module, Node
 from graphfix._options import Options
 from graphfix._report import Remark
-from graphfix._rules import Context, Decline, Declined, Outcome, Repaired, Rule
+from graphfix._rules import Context, Decline, Declined, Outcome, Repaired, Rule, Stage
 
 _MOST_ROUNDS = 24  # a round peels one level of nesting
 
 
 def run(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
     rules = [rule for rule in rules if not rule.names & options.disable]
-    remarks = _settle(module, [rule for rule in rules if not rule.last], options)
-    return remarks + _settle(module, [rule for rule in rules if rule.last], options)
+    stages = [[rule for rule in rules if rule.stage is stage] for stage in Stage]
+    return [remark for stage in stages if stage for remark in _settle(module, stage, options)]
 
 
 def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
@@ -40,9 +39,8 @@ def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Rem
         elif (quiet := quiet + 1) == len(rules):
             break
     else:
-        if rules:
-            message = f"This rule was still rewriting after {_MOST_ROUNDS} rounds, and was stopped."
-            repairs.append(Remark(busy.name, "warning", message, "Please report this as a bug in graphfix."))
+        message = f"This rule was still rewriting after {_MOST_ROUNDS} rounds, and was stopped."
+        repairs.append(Remark(busy.name, "warning", message, "Please report this as a bug in graphfix."))
     return repairs + [remark for index in sorted(standing) for remark in standing[index]]
 
 
@@ -120,4 +118,4 @@ class _Sweeper:
 
 
 def _acyclic(graphs: Sequence[Graph]) -> bool:
-    return all(nx.is_directed_acyclic_graph(graph.digraph()) for graph in graphs if graph.changed)
+    return all(len(graph.ordered()) == len(graph.nodes) for graph in graphs if graph.changed)

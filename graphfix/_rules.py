@@ -21,6 +21,14 @@ class Promise(enum.Enum):
     ONLY_WARNS = "changes nothing"
 
 
+class Stage(enum.IntEnum):
+    """The rules of one stage run until they settle, and are not run again for what a later stage changes."""
+
+    MEANING = enum.auto()  # what the step computes
+    SPEED = enum.auto()  # the same results for less work
+    TARGET = enum.auto()  # what a device needs, which would hide facts from the others
+
+
 @dataclass(frozen=True)
 class Outcome:
     """`at` is the node whose source line the remark points at; by default, the node that the rule was given."""
@@ -77,7 +85,7 @@ class Rule:
     apply: Apply = field(repr=False)
     ops: frozenset[str] | None = None  # None: every node. The op SINK gives one visit to each graph.
     group: str | None = None  # another name by which `disable` can leave it out
-    last: bool = False  # it waits until the others have finished, because its output would hide facts from them
+    stage: Stage = Stage.MEANING
 
     @property
     def names(self) -> set[str]:
@@ -85,13 +93,13 @@ class Rule:
 
 
 def rule(
-    name: str, *, on: Iterable[str] | None, promise: Promise, group: str | None = None, last: bool = False
+    name: str, *, on: Iterable[str] | None, promise: Promise, group: str | None = None, stage: Stage = Stage.MEANING
 ) -> Callable[[Apply], Rule]:
     """Make a rule of a function. The first paragraph of its docstring is shown to users."""
 
     def make(apply: Apply) -> Rule:
         summary = " ".join((inspect.getdoc(apply) or "").split("\n\n")[0].split())
         ops = None if on is None else frozenset([on] if isinstance(on, str) else on)
-        return Rule(name, promise, summary, apply, ops, group, last)
+        return Rule(name, promise, summary, apply, ops, group, stage)
 
     return make

@@ -10,13 +10,13 @@ from graphfix._analysis.kernels import Target, find_kernel, target_of, type_name
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import is_pure, op_def
-from graphfix._rules import Context, Outcome, Promise, Warned, rule
+from graphfix._rules import Context, Outcome, Promise, Stage, Warned, rule
 
 _FED = frozenset({ARG, "Placeholder", "PlaceholderWithDefault"})
 _WITHOUT_DATA = frozenset({"Const", "Rank", "Shape", "ShapeN", "Size", "VariableShape"})
 
 
-@rule("host-trip", on=None, promise=Promise.ONLY_WARNS, last=True)
+@rule("host-trip", on=None, promise=Promise.ONLY_WARNS, stage=Stage.TARGET)
 def host_trip(node: Node, context: Context) -> Outcome | None:
     """Name each op of a GPU step that runs on the host."""
     facts = context.facts

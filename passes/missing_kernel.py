@@ -13,7 +13,7 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.kernels import Target, has_kernel, target_of
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import named_inputs, skip
-from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, rule
+from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.placement import colocate, is_remote
 from graphfix._sparse.variables import Lookup
 from graphfix.passes.lazy_update import laziness
@@ -22,7 +22,7 @@ from graphfix.passes.sparse_apply_ops import FORMULAS, Rows, flags
 Update = Callable[[Rows, tf.Tensor], Rows]
 
 
-@rule("missing-kernel", on=FORMULAS, promise=Promise.SAME_VALUES)
+@rule("missing-kernel", on=FORMULAS, promise=Promise.SAME_VALUES, stage=Stage.TARGET)
 def missing_kernel(node: Node, context: Context) -> Outcome | None:
     """Write a sparse-apply op as gather, update and scatter, where the GPU, XLA or the CPU has no kernel for it."""
     facts, edit = context.facts, context.edit
@@ -60,7 +60,13 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
     return Repaired(message, also=(lazy,) if lazy else ())
 
 
-@rule("missing-gather-kernel", on="ResourceGatherNd", promise=Promise.SAME_VALUES, group="missing-kernel")
+@rule(
+    "missing-gather-kernel",
+    on="ResourceGatherNd",
+    promise=Promise.SAME_VALUES,
+    stage=Stage.TARGET,
+    group="missing-kernel",
+)
 def missing_gather_kernel(node: Node, context: Context) -> Outcome | None:
     """Write gather_nd on a variable as a gather of rows and a gather_nd within them, which XLA can compile."""
     edit = context.edit
@@ -81,7 +87,7 @@ def missing_gather_kernel(node: Node, context: Context) -> Outcome | None:
     on={*kinds.CURVED, "SoftplusGrad"},
     promise=Promise.SAME_VALUES,
     group="missing-kernel",
-    last=True,
+    stage=Stage.TARGET,
 )
 def missing_bfloat16_kernel(node: Node, context: Context) -> Outcome | None:
     """Compute an elementwise op in float32 where the GPU has no kernel for it in bfloat16."""

@@ -1,7 +1,7 @@
 """A dense optimizer update of a sparse gradient touches only the rows of the batch."""
 
 from graphfix._ir.graph import Node
-from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, rule
+from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse import variables
 from graphfix._sparse.applying import apply_immediately, linear_leaf, scatter_directly
 from graphfix._sparse.deferring import defer
@@ -12,7 +12,7 @@ from graphfix._sparse.updates import Update, Updates
 from graphfix.passes.fused_updates import FUSED, spell_out
 
 
-@rule("sparse-apply", on=variables.WRITES | FUSED.keys(), promise=Promise.DENSE_RESULT)
+@rule("sparse-apply", on=variables.WRITES | FUSED.keys(), promise=Promise.DENSE_RESULT, stage=Stage.SPEED)
 def sparse_apply(node: Node, context: Context) -> Outcome | None:
     """Update only the rows that the batch touched, and catch the others up exactly when they are next read."""
     write = spell_out(node, context) if node.op in FUSED else node

@@ -7,7 +7,7 @@ from graphfix._analysis.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows
 from graphfix._ir import calls
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS, IFS
-from graphfix._rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.rowwise import is_worth_rows, region
 
 _SAFE_TO_RUN_IN_VAIN = (
@@ -16,7 +16,7 @@ _SAFE_TO_RUN_IN_VAIN = (
 _SHAPE_ARITHMETIC = {"Shape", "StridedSlice", "Pack", "Range", "Rank"}
 
 
-@rule("sparse-branches", on=CALLS | IFS | {"IdentityN"}, promise=Promise.SAME_VALUES)
+@rule("sparse-branches", on=CALLS | IFS | {"IdentityN"}, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
 def sparse_branches(node: Node, context: Context) -> Outcome | None:
     """Keep an embedding gradient sparse across calls and scalar conditionals."""
     if node.op == "IdentityN":

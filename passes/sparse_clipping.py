@@ -5,14 +5,14 @@ import tensorflow as tf
 from graphfix._analysis.rows import REDUCTIONS, Rows, Sparse
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
-from graphfix._rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.merging import Merge, ids_of, needs_static_shapes
 from graphfix._sparse.rowwise import RowValues, is_worth_rows
 
 _WITH_FILL = {"Max": tf.maximum, "Min": tf.minimum, "All": tf.logical_and, "Any": tf.logical_or}
 
 
-@rule("sparse-clipping", on=REDUCTIONS | {"L2Loss"}, promise=Promise.SAME_VALUES)
+@rule("sparse-clipping", on=REDUCTIONS | {"L2Loss"}, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
 def sparse_clipping(node: Node, context: Context) -> Outcome | None:
     """Measure an embedding gradient from its touched rows, with repeated ids summed, instead of from a dense copy."""
     edit, facts, dense = context.edit, context.facts, node.inputs[0]

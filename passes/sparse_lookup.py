@@ -2,12 +2,12 @@
 
 from graphfix._analysis.rows import static_height
 from graphfix._ir.graph import Node
-from graphfix._rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse import variables
 from graphfix._sparse.placement import colocate
 
 
-@rule("sparse-lookup", on="ReadVariableOp", promise=Promise.SAME_VALUES)
+@rule("sparse-lookup", on="ReadVariableOp", promise=Promise.SAME_VALUES, stage=Stage.SPEED)
 def sparse_lookup(read: Node, context: Context) -> Outcome | None:
     """Gather rows straight from a table, instead of reading or casting all of it first."""
     facts, table = context.facts, read.output

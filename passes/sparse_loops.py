@@ -8,13 +8,13 @@ from graphfix._analysis.rows import Rows, Sparse
 from graphfix._ir import calls
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import WHILES, skip
-from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, rule
+from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.merging import Merge, ids_of, needs_static_shapes
 from graphfix._sparse.rowwise import RowValues, is_needed_whole
 from graphfix._sparse.variables import is_large
 
 
-@rule("sparse-loops", on=WHILES, promise=Promise.SAME_VALUES)
+@rule("sparse-loops", on=WHILES, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
 def sparse_loops(loop: Node, context: Context) -> Outcome | None:
     """Collect the gradient of a lookup in a loop as rows, instead of summing whole tables."""
     facts = context.facts

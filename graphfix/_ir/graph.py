@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from graphfix._source import Line, user_line
 
 ARG = "_Arg"  # the op of a function's argument
 SINK = "_Sink"  # the op of the one node that takes a graph's results and waits for its side effects
+
+_BACK_EDGES = ("NextIteration", "RefNextIteration")  # of a TF1 loop
 
 UNKNOWN_SHAPE = tf.TensorShape(None)
 
@@ -151,7 +154,7 @@ class Graph:
             (before, node)
             for node in self.nodes.values()
             for before in node.predecessors()
-            if before.op not in ("NextIteration", "RefNextIteration")  # the back edge of a TF1 loop
+            if before.op not in _BACK_EDGES
         )
         return edges
 
@@ -166,9 +169,23 @@ class Graph:
         return found
 
     def ordered(self) -> list[Node]:
-        """The nodes in an order in which they can run, as close to the written one as it allows."""
-        position = {node: index for index, node in enumerate(self.nodes.values())}
-        return list(nx.lexicographical_topological_sort(self.digraph(), key=position.__getitem__))
+        """The nodes in an order in which they can run, as close to the written one as it allows.
+
+        Those on a cycle or behind one are left out. This runs after every change, where copying the graph for
+        networkx would take most of a rewrite's time.
+        """
+        nodes = list(self.nodes.values())
+        position = {node: index for index, node in enumerate(nodes)}
+        waiting = [sum(before.op not in _BACK_EDGES for before in node.predecessors()) for node in nodes]
+        ready, order = [index for index, count in enumerate(waiting) if not count], []
+        while ready:
+            order.append(node := nodes[heapq.heappop(ready)])
+            for after in node.successors() if node.op not in _BACK_EDGES else ():
+                if (index := position.get(after)) is not None:
+                    waiting[index] -= 1
+                    if not waiting[index]:
+                        heapq.heappush(ready, index)
+        return order
 
     def assign(self, owner: Any, field: str, value: Any) -> None:
         """Set a plain field (a shape, a device, the argument list) of something in this graph, undoably."""
@@ -319,8 +336,13 @@ class Module:
         """The graphs that can run, callers first."""
         found = dict.fromkeys([self.main, *(self.functions[name] for name in sorted(self.exported))])
         pending = list(found)
+        callers: dict[Graph, dict[Node, None]] = {}
+        for name in self.functions:
+            for node in self.mentions.get(name, ()):
+                if node.alive:
+                    callers.setdefault(node.graph, {})[node] = None
         for graph in pending:
-            for node in graph.nodes.values() if self.functions else ():
+            for node in callers.get(graph, ()):
                 fresh = [callee for callee in self.callees(node) if callee not in found]
                 found.update(dict.fromkeys(fresh))
                 pending.extend(dict.fromkeys(fresh))

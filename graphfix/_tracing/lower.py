@@ -59,7 +59,7 @@ def _func_graph(graph: Graph) -> Any:
     for operation in lowered.get_operations():
         node = graph.nodes[operation.name]
         if node.trace is not None:
-            _tf.TF_SetOpStackTrace(operation._c_op, node.trace[:])  # a slice owns its frames
+            _tf.TF_SetOpStackTrace(operation._c_op, node.trace.get_user_frames())  # a copy that owns its frames
         _restore_python_state(node, operation)
     return lowered
 

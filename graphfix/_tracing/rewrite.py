@@ -1,8 +1,10 @@
 """Rewrites one traced function."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +12,11 @@ from absl import logging
 
 from graphfix import _driver, _tf
 from graphfix._deferred.twin import Twin, attach
+from graphfix._ir.graph import Module
 from graphfix._ir.live import read_concrete_function
 from graphfix._options import Options
 from graphfix._report import Remark, Report
-from graphfix._rules import Rule
+from graphfix._rules import Rule, Stage
 from graphfix._tracing.lower import rebuild
 from graphfix._tracing.shims import Shim, session_of
 
@@ -30,6 +33,19 @@ class Recipe:
     story: Callable[..., str] = lambda *_: ""  # tells where the NaN of a dropped step came from
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A rewrite makes many objects that all stay alive, so the collector would scan the heap again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: list[Remark] | None = None) -> Any:
     """The rewritten ConcreteFunction, which is `function` itself if no rule changed it.
 
@@ -39,19 +55,32 @@ def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: li
     options = replace(recipe.options, traced_with_shims=session_of(function.graph) is not None)
     if _tf.control_flow_util.GraphOrParentsInXlaContext(function.graph):  # it is called from a compiled function
         options = replace(options, target="xla")
-    remarks = [*noted, *_driver.run(module, recipe.rules, options)]
-    rewritten = rebuild(function, module) if any(graph.changed for graph in module.graphs()) else function
+
+    def run(*stages: Stage) -> list[Remark]:
+        return _driver.run(module, [rule for rule in recipe.rules if rule.stage in stages], options)
+
+    remarks = [*noted, *run(Stage.MEANING)]
     logs = [remarks] if log is None else [remarks, log]
+    needs_rebuilding = _is_changed(module)
+    faster = run(Stage.SPEED)
+    fitted = run(Stage.TARGET)
+    needs_rebuilding |= any(remark.outcome == "repaired" for remark in fitted)
 
     if module.could_defer and log is not None and not _tf.save_context.in_save_context():
+        # The graph that defers nothing has a dense update anyway, so it is not rebuilt for speed alone.
+        plain = rebuild(function, module) if needs_rebuilding else function
         module.deferrals = []
-        again = _driver.run(module, recipe.rules, options)
-        undeferred = [remark for remark in remarks if remark.outcome == "declined" and remark not in again]
-        remarks[:] = [remark for remark in remarks if remark not in undeferred] + again
+        again = run(Stage.SPEED, Stage.TARGET)
+        undeferred = [remark for remark in faster if remark.outcome == "declined" and remark not in again]
+        remarks += [remark for remark in (*faster, *fitted, *again) if remark not in undeferred]
+        rewritten = rebuild(function, module) if _is_changed(module) else plain
         if module.deferrals:
-            twin = Twin(rebuild(function, module), module.deferrals, functools.partial(_note, undeferred, logs))
-            rewritten = copy.copy(rewritten)
+            twin = Twin(rewritten, module.deferrals, functools.partial(_note, undeferred, logs))
+            rewritten = copy.copy(plain)
             attach(rewritten, twin)
+    else:
+        remarks += [*faster, *fitted]
+        rewritten = rebuild(function, module) if _is_changed(module) else function
 
     setattr(rewritten, REMARKS, remarks)
     _note(remarks, logs)
@@ -59,6 +88,10 @@ def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: li
         summary = Report(remarks)._summary()
         logging.info("graphfix: %s: %s. Print graphfix.report(...) for the log.", function.graph.name, summary)
     return rewritten
+
+
+def _is_changed(module: Module) -> bool:
+    return any(graph.changed for graph in module.graphs())
 
 
 def _note(remarks: Sequence[Remark], logs: Sequence[list[Remark]]) -> None:
