@@ -6,7 +6,7 @@ from graphfix._analysis.rows import REDUCTIONS, Rows, Sparse
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
 from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
-from graphfix._sparse.merging import Merge, ids_of, needs_static_shapes
+from graphfix._sparse.merging import Merge, ids_of
 from graphfix._sparse.rowwise import RowValues, is_worth_rows
 
 _WITH_FILL = {"Max": tf.maximum, "Min": tf.minimum, "All": tf.logical_and, "Any": tf.logical_or}
@@ -23,8 +23,7 @@ def sparse_clipping(node: Node, context: Context) -> Outcome | None:
         return None
     if not is_worth_rows(sparse, facts):
         return None
-    padded = needs_static_shapes(node.graph, facts, context.options.target)
-    merge = Merge([ids_of(leaf) for leaf in sparse.leaves], sparse.height.rows, node, edit, facts, padded)
+    merge = Merge([ids_of(leaf) for leaf in sparse.leaves], sparse.height.rows, node, context)
 
     def build(*axes: tf.Tensor) -> tf.Tensor:
         rows = RowValues(merge, edit, facts).of(dense, within=facts[Rows])

@@ -3,13 +3,14 @@
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis.kernels import Target, target_of
 from graphfix._analysis.liveness import Liveness, reaches_a_result
 from graphfix._analysis.rows import Rows, Sparse
 from graphfix._ir import calls
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import WHILES, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
-from graphfix._sparse.merging import Merge, ids_of, needs_static_shapes
+from graphfix._sparse.merging import Merge, ids_of
 from graphfix._sparse.rowwise import RowValues, is_needed_whole
 from graphfix._sparse.variables import is_large
 
@@ -27,7 +28,7 @@ def sparse_loops(loop: Node, context: Context) -> Outcome | None:
             continue
         if is_needed_whole(total, facts) or reaches_a_result(total):
             continue
-        if needs_static_shapes(loop.graph, facts, context.options.target):
+        if target_of(loop, facts, context.options) is Target.XLA:
             return Declined(
                 f"The gradient of a lookup in a loop stays a dense sum of {rows:,} rows, and right: "
                 "XLA cannot collect rows whose number grows from round to round.",
@@ -76,7 +77,7 @@ def _collect(loop: Node, index: int, context: Context) -> None:
     shapes = [output.shape.as_proto() for output in loop.outputs]
     graph.set_attr(loop, "output_shapes", _tf.AttrValue(list={"shape": shapes}))
 
-    merge = Merge([ids_of(leaf) for leaf in sparse.leaves], sparse.height.rows, added.node, edit, facts, padded=False)
+    merge = Merge([ids_of(leaf) for leaf in sparse.leaves], sparse.height.rows, added.node, context)
 
     def append(rows: tf.Tensor, ids: tf.Tensor, new_ids: tf.Tensor) -> list[tf.Tensor]:
         new_rows = RowValues(merge, edit, facts).of(added, within=facts[Rows])

@@ -14,3 +14,22 @@ tf.config.set_logical_device_configuration(
 @pytest.fixture(params=[False, True], ids=["plain", "xla"])
 def jit_compile(request):
     return request.param
+
+
+# What CI also runs on the oldest TensorFlow: all that leans on its private names, and a sample of each repair.
+CORE = (
+    "tracing/test_function.py",
+    "tracing/test_models.py::test_after_compile",
+    "deferred/test_hooks.py",
+    "test_driver.py",
+    "passes/test_sparse_apply.py::test_optimizers_equal_dense",
+    "passes/test_sparse_apply.py::test_fused_rows",
+    "passes/test_sparse_clipping.py",
+    "shims/test_conditionals.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(CORE):
+            item.add_marker(pytest.mark.core)

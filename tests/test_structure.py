@@ -22,7 +22,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def imports(module):
     found = set()
-    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
+    statements = ast.parse(SOURCES[module].read_text()).body
+    at_run_time = [s for s in statements if not (isinstance(s, ast.If) and ast.unparse(s.test) == "TYPE_CHECKING")]
+    for node in (node for statement in at_run_time for node in ast.walk(statement)):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):

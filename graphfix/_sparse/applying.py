@@ -10,7 +10,7 @@ from graphfix._deferred.store import Table
 from graphfix._ir.graph import Node, Value
 from graphfix._rules import Context
 from graphfix._sparse import fusing
-from graphfix._sparse.merging import Merge, ids_of, needs_static_shapes
+from graphfix._sparse.merging import Merge, ids_of
 from graphfix._sparse.rowwise import RowValues
 from graphfix._sparse.updates import Update
 from graphfix._sparse.variables import ASSIGNS, handle_of
@@ -19,9 +19,7 @@ RowsByHandle = dict[Value, tf.Tensor]
 
 
 def merge_ids(update: Update, context: Context) -> Merge:
-    write = update.writes[-1]
-    padded = needs_static_shapes(write.graph, context.facts, context.options.target)
-    return Merge(update.sources, update.rows, write, context.edit, context.facts, padded)
+    return Merge(update.sources, update.rows, update.writes[-1], context)
 
 
 def apply_to_rows(

@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
-from graphfix._ir import calls
+from graphfix._analysis.kernels import Target, target_of
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import IDENTITIES, IFS
+from graphfix._rules import Context
 
 _SAME_ELEMENTS = IDENTITIES | {"Reshape", "ExpandDims", "Squeeze"}
 
@@ -92,8 +93,11 @@ class Merge:
     Equal merges come out as equal nodes, which `Edit.share` then makes one.
     """
 
-    def __init__(self, sources: Sequence[Ids], rows: int, like: Node, edit: Edit, facts: Facts, padded: bool) -> None:
-        self.edit, self.facts, self.rows, self.padded = edit, facts, rows, padded
+    def __init__(self, sources: Sequence[Ids], rows: int, like: Node, context: Context) -> None:
+        edit, facts = context.edit, context.facts
+        self.edit, self.facts, self.rows = edit, facts, rows
+        self.target = target_of(like, facts, context.options)
+        self.padded = self.target is Target.XLA
         self.pieces = list(dict.fromkeys(piece for ids in sources for piece in pieces(ids, facts)))
         homes = {piece.value.node.graph for piece in self.pieces}
         while like.graph not in homes and (site := _enclosing_if(like.graph, facts)):
@@ -122,14 +126,15 @@ class Merge:
 
     def _build(self) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor], list[tf.Tensor]]:
         parts = [piece.flat(self.edit) for piece in self.pieces]
-        narrow = self.rows < 2**31 - 1 and all(part.dtype == tf.int32 for part in parts)
+        wide = self.target is Target.GPU  # a GPU does int32 arithmetic on the host
+        narrow = not wide and self.rows < 2**31 - 1 and all(part.dtype == tf.int32 for part in parts)
         parts = [tf.cast(part, tf.int32 if narrow else tf.int64) for part in parts]
         ids = parts[0] if len(parts) == 1 else tf.concat(parts, 0)
         if self.padded:
             distinct, places = _unique_padded(tf.clip_by_value(ids, 0, self.rows - 1), self.rows)
         else:
-            distinct, places = tf.unique(tf.maximum(ids, 0))
-        valid = tf.where((ids >= 0) & (ids < self.rows), places, -1)
+            distinct, places = tf.unique(tf.maximum(ids, 0), tf.int64 if wide else tf.int32)
+        valid = tf.where((ids >= 0) & (ids < self.rows), places, tf.constant(-1, places.dtype))
 
         def split(joined: tf.Tensor) -> list[tf.Tensor]:
             return (
@@ -147,10 +152,6 @@ def _unique_padded(ids: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
     padding = tf.fill([tf.minimum(size, min(rows, 2**31 - 1))], tf.constant(rows, ids.dtype))
     distinct = tf.tensor_scatter_nd_update(padding, rank[:, None], descending)
     return distinct, tf.tensor_scatter_nd_update(rank, order[:, None], rank)
-
-
-def needs_static_shapes(graph: Graph, facts: Facts, target: str) -> bool:
-    return target == "xla" or facts.sites.under_xla(graph) or calls.must_compile(facts.module.main)
 
 
 def sum_at_first_occurrence(values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import line_of, remarks
+from support import line_of, remarks, with_rules
 from tensorflow.python.eager import context
 from training import (
     ROWS,
@@ -21,6 +21,7 @@ from training import (
 import graphfix
 from graphfix._deferred import store
 from graphfix._sparse import fusing
+from graphfix.passes import RULES
 
 SETTINGS = {
     "sgd": ("SGD", {}),
@@ -108,6 +109,14 @@ def test_xla_updates_the_table_in_place():
     program = context.context().get_compiler_ir("/device:CPU:0", None, twin.name, arguments, [], "optimized_hlo")
     lines = [line for line in str(program).replace("\\n", "\n").splitlines() if f"[{ROWS}" in line]
     assert any("scatter" in line for line in lines) and not any(" copy(" in line for line in lines)
+
+
+def test_rewritten_for_a_gpu_the_update_makes_no_trip_to_the_host():
+    ours = Trainer(with_rules(*RULES, target="gpu"), maker(keras, "clipnorm"))
+    dense = Trainer(tf.function, maker(keras, "clipnorm"), densify=True)
+    ours.run(batches(10)), dense.run(batches(10))
+    assert remarks(ours.step, "sparse-apply", "repaired") and not remarks(ours.step, "host-trip")
+    assert_same_state(ours, dense)
 
 
 def test_float64():
