@@ -46,6 +46,7 @@ class Layout:
     floors: tuple[tuple[int, int | None], ...]
     damping: Damping | None
     constants: tuple[Any, ...] | None  # coefficients that are the same in every step; with None, each step is checked
+    erased: tuple[int, ...]  # variables that an idle step may overwrite, after which a NaN in them is gone
 
     @functools.cached_property
     def columns(self) -> dict[Column, list[float]]:
@@ -92,6 +93,10 @@ def catch_up(layout: Layout, entries: tf.Tensor, old: dict[int, tf.Tensor], want
     def beside(column: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         return column[(..., *[None] * (rows.shape.rank - column.shape.rank))]
 
+    def times(product: tf.Tensor, index: int) -> tf.Tensor:
+        factor = beside(product, old[index])
+        return tf.math.multiply_no_nan(old[index], factor) if index in layout.erased else factor * old[index]
+
     old = dict(old)
     for index, other in layout.floors:
         if index in old:
@@ -103,7 +108,7 @@ def catch_up(layout: Layout, entries: tf.Tensor, old: dict[int, tf.Tensor], want
     new = {}
     damping = layout.damping
     for index in wanted:
-        terms = [beside(blocks["product", i, j][0], old[j]) * old[j] for i, j in layout.pairs if i == index]
+        terms = [times(blocks["product", i, j][0], j) for i, j in layout.pairs if i == index]
         if (index, index) not in layout.pairs:
             terms.append(old[index])
         if damping and index in damping.moved:

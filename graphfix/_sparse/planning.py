@@ -16,7 +16,7 @@ from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
 from graphfix._rules import Decline
 from graphfix._sparse.idle import IdleStep
-from graphfix._sparse.scalars import Scalar, evaluate
+from graphfix._sparse.scalars import Scalar, evaluate, may_drop
 from graphfix._sparse.variables import outermost, spread
 
 _TOLERANCES = {tf.float32: 1e-5, tf.float64: 1e-12}
@@ -61,7 +61,8 @@ def plan(step: IdleStep, dtype: tf.DType, elements: int, facts: Facts) -> Layout
     floors = tuple(sorted((index, other) for index, (other, _) in step.floors.items()))
     # A flush costs about a tenth as much for an element as a step costs for an entry; this balances the two.
     span = 2 ** min(max(round(math.log2(elements / 10) / 2), 8), 14)
-    return Layout(span, step.size, tuple(pairs), floors, damping, _proved_constants(step))
+    erased = tuple(j for j in reach if may_drop(step.matrix.get((j, j), 0.0)))
+    return Layout(span, step.size, tuple(pairs), floors, damping, _proved_constants(step), erased)
 
 
 def _damping(step: IdleStep, moved: tuple[int, ...], tolerance: float, facts: Facts) -> Damping:

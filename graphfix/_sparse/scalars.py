@@ -35,6 +35,13 @@ def choose(condition: Value, a: Scalar, b: Scalar) -> Scalar:
     return a if a == b else ("where", condition, a, b)
 
 
+def may_drop(factor: Scalar) -> bool:
+    """Whether the term with this factor is left out, always or on one side of a choice."""
+    if isinstance(factor, tuple):
+        return factor[0] in ("where", "multiply") and any(map(may_drop, factor[1:]))
+    return factor == 0.0
+
+
 def evaluate(scalar: Scalar, leaf: Callable[[float | Value], Any], library: Any) -> Any:
     """`library` is NumPy or TensorFlow, which have these operators under the same names."""
     if not isinstance(scalar, tuple):

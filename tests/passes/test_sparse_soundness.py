@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from training import ROWS, WIDTH, assert_equal_to_dense, batches, lookup_loss
+from training import ROWS, WIDTH, assert_equal_to_dense, assert_sparse, batches, lookup_loss
 
 import graphfix
 
@@ -86,3 +86,18 @@ def test_traces_with_different_constants_take_turns():
         w.assign_sub(0.1 * m / (tf.sqrt(v) + epsilon))
 
     assert_same_as_dense(adam, [(0.1,), (1e-7,)])
+
+
+@pytest.mark.parametrize("keep", [lambda m, reset: 0.0, lambda m, reset: tf.where(reset, 0.0, m)], ids=["always", "if"])
+def test_an_overwritten_row_loses_its_nan(keep):
+    latest = tf.Variable(tf.zeros([ROWS, WIDTH]))
+
+    @graphfix.optimize
+    def record(ids, value):
+        rows = tf.math.unsorted_segment_sum(tf.fill([1, WIDTH], value), ids, ROWS)
+        latest.assign(keep(latest, value > 0) + rows)
+
+    record(tf.constant([3]), tf.constant(np.nan))
+    record(tf.constant([5]), tf.constant(2.0))
+    assert_sparse(record)
+    np.testing.assert_array_equal(latest.numpy()[:, 0], 2.0 * (np.arange(ROWS) == 5))
