@@ -51,8 +51,7 @@ def acquire(deferral: Deferral) -> None:
         deferral.owners += 1
         deferral.enrol()
         for variable in (reference() for reference in deferral.variables):
-            if variable is not None and not hasattr(variable, "_graphfix_plain_class"):
-                variable.__class__ = _watched_class(variable.__class__)
+            _watch(variable)
         if not _originals:
             for (owner, name), hook in zip(_FUNCTION_HOOKS, (_call_flat, property(_use_dataset, _plain_dataset.fset))):
                 _originals[name] = getattr(owner, name)
@@ -128,6 +127,12 @@ def _use_dataset(dataset: Any) -> Any:
     return _plain_dataset.fget(dataset)
 
 
+def _watch(item: Any) -> Any:
+    if isinstance(item, _tf.resource_variable_ops.BaseResourceVariable) and not hasattr(item, "_graphfix_plain_class"):
+        item.__class__ = _watched_class(item.__class__)
+    return item
+
+
 @functools.cache
 def _watched_class(plain: type) -> type:
     def get_handle(variable: Any) -> Any:
@@ -143,7 +148,8 @@ def _watched_class(plain: type) -> type:
 
         @functools.wraps(method)
         def call(variable: Any, *args: Any, **kwargs: Any) -> Any:
-            return _visit(watching([vars(variable)["_handle"]]), method, variable, *args, **kwargs)
+            result = _visit(watching([vars(variable)["_handle"]]), method, variable, *args, **kwargs)
+            return _watch(result) if tf.executing_eagerly() else result  # an assignment returns an alias
 
         return tf.autograph.experimental.do_not_convert(call)
 

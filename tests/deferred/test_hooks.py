@@ -329,6 +329,14 @@ def test_a_loop_over_a_dataset_inside_the_step(walk, outcome):
     assert_equal_to_dense(ours.table.numpy(), dense.table.numpy(), dense.start)
 
 
+def test_the_alias_that_an_assignment_returns_stays_current():
+    ours, dense = pair(adam)
+    ours.run(DATA[:6]), dense.run(DATA[:6])
+    alias = ours.table.assign_add(tf.zeros_like(dense.table))
+    ours.run(DATA[6:12]), dense.run(DATA[6:12])
+    assert_equal_to_dense(alias.numpy(), dense.table.numpy(), dense.start)
+
+
 def test_a_collected_step_leaves_current_rows_and_frees_its_state():
     ours, dense = pair(adam)
     handle, plain = ours.table.handle, type(ours.table)
