@@ -1,5 +1,6 @@
 """A dense optimizer update of a sparse gradient touches only the rows of the batch."""
 
+from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node
 from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse import variables
@@ -7,9 +8,15 @@ from graphfix._sparse.applying import apply_immediately, linear_leaf, scatter_di
 from graphfix._sparse.deferring import defer
 from graphfix._sparse.idle import idle_step
 from graphfix._sparse.merging import batch_size, is_looked_up
-from graphfix._sparse.placement import colocate, is_remote
+from graphfix._sparse.placement import colocate, is_remote, shape_of
 from graphfix._sparse.updates import Update, Updates
 from graphfix.passes.fused_updates import FUSED, spell_out
+
+_REMOTE = (
+    "it is on a parameter server, where another worker could write between a gather and its scatter, "
+    "or read a row that has not been caught up",
+    "Use plain SGD, or an optimizer with a sparse kernel such as tf_keras.optimizers.legacy.Adagrad.",
+)
 
 
 @rule("sparse-apply", on=variables.WRITES | FUSED.keys(), promise=Promise.DENSE_RESULT, stage=Stage.SPEED)
@@ -17,18 +24,38 @@ def sparse_apply(node: Node, context: Context) -> Outcome | None:
     """Update only the rows that the batch touched, and catch the others up exactly when they are next read."""
     write = spell_out(node, context) if node.op in FUSED else node
     update = write and context.facts[Updates].of(write)
-    if not update or (node is write and write is not update.writes[-1]):
+    if not update:
+        return _remote_whole_read(node, context.facts)
+    if node is write and write is not update.writes[-1]:
         return None
     handle = update.table
     table = variables.describe(handle, update.shape(handle), context.facts)
     try:
         how = _rewrite(update, context)
     except Decline as decline:
-        reason = decline.outcome
-        return Declined(f"The update of {table} stays dense, and right: {reason.message}.", reason.advice)
+        return _stays_dense(table, decline.outcome.message, decline.outcome.advice)
     colocate(context.edit, handle, context.facts)
     context.facts.forget()
     return Repaired(f"The update of {table} touches only the rows in the batch. {how}")
+
+
+def _stays_dense(table: str, reason: str, advice: str) -> Declined:
+    return Declined(f"The update of {table} stays dense, and right: {reason}.", advice)
+
+
+def _remote_whole_read(write: Node, facts: Facts) -> Declined | None:
+    """On a parameter server an optimizer keeps its own sparse branch, which may still fetch a whole slot."""
+    handle = variables.handle_of(write)
+    if write.op not in variables.WRITES or not is_remote(handle, facts):
+        return None
+    reads = (user for user in variables.accesses(handle) if user.op in variables.READS)
+    if not any(variables.uses_of(read, facts).lookups for read in reads):
+        return None
+    shape = shape_of(handle, facts)
+    for read in write.graph.ancestors(value.node for value in write.inputs):
+        if read.op == "ReadVariableOp" and read.output.shape == shape and variables.uses_of(read, facts).others:
+            return _stays_dense(variables.describe(handle, shape, facts), *_REMOTE)
+    return None
 
 
 def _rewrite(update: Update, context: Context) -> str:
@@ -37,11 +64,7 @@ def _rewrite(update: Update, context: Context) -> str:
         scatter_directly(update, leaf, context, checked=is_looked_up(leaf, facts))
         return "It is linear, so it is one scatter."
     if any(is_remote(handle, facts) for handle in update.variables):
-        raise Decline(
-            "it is on a parameter server, where another worker could write between a gather and its scatter, "
-            "or read a row that has not been caught up",
-            "Use plain SGD, or an optimizer with a sparse kernel such as tf_keras.optimizers.legacy.Adagrad.",
-        )
+        raise Decline(*_REMOTE)
     if update.stale or any(variables.handle_of(write) not in update.variables for write in update.writes):
         raise Decline("it uses a copy of the table from before another write")
     if options.sparse == "lazy":

@@ -18,8 +18,21 @@ _by_handle: dict[int, tuple["Deferral", ...]] = {}
 
 
 def watching(handles: Iterable[Any]) -> list["Deferral"]:
-    """The deferrals that any of these tensors belongs to."""
-    return list({deferral: None for handle in handles for deferral in _by_handle.get(id(handle), ())})
+    """The deferrals that any of these tensors belongs to, and those of the same variables on other replicas.
+
+    A flush rounds, so the copies of a mirrored variable stay the same to the bit only if they flush together.
+    """
+    found = _holding(handles)
+    return list(found | _holding(handle for deferral in found for handle in deferral.mirrors))
+
+
+def _holding(handles: Iterable[Any]) -> dict["Deferral", None]:
+    return {deferral: None for handle in handles for deferral in _by_handle.get(id(handle), ())}
+
+
+def _mirrors(handle: Any) -> list[Any]:
+    container = getattr(handle, "_distributed_container", lambda: None)()
+    return [] if container is None else [vars(copy).get("_handle") for copy in container.values]
 
 
 def everything() -> list["Deferral"]:
@@ -33,6 +46,7 @@ class Deferral:
         self.store = Store(tables, layout)
         self.variables = list(variables)  # weak references
         self.pipelines: list[Any] = []  # the tensors of datasets that read a table, and so stand for its handle
+        self.mirrors = _mirrors(tables[0].handle)
         self.lock = threading.RLock()
         self.visitors: list[None] = []  # a list, because appending and popping are atomic
         self.pending = 0  # calls since the last flush

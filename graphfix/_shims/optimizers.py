@@ -44,6 +44,15 @@ def _keras_clip(original: Callable[..., Any], optimizer: Any, grads: Any) -> Any
     """Each of Keras's clips keeps zeros, so merged values can stand in for the dense gradient."""
     if not (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
         return original(optimizer, grads)
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    if replicas > 1 and any(map(is_slices, grads)) and (session := current_session()):
+        session.note(
+            RULE,
+            "warning",
+            "Keras 3 clips each replica's gradient before the replicas' gradients are added, and graphfix keeps that. "
+            "Where the clip takes effect, the step differs from one on the whole batch.",
+            "To clip the sum, use an optimizer of tf_keras; see docs/distribution.md.",
+        )
     clipped = original(optimizer, [merged(g).values if is_slices(g) else g for g in grads])
     return [tf.IndexedSlices(c, g.indices, g.dense_shape) if is_slices(g) else c for g, c in zip(grads, clipped)]
 

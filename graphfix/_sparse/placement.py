@@ -18,6 +18,13 @@ def is_remote(handle: Value, facts: Facts) -> bool:
     return (home.job, home.task) != (here.job, here.task)
 
 
+def shape_of(handle: Value, facts: Facts) -> tf.TensorShape:
+    """The shape of a captured variable, which a step that only gathers and scatters does not show."""
+    binding = outermost(handle, facts).node.binding
+    known = () if binding is None else _tf.resource_variable_ops.get_eager_safe_handle_data(binding).shape_and_type
+    return tf.TensorShape(known[0].shape if known else None)
+
+
 def colocate(edit: Edit, handle: Value, facts: Facts) -> None:
     """Put an edit's new ops on the device of their table. TensorFlow does that only for ops that take its handle."""
     node = outermost(handle, facts).node
