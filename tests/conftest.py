@@ -33,3 +33,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(CORE):
             item.add_marker(pytest.mark.core)
+
+
+@pytest.fixture(scope="session")
+def strategy():
+    """One for the process: a second strategy would reuse the keys of this one's collectives."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

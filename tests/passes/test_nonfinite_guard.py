@@ -313,8 +313,7 @@ def test_variables_made_from_the_first_batch():
     assert (list(made[0].numpy()), int(made[1]), graphfix.report(step).skipped) == ([-2, -2], 3, 1)
 
 
-def test_one_bad_replica_drops_the_step_on_all():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def test_one_bad_replica_drops_the_step_on_all(strategy):
     with strategy.scope():
         weight, optimizer = keras.Variable(ONES), keras.optimizers.SGD(1.0)
         optimizer.build([weight])

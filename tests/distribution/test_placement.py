@@ -1,0 +1,57 @@
+import keras
+import pytest
+import tensorflow as tf
+from replicas import ops_run_by
+from support import with_rules
+from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs
+
+import graphfix
+from graphfix._deferred.deferral import watching
+from graphfix.passes.missing_kernel import missing_kernel
+
+DATA = batches(6)
+
+
+def on(device, decorate, make_optimizer, **kwargs):
+    """Only the variables are pinned. The step asks for no device, and so runs on the first."""
+    with tf.device(device):
+        return Trainer(decorate, make_optimizer, **kwargs)
+
+
+def new_ops(trainer):
+    return [op for op in graph_that_runs(trainer.step, *DATA[0]).get_operations() if op.name.startswith("graphfix/")]
+
+
+@pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, keras.optimizers.Adagrad, keras.optimizers.Adam])
+def test_new_ops_run_where_the_table_is(optimizer):
+    ours, dense = on("CPU:1", graphfix.optimize, optimizer), Trainer(tf.function, optimizer, densify=True)
+    ours.run(DATA), dense.run(DATA)
+    assert_sparse(ours.step)
+    assert_same_state(ours, dense)
+    assert {op.device for op in new_ops(ours)} == {ours.table.device}
+
+
+def test_new_state_lives_with_its_table(jit_compile):
+    graphfix.flush()  # what other tests left
+    for device in ("CPU:0", "CPU:1"):
+        trainer = on(device, graphfix.optimize(jit_compile=jit_compile), keras.optimizers.Adam)
+        with tf.device(device if jit_compile else None):  # XLA cannot reach a variable on another device
+            trainer.run(DATA)
+        (deferral,) = watching([vars(trainer.table)["_handle"]])
+        assert trainer.table.device.endswith(device)
+        assert {variable.device for variable in deferral.store.state} == {trainer.table.device}
+        assert {op.device for op in ops_run_by(graphfix.flush)} - {""} == {trainer.table.device}
+
+
+def test_a_lowered_kernel_runs_where_the_table_is():
+    trainer = on(
+        "CPU:1", with_rules(missing_kernel, target="xla"), lambda: tf.compat.v1.train.MomentumOptimizer(0.1, 0.9)
+    )
+    trainer.run(DATA[:1])
+    assert {op.device for op in new_ops(trainer)} == {trainer.table.device}
+
+
+def test_no_device_is_named_where_none_is_needed():
+    trainer = Trainer(graphfix.optimize, keras.optimizers.Adagrad)
+    trainer.run(DATA[:1])
+    assert {op.device for op in new_ops(trainer)} == {""}
