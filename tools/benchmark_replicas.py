@@ -52,6 +52,11 @@ def measure(lengths: list[int], steps: int, job: str) -> dict[tuple[str, int], t
     }
     for step in runs.values():
         step(0), step(1)
+
+    @tf.function(autograph=False)
+    def meet() -> tf.Tensor:
+        return strategy.reduce("SUM", strategy.run(tf.zeros, [()]), axis=None)
+
     timings, sent = {key: Timing([]) for key in runs}, dict.fromkeys(runs, 0.0)
     for turn in range(_ROUNDS):
         for key, step in runs.items():
@@ -59,7 +64,7 @@ def measure(lengths: list[int], steps: int, job: str) -> dict[tuple[str, int], t
             for number in range(count):
                 step(turn * count + number)
                 marks.append(time.perf_counter())
-            strategy.reduce("SUM", strategy.run(lambda: tf.constant(0.0)), axis=None)  # wait for the other worker
+            float(meet())
             timings[key].rounds.append(np.diff(marks))
             sent[key] += (cluster.bytes_sent() - before) / count / _ROUNDS
     return {key: (timings[key], sent[key]) for key in runs}
