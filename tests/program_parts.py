@@ -121,6 +121,7 @@ STAGES = {
     "distance": lambda x, b: x * b.style.root(_energy(b.look_up(b.table, b.ids) - b.look_up(b.table, b.more))),
     "log of a softmax": lambda x, b: tf.math.log(tf.nn.softmax(tf.tanh(x))) + 1,
     "softplus": lambda x, b: tf.math.log(1 + tf.exp(tf.tanh(x))),
+    "custom gradient": lambda x, b: tf.nn.silu(x),
     "second lookup": lambda x, b: x + b.look_up(b.table, b.more),
     "lookup without a gradient": lambda x, b: x + tf.stop_gradient(b.look_up(b.table, b.more)),
     "ids from rows": _ids_from_rows,

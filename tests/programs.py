@@ -47,6 +47,7 @@ class Program:
     looks_again: bool = False
     schedule: tuple[tuple[int, str], ...] = ((6, "nothing"),)  # so many steps, then a visit from outside
     options: tuple = ()
+    any_batch: bool = False
     seed: int = 0
 
 
@@ -68,12 +69,8 @@ def _stock_optimizers(draw):
     return library, name, tuple(draw(st.sampled_from(OPTIMIZERS[name])).items()), chosen
 
 
-_RARE_OPTIONS = [
-    (("jit_compile", True),),
-    (("sparse", "immediate"),),
-    (("on_nonfinite", "skip"),),
-    (("input_signature", (tf.TensorSpec([None], tf.int32),) * 2 + (tf.TensorSpec([None], tf.float64),)),),
-]
+_RARE_OPTIONS = [(("jit_compile", True),), (("sparse", "immediate"),), (("on_nonfinite", "skip"),)]
+_ANY_BATCH = [tf.TensorSpec([None], dtype) for dtype in (tf.int32, tf.int32, tf.float64)]
 
 programs = st.builds(
     Program,
@@ -85,6 +82,7 @@ programs = st.builds(
     looks_again=st.booleans(),
     schedule=st.lists(st.tuples(st.integers(2, 4), st.sampled_from(VISITS)), min_size=2, max_size=3).map(tuple),
     options=_mostly((), _RARE_OPTIONS, odds=3),
+    any_batch=st.booleans(),
     seed=st.integers(0, 2**32),
 )
 
@@ -115,7 +113,8 @@ class Run:
         self.table = self.weights["table"]
         self.trained = [v for name, v in self.weights.items() if name == "table" or name in " ".join(program.stages)]
         self.optimizer = self._make_optimizer(*program.optimizer)
-        self.step = graphfix.optimize(self._step, **dict(program.options)) if optimized else self._step
+        options = dict(program.options, input_signature=_ANY_BATCH if program.any_batch else None)
+        self.step = graphfix.optimize(self._step, **options) if optimized else self._step
         self.seen, self.size = [], 5
 
     def _make_optimizer(self, library, name, options=(), common=()):

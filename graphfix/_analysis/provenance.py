@@ -20,6 +20,7 @@ _AUTODIFF_SCOPE = re.compile(rf"(^|/){SCOPE}(_\d+)?/|[^/]_grad(_\d+)?/")
 _FORWARD_NAME = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 _BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop")
 _SLOPES = ("Sign", "Neg", "Polygamma")
+_SHAPE_ONLY = ("ZerosLike", "Shape", "ShapeN")
 _NEAREST = 12  # how many ops round a backward op are searched for a forward value
 
 _BY_ROOT: dict[str, list[tuple[frozenset[str], Pattern]]] = defaultdict(list)
@@ -255,19 +256,31 @@ class Provenance:
     @functools.cached_property
     def _customized(self) -> set[Node]:
         """The marker takes the results and the arguments of the user's function: what lies between is its body."""
-        found: set[Node] = set()
-        for marker in self._by_spelling.get("IdentityN", ()):
-            if "_gradient_op_type" not in marker.attrs:
-                continue
-            results = [value for value, out in zip(marker.inputs, marker.outputs) if out.uses] or marker.inputs[:1]
-            arguments = set(marker.inputs) - set(results)
-            pending = [value.node for value in results]
-            for node in pending:
-                if node not in found:
-                    found.add(node)
-                    pending += [value.node for value in node.inputs if value not in arguments and is_float(value)]
-                    pending += [inner for body in bodies(node) for inner in body.nodes.values()]
-        return found
+        markers = [node for node in self._by_spelling.get("IdentityN", ()) if "_gradient_op_type" in node.attrs]
+        found = [node for marker in markers for node in _between(marker)]
+        for node in found:
+            found += [inner for body in bodies(node) for inner in body.nodes.values()]
+        return set(found)
+
+
+def _between(marker: Node) -> list[Node]:
+    """Results are the outputs whose values are used. A tape also asks the others for their shapes, to make zeros."""
+    used = [i for i, output in enumerate(marker.outputs) if any(u.op not in _SHAPE_ONLY for u in output.users)]
+    count = max(used, default=0) + 1
+    arguments = set(marker.inputs[count:])
+    before: set[Node] = set()
+    pending = marker.inputs[:count]
+    for value in pending:
+        if value not in arguments and value.node not in before:
+            before.add(value.node)
+            pending += filter(is_float, value.node.inputs)
+    inside, pending = [], list(arguments)  # what the function only closes over is no part of it
+    for value in pending:
+        for user in before.intersection(value.users):
+            before.remove(user)
+            inside.append(user)
+            pending += user.outputs
+    return inside
 
 
 def _mentions_gradient(pattern: Pattern) -> bool:

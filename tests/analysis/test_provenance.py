@@ -1,6 +1,7 @@
 import pytest
 import tensorflow as tf
 
+import graphfix
 from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import Provenance
 from graphfix._ir.live import read_concrete_function
@@ -55,3 +56,25 @@ def test_a_custom_gradient_has_no_steps():
 
     provenance, nodes = analysed(lambda v: exp(tf.identity(v)))
     assert not any(map(provenance.step, nodes))
+
+
+@tf.custom_gradient
+def reversed_gradient(x):
+    return x, lambda upstream: -upstream
+
+
+def scaled_by_a_closure(x):
+    scale = tf.stop_gradient(x * 0 + 1)
+    return tf.custom_gradient(lambda y: (y * scale, lambda upstream: upstream))(tf.identity(x))
+
+
+@pytest.mark.parametrize("after", [tf.nn.silu, reversed_gradient, scaled_by_a_closure])
+def test_what_comes_before_a_custom_gradient_is_still_repaired(after):
+    @graphfix.optimize(input_signature=[tf.TensorSpec([None, 2])])
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = after(tf.sqrt(tf.reduce_sum(x * x, 1)))
+        return tape.gradient(y, x)
+
+    assert slope(tf.zeros([1, 2])).numpy().tolist() == [[0, 0]]
