@@ -99,6 +99,9 @@ class Lookup:
 
     def take(self, ids: tf.Tensor, fetch: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         """The lookup's result, given a way to fetch whole rows."""
+        if ids.shape.rank is None:
+            rows = fetch(tf.reshape(ids, [-1]))
+            return self.finish(tf.reshape(rows, tf.concat([tf.shape(ids), tf.shape(rows)[1:]], 0)))
         if not self.by_coordinates:
             return self.finish(fetch(ids))
         first = tf.reshape(ids[..., 0], [-1])

@@ -109,6 +109,14 @@ def test_a_lookup_in_a_compiled_loop_stays_right_and_says_why():
     assert_same_state(ours, dense)
 
 
+def test_ids_of_unknown_rank():
+    def loss(table, ids, targets):
+        shapeless = tf.compat.v1.placeholder_with_default(tf.reshape(ids // 2, [4, 6]), None)
+        return fit(tf.gather(table, ids) * tf.stop_gradient(tf.reshape(tf.gather(table, shapeless), [24, -1])), targets)
+
+    assert_trains_as_dense(adam, batches(15), loss=loss)
+
+
 def test_a_table_of_rank_one():
     ours, dense = pair(adam, shape=[ROWS * WIDTH], loss=lambda w, i, y: fit(tf.gather(w, i), y))
     ours.run(batches(15)), dense.run(batches(15))
