@@ -4,6 +4,7 @@ The ops between a risky op and its mask are computed again behind gates, which p
 gradients only where the mask keeps them.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -139,6 +140,9 @@ class _Shield:
     def __init__(self, edit: Edit, facts: Facts, region: list[Node]) -> None:
         self.tensor, self.facts, self.region = edit.tensor, facts, region
         self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in region[1:])
+        # A value that two ops read counts wherever either does, so each must stop its own gradient on the way there.
+        readers = Counter(source for node in region for source in {value.node for value in node.inputs})
+        self.forks = {node for node in region if readers[node] > 1}
 
     def build(self) -> tf.Tensor:
         asked: dict[Node, list[_Keep]] = {node: [] for node in self.region}
@@ -218,7 +222,11 @@ class _Shield:
                 mask = _both(mask, keep.weighted | ~is_zero(base if node.op in ("Sqrt", "Pow") else tf.abs(base) - 1))
             if mask is not None and node.op in kinds.CONTRACTIONS and ranges(value).spoilt:
                 x = tf.where(mask | tf.math.is_finite(x), x, number(0, x))
-            if mask is not None and not mask_input and (several or value.node not in copies):
+            if (
+                mask is not None
+                and not mask_input
+                and (several or value.node not in copies or value.node in self.forks)
+            ):
                 x = x if self.facts[Forms].is_fixed(value) else _gate(x, mask)
             inputs.append(x)
         copy = replay(node, inputs)[0]

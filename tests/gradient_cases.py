@@ -141,6 +141,9 @@ MASKS = {
     "root of relu": Case(lambda v: sqrt(tf.nn.relu(v)), [4.0, -1.0], [0.25, 0]),
     "zero exponent": Case(lambda v: v ** tf.constant([0, 1, 2], v.dtype), [0.0, 0.0, 0.0], [0, 1, 0]),
     "labels tested": Case(lambda v, y: tf.where(y == y, square(v - y), 0), [1.0, 1.0], [2, 0], ([0.0, NAN],)),
+    "labels masked, prediction in both branches": Case(
+        lambda v, y, m: tf.where(m, square((z := v * y[0]) - y), z), [2.0, 3.0], [8, 2], ([2.0, NAN], [True, False])
+    ),
     "labels masked": Case(lambda v, y, m: tf.where(m, tf.abs(v - y), 0), X, [1, 0, 0], ([0.0, NAN, INF], KEEP)),
     "labels picked": Case(lambda v, y, m: square(v - y)[m], X, [4, 0, 0], ([0.0, NAN, INF], KEEP)),
     "labels hinge": Case(lambda v, y, m: tf.where(m, tf.nn.relu(9 - y * v), 0), X, [-1, 0, 0], ([1.0, NAN, INF], KEEP)),
