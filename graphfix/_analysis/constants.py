@@ -75,6 +75,16 @@ def fold(op: str, dtype: tf.DType, *inputs: Any) -> np.ndarray | None:
         return np.asarray(_ELEMENTWISE[op](*inputs)).astype(dtype.as_numpy_dtype)
 
 
+def stored(node: Node, most_elements: int) -> np.ndarray | None:
+    """What a Const or a captured tensor holds, unless it is too large."""
+    if node.op == "Const":
+        tensor = node.attrs["value"].tensor
+        return tf.make_ndarray(tensor) if tf.TensorShape(tensor.tensor_shape).num_elements() <= most_elements else None
+    if node.op == ARG and node.binding is not None and node.binding.shape.num_elements() <= most_elements:
+        return np.asarray(node.binding)
+    return None
+
+
 class Constants(Analysis[np.ndarray | None]):
     """The value of a small tensor that is the same on every run, or None."""
 
@@ -84,12 +94,8 @@ class Constants(Analysis[np.ndarray | None]):
         node, dtype = value.node, value.dtype
         if dtype is None or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             return None
-        if node.op == "Const":
-            tensor = node.attrs["value"].tensor
-            small = tf.TensorShape(tensor.tensor_shape).num_elements() <= _MOST_ELEMENTS
-            return tf.make_ndarray(tensor) if small else None
-        if node.op == ARG and node.binding is not None:
-            return np.asarray(node.binding) if node.binding.shape.num_elements() <= _MOST_ELEMENTS else None
+        if node.op == "Const" or (node.op == ARG and node.binding is not None):
+            return stored(node, _MOST_ELEMENTS)
         if (source := self.facts.source(value)) is not None:
             return (yield source)
         if node.op in ("Shape", "Size", "Rank"):

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis
-from graphfix._analysis.constants import Constants
+from graphfix._analysis.constants import Constants, stored
 from graphfix._analysis.intervals import INF, Range, either, exactly, made_of
 from graphfix._analysis.links import same, sources
 from graphfix._ir.graph import ARG, Node, Value
@@ -21,6 +21,7 @@ _INPUTS = frozenset({ARG, "Placeholder", "ReadVariableOp", "VariableV2", "Iterat
 _LARGEST = {tf.float16: 65504.0, tf.float64: 1.79e308}  # bfloat16 has the range of float32
 _SIDES = {"Greater": (1, True), "GreaterEqual": (1, False), "Less": (-1, True), "LessEqual": (-1, False)}
 _DEEPEST_PREDICATE = 4
+_LARGEST_TABLE = 1 << 20  # the most elements of a stored tensor that are read to find its range
 
 
 def _bounded(low: float, high: float) -> Callable[[Range], Range]:
@@ -94,6 +95,8 @@ class Ranges(Analysis[Range]):
             return Range(0, 1) if dtype else Range()
         if not dtype.is_complex and (known := self.facts[Constants](value)) is not None:
             return exactly(known)
+        if dtype.is_floating and (known := stored(node, _LARGEST_TABLE)) is not None:
+            return exactly(known)
         parts = []
         copied = sources(self.facts, value)
         for operand in copied or _operands(node):
@@ -137,6 +140,8 @@ class Ranges(Analysis[Range]):
             return either(parts)
         if op in ("Shape", "Size", "Prod") and dtype.is_integer:
             return Range(1, INF)  # an empty tensor has no element to spoil
+        if op.endswith("CandidateSampler") and dtype.is_floating:
+            return Range(0, INF, nonzero=True)  # how often a class is expected to be drawn
         if op == "EuclideanNorm":
             return made_of(parts, low=0)
         if op.startswith(("RandomUniform", "StatelessRandomUniform")) and dtype.is_floating:
@@ -164,9 +169,12 @@ class Ranges(Analysis[Range]):
         return known
 
     def _constant(self, value: Value) -> float | None:
+        """The number that every element is, however large the tensor and whether or not its shape is known."""
+        while (value := self.facts.root(value)).op in kinds.COPIES | {"Fill"}:
+            value = value.node.inputs[value.op == "Fill"]
         known = self.facts[Constants](value)
         if known is None or not known.size:
-            return 0.0 if value.op == "ZerosLike" else None
+            return {"ZerosLike": 0.0, "OnesLike": 1.0}.get(value.op)
         return float(known.flat[0]) if (known == known.flat[0]).all() else None
 
     def _is_tested(self, value: Value) -> bool:

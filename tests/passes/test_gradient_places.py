@@ -164,6 +164,27 @@ def test_a_guard_that_is_already_there_is_left_alone(loss):
     assert np.isfinite(step()).all() and not remarks(step)
 
 
+@pytest.mark.parametrize("rows", [2, 256, None])
+@pytest.mark.parametrize("counts", [None, 0.1, 0.0])
+def test_a_stable_cross_entropy_is_left_alone(rows, counts):
+    """Only an expected count of zero makes a logit infinite."""
+    weights, biases = tf.Variable(tf.ones([5000, 4])), tf.Variable(tf.ones([5000]))
+    table = tf.fill([5000], counts or 0.0)
+
+    @gradient_rules
+    def gradient(labels, x, noise):
+        sampled = None if counts is None else (noise, tf.gather(table, labels), tf.gather(table, noise))
+        with tf.GradientTape() as tape:
+            loss = tf.nn.nce_loss(weights, biases, labels, x, 64, 5000, sampled_values=sampled)
+        return tape.gradient(loss, biases)
+
+    gradient.get_concrete_function(
+        tf.TensorSpec([rows, 1], tf.int64), tf.TensorSpec([rows, 4]), tf.TensorSpec([64], tf.int64)
+    )
+    assert bool(remarks(gradient)) == (counts == 0)
+    assert not remarks(gradient, "stable-log")
+
+
 def test_formulas_can_be_disabled_as_a_group():
     value, _, step = run(FORMULAS["softplus"], graphfix.optimize(disable=["formulas"]))
     assert value == np.inf and "Softplus" not in op_types(step.get_concrete_function())
