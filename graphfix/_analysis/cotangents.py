@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
+from graphfix._analysis.constants import Constants
 from graphfix._analysis.links import same, sources
 from graphfix._analysis.norms import Flatness, Forms, is_root
 from graphfix._analysis.provenance import Provenance, Step, is_float
@@ -14,6 +15,7 @@ from graphfix._ir.graph import Node, Value
 
 _NEAREST = 12  # how many ops behind a predicate are searched for a random number
 _HUGE = 1e3  # a Select that fills with more than this is masking scores before a softmax
+_PIECES = kinds.ELEMENTWISE | {"EnsureShape"}
 
 
 class Zeros(enum.IntEnum):
@@ -91,10 +93,27 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
     test, fill = facts.root(predicate).node, abs(facts[Ranges](other))
     if facts[Forms].is_fixed(select.inputs[position]):
         return Zeros.DROPPED
+    while (test.op == "LogicalNot" or kinds.is_reshape(test)) and _shares_data(facts, select.inputs[position], other):
+        test = facts.root(test.inputs[0]).node
     piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
     piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
     piecewise = piecewise or (test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases))  # a norm's own guard
     return Zeros.DROPPED if piecewise or fill.low > _HUGE or _behind(facts, predicate, "Random") else Zeros.MASKED
+
+
+def _shares_data(facts: Facts, branch: Value, other: Value) -> bool:
+    """Whether a branch is an elementwise function of values that the other uses too: two pieces of one function."""
+
+    def behind(end: Value, stops: list[Value]) -> list[Value]:
+        found = [facts.root(end)]
+        for value in found:
+            if value not in stops and value.op in _PIECES and len(found) < 2 * _NEAREST:
+                found += [facts.root(x) for x in value.node.inputs if is_float(x) and facts[Constants](x) is None]
+        return found
+
+    shared = behind(other, [])
+    own = behind(branch, shared)
+    return len(own) < 2 * _NEAREST and all(value in shared or value.op in _PIECES for value in own)
 
 
 def picks_by_mask(facts: Facts, node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Decides whether a conditional can be elementwise, and which axes its predicate stands for."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -58,8 +58,17 @@ def may_be_one(shape: tf.TensorShape) -> bool:
     return shape.rank is None or all(size in (1, None) for size in shape)
 
 
-def make_plan(selector: Value, results: Sequence[Sequence[Value]], nodes: Sequence[Node], facts: Facts) -> Plan:
-    """`results` has, for each result, its value in each branch; `nodes` are the branches. Raises Obstacle."""
+def make_plan(
+    selector: Value,
+    results: Sequence[Sequence[Value]],
+    nodes: Sequence[Node],
+    facts: Facts,
+    gaps: Collection[tuple[int, int]] = (),
+) -> Plan:
+    """`results` has, for each result, its value in each branch; `nodes` are the branches. Raises Obstacle.
+
+    `gaps` has each result and branch whose value only fills a place, and will never be read.
+    """
     for effect in side_effects(nodes, facts):
         raise wording.side_effect(effect)
     for value in (value for values in results for value in values):
@@ -68,7 +77,7 @@ def make_plan(selector: Value, results: Sequence[Sequence[Value]], nodes: Sequen
     sizes = facts[Sizes]
     own = sizes(selector)
     alignments = [_align(own, [sizes(value) for value in values]) for values in results]
-    guards = list(find_guards(selector, _ends(selector, results, alignments), nodes, facts))
+    guards = list(find_guards(selector, _ends(selector, results, alignments, gaps), nodes, facts))
     unguarded = set(nodes) - {guard.node for guard in guards}
     splits = may_be_one(selector.shape) and not (
         all(map(_never_fails, unguarded)) and all(_keeps_shape(selector, values, facts) for values in results)
@@ -91,13 +100,18 @@ def _followers(own: Layout, branches: Sequence[Layout]) -> frozenset[int]:
 
 
 def _ends(
-    selector: Value, results: Sequence[Sequence[Value]], alignments: Sequence[Alignment]
+    selector: Value,
+    results: Sequence[Sequence[Value]],
+    alignments: Sequence[Alignment],
+    gaps: Collection[tuple[int, int]],
 ) -> dict[Value, tuple[int, int]]:
     ends: dict[Value, tuple[int, int]] = {}
-    for values, alignment in zip(results, alignments):
+    for result, (values, alignment) in enumerate(zip(results, alignments)):
         whole = alignment.reading is Reading.PLAIN and alignment.rank == selector.shape.rank
         rank = alignment.rank if alignment.rank and (whole or alignment.reading is Reading.LEADING) else -1
         for branch, value in enumerate(values):
+            if (result, branch) in gaps:
+                continue
             end = (branch, -1 if branch in alignment.followers else rank)
             ends[value] = end if ends.get(value, end) == end else (branch, -1)
     return ends

@@ -48,6 +48,7 @@ class _Traced:
     structure: Any
     items: list[list[Any]]  # for each result that is not None: what each branch gave
     values: list[list[tf.Tensor]]  # the same, as tensors of one type
+    gaps: set[tuple[int, int]]  # each result and branch where the branch gave nothing, and has another's value
     plan: Plan
 
 
@@ -85,8 +86,9 @@ class Conditional:
         for remark in traced.plan.remarks:
             self._note(remark)
         if traced.plan.splits:
-            paths = [lambda: self._one_branch(traced), lambda: self._select(self._trace_branches())]
-            return tf.switch_case(path_index(self.selector), paths)
+            # Under nested tapes a Case takes on the static shapes of its first branch, so the general one goes first.
+            paths = [lambda: self._select(self._trace_branches()), lambda: self._one_branch(traced)]
+            return tf.switch_case(1 - path_index(self.selector), paths)
         return self._select(self._trace_branches() if aside else traced)
 
     def _trace_branches(self) -> _Traced:
@@ -94,16 +96,20 @@ class Conditional:
         mark = len(graph.get_operations())
         setattr(graph, _DEPTH, getattr(graph, _DEPTH, 0) + 1)
         try:
-            results = self.complete([branch() for branch in self.branches])
+            given = [branch() for branch in self.branches]
+            results = self.complete(given)
         finally:
             setattr(graph, _DEPTH, getattr(graph, _DEPTH) - 1)
-        items = [[self._leaf(item) for item in row] for row in self._rows(results) if row[0] is not None]
+        rows = [row for row in self._rows(results) if row[0] is not None]
+        own = [set(map(id, tf.nest.flatten(result))) for result in given]
+        gaps = {(i, branch) for i, row in enumerate(rows) for branch, x in enumerate(row) if id(x) not in own[branch]}
+        items = [[self._leaf(item) for item in row] for row in rows]
         values = [[promotion.convert(item, promotion.common_type(row)) for item in row] for row in items]
         mirror = Mirror()
         nodes = [mirror.node(operation) for operation in graph.get_operations()[mark:]]
         mirrored = [[mirror.value(value) for value in row] for row in values]
-        plan = make_plan(mirror.value(self.selector), mirrored, nodes, mirror.facts)
-        return _Traced(results[0], items, values, plan)
+        plan = make_plan(mirror.value(self.selector), mirrored, nodes, mirror.facts, gaps)
+        return _Traced(results[0], items, values, gaps, plan)
 
     def _rows(self, results: Sequence[Any]) -> list[tuple[Any, ...]]:
         try:
@@ -139,10 +145,15 @@ class Conditional:
                 continue
             operand = guarded(self.selector, operation.inputs[position], guard, len(self.branches))
             operation._update_input(position, operand)
-        selected = []
-        for items, values, alignment in zip(traced.items, traced.values, traced.plan.alignments):
+        selected, unsettled = [], {result for result, _ in traced.gaps}
+        for result, (items, values, alignment) in enumerate(zip(traced.items, traced.values, traced.plan.alignments)):
             selector, values = line_up(self.selector, values, alignment, self.line)
-            selected.append(select(selector, values))
+            if selector.dtype == tf.bool and items[0] is True and items[1] is False:
+                selected.append(tf.identity(selector))
+            elif result in unsettled and selector.shape.rank and values[0].shape == selector.shape:
+                selected.append(tf.identity(values[0]))  # a later conditional selects it
+            else:
+                selected.append(select(selector, values))
             remake = functools.partial(_select_as, selector, items)
             promotion.remember_numbers(selected[-1], items, remake)
         return _pack(traced.structure, selected)
@@ -151,17 +162,27 @@ class Conditional:
         """A real conditional, with the types that selecting gives."""
 
         def run(branch: Branch) -> Any:
-            [result] = self.complete([branch()])
-            items = [self._leaf(item) for item in tf.nest.flatten(result) if item is not None]
+            given = branch()
+            own, result = set(map(id, tf.nest.flatten(given))), self.complete([given, traced.structure])[0]
+            items = [item for item in tf.nest.flatten(result) if item is not None]
             values = []
-            for item, like, alignment in zip(items, traced.values, traced.plan.alignments):
-                value = promotion.convert(item, like[0].dtype)
-                stretch = alignment.shape_at_one and value.shape.rank in range(len(alignment.shape_at_one))
-                values.append(tf.broadcast_to(value, alignment.shape_at_one) if stretch else value)
+            for item, row, like, alignment in zip(items, traced.items, traced.values, traced.plan.alignments):
+                value = promotion.convert(self._leaf(item), like[0].dtype) if id(item) in own else _filler(like[0])
+                shape = alignment.shape_at_one
+                if isinstance(item, bool) and set(shape or ()) <= {1} and self._are_flags(row, like):
+                    value = tf.broadcast_to(value, tf.shape(self.selector))  # so that it has one shape on both paths
+                stretch = shape and value.shape.rank in range(len(shape))
+                values.append(tf.broadcast_to(value, shape) if stretch else value)
             return _pack(traced.structure, values)
 
         branches, scalar = [functools.partial(run, branch) for branch in self.branches], only_element(self.selector)
         return tf.cond(scalar, *branches) if scalar.dtype == tf.bool else tf.switch_case(scalar, branches)
+
+    def _are_flags(self, items: Sequence[Any], values: Sequence[tf.Tensor]) -> bool:
+        """Whether a result is one truth value for each element of the selector, as AutoGraph's own flags are."""
+        rank = self.selector.shape.rank
+        fits = (isinstance(item, bool) or value.shape.rank == rank for item, value in zip(items, values))
+        return rank is not None and values[0].dtype == tf.bool and all(fits)
 
     def _check_loop_can_grow(self, traced: _Traced) -> None:
         """A scalar that a loop carries must stay one, and a predicate of unknown rank is most likely a scalar."""
@@ -176,6 +197,11 @@ class Conditional:
     def _note(self, outcome: Outcome) -> None:
         if session := current_session():
             session.note(wording.RULE, outcome.kind, outcome.message, outcome.advice, self.line)
+
+
+def _filler(like: tf.Tensor) -> tf.Tensor:
+    """A value that is never read, in a shape that broadcasts to that of `like`."""
+    return tf.zeros([1 if size is None else size for size in like.shape] if like.shape.rank else [], like.dtype)
 
 
 def _select_as(selector: tf.Tensor, items: Sequence[Any], dtype: tf.DType) -> tf.Tensor:

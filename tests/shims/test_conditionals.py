@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import line_of, remarks
+from support import line_of, op_types, remarks
 
 import graphfix
 from graphfix._errors import GraphfixError
@@ -66,6 +66,74 @@ def skipping(x):
 @pytest.mark.parametrize("fn", [shrink, nested_returns, assignments, skipping, ternaries])
 def test_python_means_what_it_means_for_each_element(fn, shape, jit_compile):
     check(run(fn, X, shape=shape, jit_compile=jit_compile), [float(fn(float(x))) for x in X])
+
+
+@pytest.mark.parametrize("x", [X, X[:1], X[3:4], X[5:]], ids=["many", "negative", "small", "large"])
+def test_an_early_return_where_one_element_takes_a_path_of_its_own(x, jit_compile):
+    def fn(x):
+        if x > 0:
+            if x > 1:
+                return tf.cumsum(x[:, None], axis=1)[:, 0]
+            x = x * 10
+        return -x
+
+    check(run(fn, x, shape=[None], jit_compile=jit_compile), np.where(x > 1, x, np.where(x > 0, -10 * x, -x)))
+
+
+def test_second_order_where_one_element_takes_a_path_of_its_own():
+    w = tf.Variable(1.0)
+
+    def curvature(x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                y = 0.0 if x <= 0 else tf.cumsum((x * w)[:, None] ** 3, axis=1)[:, 0]
+            slope = inner.gradient(y, w)
+        return outer.gradient(slope, w)
+
+    step = graphfix.optimize(curvature, input_signature=[tf.TensorSpec([None])])
+    for x in (X, X[:1], X[5:]):
+        check(step(x), 6 * (x[x > 0] ** 3).sum())
+
+
+def three_pieces(z):
+    if z > 1:
+        return tf.sqrt(z)
+    elif z < -1:
+        return 1 / z
+    return z
+
+
+def by_example(z):
+    return tf.tanh(z) if z[:, 0] > 0 else z / 4
+
+
+@pytest.mark.parametrize(
+    "fn, op, slope",
+    [
+        (three_pieces, "RealDiv", lambda z: np.piecewise(z, [z > 1, z < -1], [lambda z: z**-0.5 / 2, -1 / 4, 1])),
+        (by_example, "Tanh", lambda z: np.where(z[:, :1] > 0, np.cosh(z) ** -2, 1 / 4)),
+    ],
+)
+def test_pieces_of_one_function_are_guarded_once(fn, op, slope):
+    x, w = np.float32([[-2, -0.5], [0, 0.5], [1.5, 0.25]]), tf.Variable([1.0, 1.0])
+    step = graphfix.optimize(lambda x: fn(x * w), input_signature=[tf.TensorSpec([None, 2])])
+    with tf.GradientTape() as tape:
+        y = step(x)
+    check(tape.gradient(y, w), (x * slope(x)).sum(0))
+    assert {remark.rule for remark in remarks(step)} == {"select"}
+    assert op_types(step.get_concrete_function()).count(op) == 1
+
+
+def test_a_flag_for_each_example_still_hides_data_that_one_branch_uses():
+    w, x, y = tf.Variable([1.0, 1.0]), X.reshape(3, 2), np.float32([[np.nan] * 2, [np.nan] * 2, [1, 2]])
+
+    def loss(x, y):
+        z = x * w
+        return tf.square(z - y) if z[:, 0] > 0 else z
+
+    with tf.GradientTape() as tape:
+        value = run(loss, x, y)
+    check(tape.gradient(value, w), (x * np.where(x[:, :1] > 0, 2 * (x - y), 1)).sum(0))
 
 
 def test_the_original_raises_while_tracing():
