@@ -101,6 +101,18 @@ class Store:
         stored = {index: self.tables[index].gather(ids) for index in needed}
         return history.catch_up(self.layout, entries, stored, list(wanted))
 
+    def each_caught_up(self, ids: tf.Tensor, stamps: tf.Tensor) -> dict[int, tf.Tensor]:
+        """All variables, for a computation that writes none, with no gather shared between them.
+
+        XLA's CPU code for a shared gather is slower than two that are fused into their users. The clock is never
+        negative, so each `own_ids` equals `ids`, but XLA cannot tell.
+        """
+        now, rows = history.clock(self.history.read()), {}
+        for index in range(self.layout.size):
+            own_ids = ids * tf.cast(now >= -index, ids.dtype)
+            rows |= self.caught_up(own_ids, stamps, [index])
+        return rows
+
     def _sweep(self, times: tf.Tensor | int, padded: bool) -> None:
         """Store every row as it is now, stamped for a clock that starts again from 0."""
         chunk = min(self.rows, max(_CHUNK_ELEMENTS // max(self._widths), 1))

@@ -202,7 +202,7 @@ def _rewrite_update(
             return store.current(ids, everything)
         longer = edit.tensor(padded_ids)  # XLA would let an id out of range pass, so TensorFlow gathers the stamps
         stamps = fusing.padded(store.stamps.gather(ids), tf.size(longer))
-        return fusing.compiled(lambda ids, stamps: store.caught_up(ids, stamps, everything), longer, stamps)
+        return fusing.compiled(store.each_caught_up, longer, stamps)
 
     loaded: dict[int, Value] = {}
     if shared:
@@ -212,7 +212,9 @@ def _rewrite_update(
             _look_up_in(loaded[lookups.pop(lookup)], merge, lookup, context)
 
     def load(ids: tf.Tensor) -> RowsByHandle:
-        rows = {index: edit.tensor(value) for index, value in loaded.items()} or store.current(ids, everything)
+        rows = {index: edit.tensor(value) for index, value in loaded.items()} or store.current(
+            ids, everything, fused or merge.padded
+        )
         return {handle: rows[index] for index, handle in enumerate(site.handles)}
 
     def record(ids: tf.Tensor, state: RowsByHandle) -> None:
@@ -223,6 +225,8 @@ def _rewrite_update(
         )
 
     apply_to_rows(site.update, merge, context, load, record, padded_ids)
+    if fused:
+        fusing.compile_sums(merge, [merge.graph, site.update.writes[0].graph], edit, context.facts)
 
 
 def _look_up_in(rows: Value, merge: Merge, lookup: Lookup, context: Context) -> None:
