@@ -90,7 +90,7 @@ def test_every_rule_is_in_the_manual():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     text = page.read_text()
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub("```.*?```", "", text, flags=re.DOTALL))
     assert not [link for link in links if not (page.parent / link).exists()]
     script = tmp_path / "page.py"  # AutoGraph needs a source file
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
