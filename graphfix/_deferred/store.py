@@ -107,7 +107,8 @@ class Store:
         XLA's CPU code for a shared gather is slower than two that are fused into their users. The clock is never
         negative, so each `own_ids` equals `ids`, but XLA cannot tell.
         """
-        now, rows = history.clock(self.history.read()), {}
+        now = history.clock(self.history.read())
+        rows: dict[int, tf.Tensor] = {}
         for index in range(self.layout.size):
             own_ids = ids * tf.cast(now >= -index, ids.dtype)
             rows |= self.caught_up(own_ids, stamps, [index])

@@ -212,9 +212,7 @@ def _rewrite_update(
             _look_up_in(loaded[lookups.pop(lookup)], merge, lookup, context)
 
     def load(ids: tf.Tensor) -> RowsByHandle:
-        rows = {index: edit.tensor(value) for index, value in loaded.items()} or store.current(
-            ids, everything, fused or merge.padded
-        )
+        rows = {index: edit.tensor(value) for index, value in loaded.items()} or store.current(ids, everything)
         return {handle: rows[index] for index, handle in enumerate(site.handles)}
 
     def record(ids: tf.Tensor, state: RowsByHandle) -> None:
