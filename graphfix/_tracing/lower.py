@@ -59,7 +59,8 @@ def _func_graph(graph: Graph) -> Any:
     for operation in lowered.get_operations():
         node = graph.nodes[operation.name]
         if node.trace is not None:
-            _tf.TF_SetOpStackTrace(operation._c_op, node.trace.get_user_frames())  # a copy that owns its frames
+            # A slice owns its frames, and only a slice has them shown in an error.
+            _tf.TF_SetOpStackTrace(operation._c_op, node.trace.get_user_frames()[:])
         _restore_python_state(node, operation)
     return lowered
 
