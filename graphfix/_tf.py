@@ -16,7 +16,7 @@ from tensorflow.python.client.pywrap_tf_session import TF_SetOpStackTrace
 from tensorflow.python.data.ops.dataset_ops import DatasetV2
 from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.eager import context, execute, record
-from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.eager.polymorphic_function import atomic_function, function_context, tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import func_graph, kernels, meta_graph, op_def_registry, ops

@@ -11,6 +11,7 @@ from graphfix._nonfinite import raising
 from graphfix._report import Remark
 from graphfix._tracing.rewrite import REMARKS, Recipe, rewrite
 from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
+from graphfix._tracing.shortcuts import Shortcuts
 
 
 class OptimizedFunction(_tf.Function):
@@ -18,6 +19,7 @@ class OptimizedFunction(_tf.Function):
 
     _recipe: Recipe
     _graphfix_remarks: list[Remark]
+    _shortcuts: Shortcuts
 
     def _generate_tracing_options(self, fn: Any, scope_type: Any) -> Any:
         options = super()._generate_tracing_options(fn, scope_type)
@@ -29,7 +31,9 @@ class OptimizedFunction(_tf.Function):
 
         options.python_function = _tf.tf_decorator.make_decorator(traced, trace)
         created = self._created_variables if scope_type.name == "VARIABLE_CREATION" else []
-        options.function_cache = _RewritingCache(options.function_cache, recipe, self._graphfix_remarks, created)
+        options.function_cache = _RewritingCache(
+            options.function_cache, recipe, self._graphfix_remarks, created, self._shortcuts
+        )
         return options
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,6 +46,11 @@ class OptimizedFunction(_tf.Function):
         if (outer := current_session()) is not None and outer.options.one_recipe:
             return super()._clone(self.python_function)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or self._created_variables is None:
+            return super()._call(*args, **kwargs)
+        return self._shortcuts.call(self, args)
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         bound = super().__get__(instance, owner)
@@ -57,7 +66,7 @@ class OptimizedFunction(_tf.Function):
 def adopt(function: Any, recipe: Recipe, log: list[Remark] | None = None) -> OptimizedFunction:
     """Make a tf.function that has not been traced yet an optimized one."""
     function.__class__ = OptimizedFunction
-    function._recipe = recipe
+    function._recipe, function._shortcuts = recipe, Shortcuts()
     function._graphfix_remarks = [] if log is None else log
     return function
 
@@ -65,8 +74,9 @@ def adopt(function: Any, recipe: Recipe, log: list[Remark] | None = None) -> Opt
 class _RewritingCache:
     """tf.function files each new trace here and then goes on using it, so the trace is rewritten in place."""
 
-    def __init__(self, cache: Any, recipe: Recipe, log: list[Remark], created: list[Any]) -> None:
+    def __init__(self, cache: Any, recipe: Recipe, log: list[Remark], created: list[Any], shortcuts: Shortcuts) -> None:
         self._cache, self._recipe, self._log, self._created = cache, recipe, log, created
+        self._shortcuts = shortcuts
         self.lookup, self.generalize = cache.lookup, cache.generalize
 
     def __len__(self) -> int:
@@ -87,6 +97,7 @@ class _RewritingCache:
         elif log is None:  # even one run may be dropped, and must then be counted
             self._log += [remark for remark in getattr(function, REMARKS) if remark.skips]
         self._cache.add(function, context)
+        self._shortcuts.forget()
 
 
 def _separate_traces(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

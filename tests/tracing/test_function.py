@@ -122,6 +122,34 @@ def test_retracing_and_input_signature():
     assert (free.experimental_get_tracing_count(), fixed.experimental_get_tracing_count()) == (2, 1)
 
 
+def test_repeated_calls_run_the_trace_that_tf_function_would():
+    def history(decorate):
+        traces, default, outside = [], [1.0], [1.0]
+
+        def step(x):
+            traces.append(None)
+            return tf.cast(x, tf.float32) * float(len(traces))
+
+        def by_reference(x):
+            captures = tf.compat.v1.get_default_graph()._experimental_capture_side_input_by_ref
+            return x * captures("outside", lambda: outside[0])
+
+        general, special = decorate(step), decorate(by_reference)
+        defaulted = decorate(lambda x, scale=default: x * scale[0])
+        general.get_concrete_function(tf.TensorSpec(None))
+        seen = []
+        for turn in range(8):
+            if turn == 3:
+                general.get_concrete_function(tf.TensorSpec([None], tf.int32))
+                default[0] = outside[0] = 2.0
+            arguments = tf.ones(2), tf.ones(3), tf.ones(2, tf.int32), tf.ones(turn * 3 + 4, tf.int64)
+            seen += [general(x).numpy().tolist() for x in arguments]
+            seen += [function(tf.ones(2)).numpy().tolist() for function in (defaulted, special)]
+        return seen
+
+    assert history(jit) == history(tf.function)
+
+
 def test_methods_are_traced_for_each_instance_and_do_not_keep_it_alive():
     class Scaler:
         def __init__(self, factor):
