@@ -23,7 +23,7 @@ CORE = (
     "deferred/test_hooks.py",
     "test_driver.py",
     "passes/test_sparse_apply.py::test_optimizers_equal_dense",
-    "passes/test_sparse_apply.py::test_fused_rows",
+    "passes/test_fused_rows.py",
     "passes/test_sparse_clipping.py",
     "shims/test_conditionals.py",
 )

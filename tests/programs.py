@@ -48,6 +48,7 @@ class Program:
     schedule: tuple[tuple[int, str], ...] = ((6, "nothing"),)  # so many steps, then a visit from outside
     options: tuple = ()
     any_batch: bool = False
+    fused: bool = False  # the rows are computed by XLA, as those of a large table are
     seed: int = 0
 
 
@@ -83,6 +84,7 @@ programs = st.builds(
     schedule=st.lists(st.tuples(st.integers(2, 4), st.sampled_from(VISITS)), min_size=2, max_size=3).map(tuple),
     options=_mostly((), _RARE_OPTIONS, odds=3),
     any_batch=st.booleans(),
+    fused=_mostly(False, [True], odds=4),
     seed=st.integers(0, 2**32),
 )
 

@@ -3,6 +3,7 @@
 The usual run is seeded. GRAPHFIX_LONG=5000 runs that many fresh programs, and --hypothesis-seed repeats such a run.
 """
 
+import contextlib
 import dataclasses
 import os
 from unittest import mock
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from programs import Program, Run, programs
 from support import remarks
+from training import fusing_small_tables
 
 from graphfix._deferred import history
 from graphfix._shims import slices
@@ -28,7 +30,11 @@ def short_history(*args):
 def check(program):
     """Returns the log. Tiny tables take the sparse path here, and their history fills within a few steps."""
     want = Run(program, optimized=False).finish()
-    with mock.patch.object(variables, "FEWEST_ELEMENTS", 64), mock.patch.object(deferring, "plan", short_history):
+    with (
+        mock.patch.object(variables, "FEWEST_ELEMENTS", 64),
+        mock.patch.object(deferring, "plan", short_history),
+        fusing_small_tables() if program.fused else contextlib.nullcontext(),
+    ):
         run = Run(program, optimized=True)
         got = run.finish()
     for ours, plain in zip(got, want, strict=True):

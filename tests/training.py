@@ -1,10 +1,15 @@
 """Trains a table twice, under graphfix and with dense gradients under tf.function, for tests to compare."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import tensorflow as tf
 from support import remarks
 
 import graphfix
+from graphfix._deferred import store
+from graphfix._sparse import fusing
 
 ROWS, WIDTH = 4096, 8
 
@@ -97,3 +102,13 @@ def whole_table_ops(step, *args, rows=ROWS):
     """The ops of the step's own graph that give a tensor as long as the table."""
     operations = graph_that_runs(step, *args).get_operations()
     return [op.type for op in operations for t in op.outputs if t.shape.rank and t.shape[0] == rows]
+
+
+@contextlib.contextmanager
+def fusing_small_tables():
+    chunk = 1000 * WIDTH  # so that the last one is short
+    with (
+        mock.patch.object(fusing, "_FEWEST_ELEMENTS", 0),
+        mock.patch.multiple(store, _COMPILED_FLUSH_ELEMENTS=0, _CHUNK_ELEMENTS=chunk),
+    ):
+        yield

@@ -56,7 +56,7 @@ class Store:
 
     def current(self, ids: tf.Tensor, wanted: Sequence[int]) -> dict[int, tf.Tensor]:
         """Rows as dense training would have them. Nothing is written."""
-        return self.caught_up(ids, self.stamps.gather(ids), wanted)
+        return self._caught_up(ids, self.stamps.gather(ids), wanted)
 
     def record(self, ids: tf.Tensor, rows: dict[int, tf.Tensor]) -> None:
         """Store the touched rows after a step. They are stamped one ahead of the clock, which `advance` then moves."""
@@ -95,24 +95,24 @@ class Store:
 
         return tf.function(graphfix_flush, autograph=False, jit_compile=self.compiles)
 
-    def caught_up(self, ids: tf.Tensor, stamps: tf.Tensor, wanted: Sequence[int]) -> dict[int, tf.Tensor]:
+    def each_caught_up(self, ids: tf.Tensor, any_stamp: tf.Tensor) -> dict[int, tf.Tensor]:
+        """All variables, for a computation that writes none, with no gather shared between them.
+
+        XLA's CPU code for a shared gather is slower than two that are fused into their users. A stamp is never
+        negative, so each `own_ids` equals `ids`, but XLA cannot tell.
+        """
+        stamps = self.stamps.gather(ids)
+        rows: dict[int, tf.Tensor] = {}
+        for index in range(self.layout.size):
+            own_ids = ids * tf.cast(any_stamp >= -index, ids.dtype)
+            rows |= self._caught_up(own_ids, stamps, [index])
+        return rows
+
+    def _caught_up(self, ids: tf.Tensor, stamps: tf.Tensor, wanted: Sequence[int]) -> dict[int, tf.Tensor]:
         needed = sorted({source for index in wanted for source in self.layout.sources(index)})
         entries = tf.gather(self.history.read(), tf.cast(stamps, tf.int32))
         stored = {index: self.tables[index].gather(ids) for index in needed}
         return history.catch_up(self.layout, entries, stored, list(wanted))
-
-    def each_caught_up(self, ids: tf.Tensor, stamps: tf.Tensor) -> dict[int, tf.Tensor]:
-        """All variables, for a computation that writes none, with no gather shared between them.
-
-        XLA's CPU code for a shared gather is slower than two that are fused into their users. The clock is never
-        negative, so each `own_ids` equals `ids`, but XLA cannot tell.
-        """
-        now = history.clock(self.history.read())
-        rows: dict[int, tf.Tensor] = {}
-        for index in range(self.layout.size):
-            own_ids = ids * tf.cast(now >= -index, ids.dtype)
-            rows |= self.caught_up(own_ids, stamps, [index])
-        return rows
 
     def _sweep(self, times: tf.Tensor | int, padded: bool) -> None:
         """Store every row as it is now, stamped for a clock that starts again from 0."""
@@ -128,7 +128,7 @@ class Store:
             else:
                 ids = tf.range(start, tf.minimum(start + chunk, self.rows))
             stamps = self.stamps.gather(ids)
-            for index, rows in self.caught_up(ids, stamps, moving).items():
+            for index, rows in self._caught_up(ids, stamps, moving).items():
                 self.tables[index].scatter(ids, rows)
             self.stamps.scatter(ids, tf.nn.relu(stamps - now))
             return [number + 1]

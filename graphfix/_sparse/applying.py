@@ -5,11 +5,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from graphfix._analysis.liveness import Liveness
-from graphfix._analysis.rows import DENSIFIERS, Rows
+from graphfix._analysis.rows import Rows
 from graphfix._deferred.store import Table
 from graphfix._ir.graph import Node, Value
 from graphfix._rules import Context
-from graphfix._sparse import fusing
+from graphfix._sparse.fusing import Fusion
 from graphfix._sparse.merging import Merge, ids_of
 from graphfix._sparse.rowwise import RowValues
 from graphfix._sparse.updates import Update
@@ -28,16 +28,12 @@ def apply_to_rows(
     context: Context,
     load: Callable[[tf.Tensor], RowsByHandle],
     store: Callable[[tf.Tensor, RowsByHandle], None],
-    padded_ids: Value | None = None,
+    fusion: Fusion | None = None,
 ) -> None:
-    """`load` gives each variable's rows before the update, and `store` takes them after it.
-
-    With `padded_ids`, all of it runs as one XLA computation on that many rows.
-    """
+    """`load` gives each variable's rows before the update, and `store` takes them after it."""
     edit, facts = context.edit, context.facts
-    rows = RowValues(merge, edit, facts)
 
-    def run(ids: tf.Tensor) -> None:
+    def run(ids: tf.Tensor, rows: RowValues) -> None:
         state = load(ids)
         rows.known |= {read.output: state[handle_of(read)] for read, write in update.follows.items() if write is None}
         for write in update.writes:
@@ -47,12 +43,7 @@ def apply_to_rows(
         store(ids, state)
 
     def build() -> None:
-        if padded_ids is None:
-            return run(edit.tensor(merge.ids))
-        ids = edit.tensor(padded_ids)
-        leaves = [value for value in update.values if value.op in DENSIFIERS]
-        rows.known = {leaf: fusing.padded(rows.of(leaf), tf.size(ids)) for leaf in leaves}
-        return fusing.compiled(run, ids)
+        return fusion.run(run) if fusion else run(edit.tensor(merge.ids), RowValues(merge, edit, facts))
 
     facts[Liveness].let_go(update.values)
     like = next(write for write in reversed(update.writes) if handle_of(write) is update.table)

@@ -1,5 +1,6 @@
 """Rewrites every use of a group of variables so that its idle rows are caught up when they are read."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from graphfix._source import describe
 from graphfix._sparse import fusing
 from graphfix._sparse.applying import RowsByHandle, apply_to_rows, merge_ids
 from graphfix._sparse.idle import IdleStep, idle_step
-from graphfix._sparse.merging import Merge, ids_of
+from graphfix._sparse.merging import Merge, ids_of, pieces
 from graphfix._sparse.planning import coefficients, is_proved_to_fit, plan
 from graphfix._sparse.updates import Update, Updates, outside_user
 from graphfix._sparse.variables import (
@@ -187,32 +188,12 @@ def _rewrite_update(
     ]
     if any(lookup.read in before_merge for lookup in shared):  # some ids come from looked-up rows
         shared = []
-    everything = range(layout.size)
     fused = not merge.padded and fusing.is_worth_fusing(site.update, store.compiles, context.facts)
-    padded_ids = None
-    if fused:
-        padded_ids = edit.emit(
-            lambda ids, count: fusing.padded(ids, fusing.bucket(count), store.rows),
-            *(merge.ids, merge.count),
-            like=merge.ids.node,
-        )
-
-    def current(ids: tf.Tensor) -> dict[int, tf.Tensor]:
-        if padded_ids is None:
-            return store.current(ids, everything)
-        longer = edit.tensor(padded_ids)  # XLA would let an id out of range pass, so TensorFlow gathers the stamps
-        stamps = fusing.padded(store.stamps.gather(ids), tf.size(longer))
-        return fusing.compiled(store.each_caught_up, longer, stamps)
-
-    loaded: dict[int, Value] = {}
-    if shared:
-        reads = [lookup.read for lookup in shared]
-        loaded = edit.emit(current, merge.ids, like=shared[0].gather, in_place_of=reads)
-        for lookup in shared:
-            _look_up_in(loaded[lookups.pop(lookup)], merge, lookup, context)
+    fusion = fusing.Fusion(site.update, merge, context) if fused else None
+    loaded = _load({lookup: lookups.pop(lookup) for lookup in shared}, merge, fusion, store, context) if shared else {}
 
     def load(ids: tf.Tensor) -> RowsByHandle:
-        rows = {index: edit.tensor(value) for index, value in loaded.items()} or store.current(ids, everything)
+        rows = {index: edit.tensor(value) for index, value in loaded.items()} or store.current(ids, range(layout.size))
         return {handle: rows[index] for index, handle in enumerate(site.handles)}
 
     def record(ids: tf.Tensor, state: RowsByHandle) -> None:
@@ -222,17 +203,49 @@ def _rewrite_update(
             coefficients(site.step, edit), check=not is_proved_to_fit(site.step), under_xla=merge.padded or fused
         )
 
-    apply_to_rows(site.update, merge, context, load, record, padded_ids)
-    if fused:
-        fusing.compile_sums(merge, [merge.graph, site.update.writes[0].graph], edit, context.facts)
+    apply_to_rows(site.update, merge, context, load, record, fusion)
 
 
-def _look_up_in(rows: Value, merge: Merge, lookup: Lookup, context: Context) -> None:
-    def build(rows: tf.Tensor) -> tf.Tensor:
+def _load(
+    lookups: dict[Lookup, int], merge: Merge, fusion: fusing.Fusion | None, store: Store, context: Context
+) -> dict[int, Value]:
+    """Catch up the merged rows once, for these lookups and for the update."""
+    edit = context.edit
+    fixed = [x for x in lookups if fusion and not x.by_coordinates and x.ids.shape.is_fully_defined()]
+
+    def places(lookup: Lookup) -> tf.Tensor:
+        return merge.indices(ids_of(lookup.gather), reading=True)
+
+    def build(ids: tf.Tensor) -> tuple[dict[int, tf.Tensor], list[tf.Tensor]]:
+        if fusion is None:
+            return store.current(ids, range(store.layout.size)), []
+        # XLA would let an id out of range pass, so TensorFlow's own gather is shown the extremes first.
+        given = dict.fromkeys(piece for lookup in fixed for piece in pieces(ids_of(lookup.gather), context.facts))
+        lowest = [tf.cast(tf.minimum(tf.reduce_min(edit.tensor(piece.value)), 0), ids.dtype) for piece in given]
+        some_stamps = store.stamps.gather(tf.stack([tf.maximum(tf.reduce_max(ids), 0), *lowest]))
+
+        def catch_up(longer: tf.Tensor) -> tuple[dict[int, tf.Tensor], list[tf.Tensor]]:
+            rows = store.each_caught_up(longer, tf.reduce_min(some_stamps))
+            return rows, [lookup.finish(_rows_or_zeros(rows[lookups[lookup]], places(lookup))) for lookup in fixed]
+
+        return fusing.compiled(catch_up, edit.tensor(fusion.ids))
+
+    def look_up(lookup: Lookup) -> tf.Tensor:
         take = tf.gather_nd if lookup.by_coordinates else tf.gather
-        return lookup.finish(take(rows, merge.indices(ids_of(lookup.gather), reading=True)))
+        return lookup.finish(take(edit.tensor(loaded[lookups[lookup]]), places(lookup)))
 
-    context.edit.replace(lookup.gather.output, context.edit.emit(build, rows, like=lookup.gather))
+    reads = [lookup.read for lookup in lookups]
+    loaded, results = edit.emit(build, merge.ids, like=next(iter(lookups)).gather, in_place_of=reads)
+    done = dict(zip(fixed, results))
+    for lookup in lookups:
+        rows = done.get(lookup) or edit.emit(functools.partial(look_up, lookup), like=lookup.gather)
+        edit.replace(lookup.gather.output, rows)
+    return loaded
+
+
+def _rows_or_zeros(rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """On a GPU, an id out of range is no error and gives zeros."""
+    return tf.where((places >= 0)[(..., *[None] * (rows.shape.rank - 1))], tf.gather(rows, places), 0)
 
 
 def _catch_up_lookup(lookup: Lookup, index: int, store: Store, context: Context) -> None:

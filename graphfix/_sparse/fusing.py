@@ -1,22 +1,26 @@
 """Runs the row arithmetic of a step that is not compiled as XLA computations of its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target
-from graphfix._analysis.rows import DENSIFIERS, Rows
-from graphfix._ir.edit import Edit
-from graphfix._ir.graph import Graph
+from graphfix._analysis.liveness import Liveness
+from graphfix._analysis.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows
+from graphfix._ir.edit import replay
+from graphfix._ir.graph import Node, Value
+from graphfix._rules import Context
 from graphfix._sparse.merging import Merge, batch_size
+from graphfix._sparse.rowwise import RowValues
 from graphfix._sparse.updates import Update
 from graphfix._sparse.variables import ASSIGNS
 
 _FEWEST_ELEMENTS = 2**15  # in the batch's rows; below this the compilation takes too long to repay
 _SMALLEST_BUCKET = 64
 _BUCKETS_PER_DOUBLING = 4
+_MEASURING = ELEMENTWISE | REDUCTIONS | {"L2Loss", "Pack"}
 
 
 def is_worth_fusing(update: Update, table_compiles: bool, facts: Facts) -> bool:
@@ -32,23 +36,6 @@ def is_worth_fusing(update: Update, table_compiles: bool, facts: Facts) -> bool:
     return plain and table_compiles and (ids == 0 or ids * width >= _FEWEST_ELEMENTS)
 
 
-def bucket(count: tf.Tensor) -> tf.Tensor:
-    """The count, rounded up to one of a few sizes, since XLA compiles anew for each."""
-    sizes = [_SMALLEST_BUCKET]
-    while sizes[-1] < 2**30:
-        sizes.append(sizes[-1] + 2 ** (sizes[-1].bit_length() - 1) // _BUCKETS_PER_DOUBLING)
-    table = tf.constant(sizes)
-    return tf.reduce_min(tf.where(table >= count, table, tf.int32.max))
-
-
-def padded(rows: tf.Tensor, size: tf.Tensor, fill: int = 0) -> tf.Tensor:
-    shape = tf.shape(rows)
-    padding = tf.fill(tf.concat([size - shape[:1], shape[1:]], 0), tf.constant(fill, rows.dtype))
-    longer = tf.concat([rows, padding], 0)
-    longer.set_shape([None, *rows.shape[1:]])
-    return longer
-
-
 def compiled(function: Callable[..., Any], *args: Any) -> Any:
     def graphfix_rows(*args: Any) -> Any:
         return function(*args)
@@ -56,16 +43,100 @@ def compiled(function: Callable[..., Any], *args: Any) -> Any:
     return tf.function(graphfix_rows, jit_compile=True, autograph=False)(*args)
 
 
-def compile_sums(merge: Merge, graphs: Iterable[Graph], edit: Edit, facts: Facts) -> None:
-    """Hand the sums over repeated ids to XLA, whose CPU code for them is three times as fast as TensorFlow's."""
-    most = merge.ids.node.inputs[0].shape.num_elements()
-    if most is None or merge.target is not Target.CPU:
-        return
+class Fusion:
+    """One update. XLA compiles anew for each shape, so `ids` is padded to one of a few sizes.
 
-    def build(values: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        return compiled(lambda *args: tf.math.unsorted_segment_sum(*args, most), values, places)[:count]
+    Whatever else goes into a computation has a shape that is known while tracing.
+    """
 
-    for node in [node for graph in dict.fromkeys(graphs) for node in graph.nodes.values()]:
-        merges = node.op == "UnsortedSegmentSum" and facts.root(node.inputs[2]) is merge.count
-        if merges and node.output.uses and node.inputs[0].shape.is_fully_defined():
-            edit.replace(node.output, edit.emit(build, *node.inputs, like=node))
+    def __init__(self, update: Update, merge: Merge, context: Context) -> None:
+        self.merge, self.edit, self.facts = merge, context.edit, context.facts
+        self.ids = self.edit.emit(self._pad_ids, merge.ids, merge.count, like=merge.ids.node)
+        leaves = [value for value in update.values if value.op in DENSIFIERS]
+        self._gradients: dict[Value, Value] = dict(
+            zip(leaves, self.edit.emit(lambda: list(map(self._rows().of, leaves)), like=update.writes[-1], share=True))
+        )
+        self._inside = self._measuring(update)
+        graphs = dict.fromkeys([merge.graph, update.writes[-1].graph])
+        sums = [n for graph in graphs for n in graph.nodes.values() if self._is_sum(n) and n not in self._inside]
+        outside = [node for node in sums if node.output.uses or node.output in self._gradients.values()]
+        self._longer = {node.output: self._lengthen(node) for node in outside}
+
+    def run(self, update: Callable[[tf.Tensor, RowValues], None]) -> None:
+        """Inside `build`: one computation for the update and, where they can join it, the sums and the clipping."""
+        rows, ids = self._rows(), self.edit.tensor(self.ids)
+        for leaf, merged in self._gradients.items():
+            if merged in self._longer:
+                rows.known[leaf] = rows.tensor(self._longer[merged])
+            elif merged.node not in self._inside:
+                rows.known[leaf] = self._padded(merged, tf.size(ids))
+
+        def whole(ids: tf.Tensor) -> None:
+            for node in self._inside:
+                if self._is_sum(node):
+                    rows.recomputed[node.output] = self._padded(node.output, tf.size(ids))
+                else:
+                    rows.recomputed[node.output] = replay(node, list(map(rows.tensor, node.inputs)))[0]
+            rows.known |= {leaf: rows.recomputed[x] for leaf, x in self._gradients.items() if x in rows.recomputed}
+            update(ids, rows)
+
+        compiled(whole, ids)
+
+    def _rows(self) -> RowValues:
+        return RowValues(self.merge, self.edit, self.facts)
+
+    def _pad_ids(self, ids: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """Padding stands for idle rows, so there is none beyond the table's length."""
+        sizes = [_SMALLEST_BUCKET]
+        while sizes[-1] < min(self.merge.rows, 2**30):
+            sizes.append(sizes[-1] + 2 ** (sizes[-1].bit_length() - 1) // _BUCKETS_PER_DOUBLING)
+        spare = tf.constant([min(size, self.merge.rows) for size in sizes]) - count
+        padding = tf.gather(tf.concat([spare, [0]], 0), tf.reduce_sum(tf.cast(spare < 0, tf.int32), keepdims=True))
+        return tf.concat([ids, tf.fill(padding, tf.constant(self.merge.rows, ids.dtype))], 0)
+
+    def _padded(self, merged: Value, size: tf.Tensor) -> tf.Tensor:
+        if self._is_sum(merged.node):
+            return tf.math.unsorted_segment_sum(*map(self.edit.tensor, merged.node.inputs[:2]), size)
+        rows = self.edit.tensor(merged)
+        longer = tf.concat([rows, tf.zeros([size - tf.shape(rows)[0], *rows.shape[1:]], rows.dtype)], 0)
+        longer.set_shape([None, *rows.shape[1:]])
+        return longer
+
+    def _is_sum(self, node: Node) -> bool:
+        return node.op == "UnsortedSegmentSum" and self.facts.root(node.inputs[2]) is self.merge.count
+
+    def _measuring(self, update: Update) -> list[Node]:
+        """The sums over repeated ids and all that follows from them, in order, if only the update needs it."""
+        own = {*update.writes, *(value.node for value in update.values)}
+        sums = [merged.node for merged in self._gradients.values()]
+        if not all(self._is_sum(node) and _are_static(node.inputs[:2]) for node in sums):
+            return []
+        found = list(dict.fromkeys(sums))
+        for node in found:
+            for user in self.facts[Liveness].users(node.output):
+                if user not in own and user not in found:
+                    if user.op not in _MEASURING or user.controls:
+                        return []
+                    found.append(user)
+        if not all(_are_static([x for x in node.inputs if x.node not in found]) for node in found):
+            return []
+        return [node for node in found[0].graph.ordered() if node in found]
+
+    def _lengthen(self, node: Node) -> Value:
+        """A sum with the padding, of which its users take the top. XLA's CPU code for it is three times as fast."""
+
+        def build(ids: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            def add_up(ids: tf.Tensor) -> tf.Tensor:
+                return self._padded(node.output, tf.size(ids))
+
+            fixed = self.merge.target is Target.CPU and _are_static(node.inputs[:2])
+            longer = compiled(add_up, ids) if fixed else add_up(ids)
+            return longer, longer[:count]
+
+        longer, top = self.edit.emit(build, self.ids, node.inputs[2], like=node)
+        self.edit.replace(node.output, top)
+        return longer
+
+
+def _are_static(values: list[Value]) -> bool:
+    return all(value.shape.is_fully_defined() for value in values)

@@ -137,9 +137,8 @@ class Merge:
         valid = tf.where((ids >= 0) & (ids < self.rows), places, tf.constant(-1, places.dtype))
 
         def split(joined: tf.Tensor) -> list[tf.Tensor]:
-            return (
-                [joined] if len(parts) == 1 else tf.split(joined, tf.stack([tf.size(p) for p in parts]), num=len(parts))
-            )
+            sizes = [tf.size(part) if part.shape[0] is None else part.shape[0] for part in parts]
+            return [joined] if len(parts) == 1 else tf.split(joined, sizes, num=len(parts))
 
         return distinct, tf.size(distinct), split(valid), split(places if self.padded else valid)
 

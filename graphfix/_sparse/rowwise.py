@@ -63,6 +63,10 @@ class RowValues:
     def __init__(self, merge: Merge, edit: Edit, facts: Facts) -> None:
         self.merge, self.edit, self.facts = merge, edit, facts
         self.known: dict[Value, tf.Tensor] = {}
+        self.recomputed: dict[Value, tf.Tensor] = {}  # whole values, for which the graph's own are not to be used
+
+    def tensor(self, value: Value) -> tf.Tensor:
+        return self.recomputed[value] if value in self.recomputed else self.edit.tensor(value)
 
     def of(self, root: Value, within: Callable[[Value], object] = bool) -> tf.Tensor:
         """Values that are not `within` are computed whole, as before, and their rows gathered."""
@@ -85,7 +89,7 @@ class RowValues:
         return rows
 
     def _compute(self, node: Node) -> tf.Tensor:
-        tensor = self.edit.tensor
+        tensor = self.tensor
         if node.op == "UnsortedSegmentSum":
             return self.summed(node, tensor(node.inputs[0]))
         if node.op in DENSIFIERS:

@@ -19,8 +19,6 @@ from training import (
 )
 
 import graphfix
-from graphfix._deferred import store
-from graphfix._sparse import fusing
 from graphfix.passes import RULES
 
 SETTINGS = {
@@ -76,30 +74,6 @@ def test_compiled_steps_equal_dense_past_a_flush(name):
 @pytest.mark.parametrize("name", ["adamw", "nadam", "amsgrad"])
 def test_long_runs_cross_several_flushes(name):
     assert_trains_as_dense(maker(keras, name), batches(600))
-
-
-@pytest.fixture
-def fuse_small_tables(monkeypatch):
-    monkeypatch.setattr(fusing, "_FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(store, "_COMPILED_FLUSH_ELEMENTS", 0)
-    monkeypatch.setattr(store, "_CHUNK_ELEMENTS", 1000 * WIDTH)  # so that the last chunk is short
-
-
-@pytest.mark.parametrize("name", ["clipnorm", "nadam"])
-def test_fused_rows_equal_dense_past_a_flush(name, fuse_small_tables):
-    data = [*batches(260), *batches(2, size=0), *batches(5, size=90)]
-    signature = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 1])]
-    ours = assert_trains_as_dense(maker(keras, name), data, options={"input_signature": signature})
-    assert "graphfix_rows" in str(graph_that_runs(ours.step).as_graph_def())
-
-
-def test_fused_rows_still_refuse_an_id_out_of_range(fuse_small_tables):
-    ours, dense = pair(adam)
-    ours.run(batches(4)), dense.run(batches(4))
-    for bad in (-1, ROWS):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=f"= {bad} is not in"):
-            ours.step(tf.fill([24], bad), batches(1)[0][1])
-    assert_same_state(ours, dense)
 
 
 def test_xla_updates_the_table_in_place():

@@ -1,0 +1,108 @@
+"""On a large table, a step that is not compiled hands its row arithmetic to XLA."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from training import (
+    ROWS,
+    assert_same_state,
+    assert_sparse,
+    assert_trains_as_dense,
+    batches,
+    fusing_small_tables,
+    graph_that_runs,
+    lookup_loss,
+    pair,
+)
+
+ANY_BATCH = {"input_signature": [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 1])]}
+
+
+@pytest.fixture(autouse=True)
+def small_tables():
+    with fusing_small_tables():
+        yield
+
+
+def clipping_adam():
+    return keras.optimizers.Adam(0.01, clipnorm=1.0)
+
+
+def compiled_calls(step, *args):
+    operations = graph_that_runs(step, *args).get_operations()
+    return sum("graphfix_rows" in op.get_attr("f").name for op in operations if "PartitionedCall" in op.type)
+
+
+@pytest.mark.parametrize("make", [clipping_adam, lambda: keras.optimizers.Nadam(0.01)])
+def test_batches_of_any_size_past_a_flush(make):
+    data = [*batches(260), *batches(2, size=0), *batches(5, size=90)]
+    assert compiled_calls(assert_trains_as_dense(make, data, options=ANY_BATCH).step) == 2
+
+
+def by_largest(gradient):
+    gradient = tf.convert_to_tensor(gradient)
+    return gradient / tf.reduce_max(tf.abs(gradient))
+
+
+def by_mean_square(gradient):
+    gradient = tf.convert_to_tensor(gradient)
+    return gradient * tf.math.rsqrt(tf.reduce_mean(tf.square(gradient)))
+
+
+def twice(table, ids, targets):
+    return lookup_loss(table, ids, targets) + lookup_loss(table, tf.cast(ids[:6], tf.int64) // 2, targets[:6])
+
+
+def by_coordinates(table, ids, targets):
+    return tf.reduce_sum(tf.square(tf.gather_nd(table, tf.stack([ids, ids % 3], 1)) - targets[:, 0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({}, 2),
+        ({"transform": by_largest}, 2),
+        ({"transform": by_mean_square}, 3),
+        ({"transform": lambda g: tf.clip_by_norm(g, 2.0)}, 2),
+        ({"loss": twice}, 2),
+        ({"loss": by_coordinates}, 2),
+    ],
+)
+def test_a_fixed_batch_takes_one_computation_to_read_and_one_to_write(options, calls):
+    """A measure that XLA is not given needs the sums first, which makes a third."""
+    ours = assert_trains_as_dense(clipping_adam, **options)
+    assert compiled_calls(ours.step, *batches(1)[0]) == calls
+
+
+def test_a_batch_that_touches_every_row_gets_no_padding():
+    def by_least(gradient):
+        gradient = tf.convert_to_tensor(gradient)
+        return gradient * tf.reduce_min(tf.abs(gradient))
+
+    rows = 4099
+    ours, dense = pair(lambda: keras.optimizers.SGD(0.1, 0.9), transform=by_least, shape=(rows, 8), options=ANY_BATCH)
+    data = [(tf.range(rows), tf.fill([rows, 1], 2.0))] * 3
+    ours.run(data), dense.run(data)
+    assert_sparse(ours.step)
+    assert_same_state(ours, dense)
+
+
+@pytest.mark.parametrize("options", [{}, ANY_BATCH], ids=["fixed batch", "any batch"])
+def test_an_id_out_of_range_is_still_refused(options):
+    ours, dense = pair(clipping_adam, options=options)
+    ours.run(batches(4)), dense.run(batches(4))
+    ids, targets = batches(1)[0]
+    for bad in (-1, ROWS):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"= {bad} is not in"):
+            ours.step(tf.tensor_scatter_nd_update(ids, [[5]], [bad]), targets)
+    assert_same_state(ours, dense)
+
+
+@pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm"])
+def test_a_nan_spoils_the_touched_rows_that_it_spoils_in_a_dense_step(clip):
+    ours, dense = pair(lambda: keras.optimizers.Adam(0.01, **{clip: 1.0}))
+    ids, targets = batches(1)[0]
+    for trainer in (ours, dense):
+        trainer.step(ids, tf.tensor_scatter_nd_update(targets, [[0, 0]], [np.nan]))
+    np.testing.assert_array_equal(*(np.isnan(trainer.table.numpy()[ids]) for trainer in (ours, dense)))
