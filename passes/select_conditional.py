@@ -16,6 +16,7 @@ from graphfix._elementwise.traced import (
     gradients_elsewhere,
     is_stored_flag,
     lineage,
+    relatives,
     wide_selector,
 )
 from graphfix._elementwise.wording import Obstacle
@@ -61,15 +62,17 @@ def _scalar_that_xla_rejects(node: Node, context: Context) -> Value | None:
 
 def _bring_gradients_together(node: Node, context: Context) -> bool:
     """A tape puts the gradient of a called function in a function of its own. Inline one level of such calls."""
-    apart = gradients_elsewhere(node.graph.module, lineage(node).root)
-    sites = dict.fromkeys(site for part in (node, *apart) for site in context.facts.sites.of(part.graph))
+    module, root = node.graph.module, lineage(node).root
+    apart = gradients_elsewhere(module, root)
+    parts = [part for part in relatives(module, root) if part in apart or not gradients_beside(part)] if apart else []
+    sites = dict.fromkeys(site for part in parts for site in context.facts.sites.of(part.graph))
     plain = [site for site in sites if site.op in CALLS and calls.bodies(site) and not calls.is_compiled(site)]
-    for site in plain if apart else ():
+    for site in plain:
         context.edit.inline_call(site)
         for copy in context.edit.created:
             if copy.op in CONDITIONALS and copy.line is None:
                 copy.trace = site.trace
-    return bool(apart and plain)
+    return bool(plain)
 
 
 def _refuse(node: Node, selector: Value, obstacle: Obstacle, context: Context) -> Outcome | None:

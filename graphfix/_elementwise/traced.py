@@ -58,7 +58,8 @@ def lineage(node: Node) -> Lineage:
     return Lineage(match[1], tuple(re.findall(r"_grad_(\d+)", match[2]))) if match else Lineage(name)
 
 
-def _relatives(module: Module, root: str) -> list[Node]:
+def relatives(module: Module, root: str) -> list[Node]:
+    """Every copy of a conditional and of its gradients."""
     sites = CallSites(module)
     nodes = dict.fromkeys(
         node for name in module.functions if root in name for node in sites.of(module.functions[name])
@@ -72,13 +73,13 @@ def _decide_together(first: Node, second: Node) -> bool:
 
 def gradients_beside(forward: Node) -> list[Node]:
     """The gradients, of any order, that are in the conditional's own graph, in an order in which they can run."""
-    relatives = _relatives(forward.graph.module, lineage(forward).root)
-    found = {node for node in relatives if lineage(node).steps and _decide_together(node, forward)}
+    family = relatives(forward.graph.module, lineage(forward).root)
+    found = {node for node in family if lineage(node).steps and _decide_together(node, forward)}
     return [node for node in forward.graph.ordered() if node in found] if len(found) > 1 else list(found)
 
 
 def gradients_elsewhere(module: Module, root: str) -> list[Node]:
     """The gradients that have no forward conditional beside them."""
-    relatives = _relatives(module, root)
-    forwards = [node for node in relatives if not lineage(node).steps]
-    return [node for node in relatives if not any(_decide_together(node, forward) for forward in forwards)]
+    family = relatives(module, root)
+    forwards = [node for node in family if not lineage(node).steps]
+    return [node for node in family if not any(_decide_together(node, forward) for forward in forwards)]
