@@ -16,7 +16,6 @@ from graphfix._ir.ops import named_inputs, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.placement import colocate, is_remote
 from graphfix._sparse.variables import Lookup
-from graphfix.passes.lazy_update import laziness
 from graphfix.passes.sparse_apply_ops import FORMULAS, Rows, flags
 
 Update = Callable[[Rows, tf.Tensor], Rows]
@@ -50,14 +49,12 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
         for table, new in zip(tables, method(update, rows, ids, grad)):
             tf.raw_ops.ResourceScatterUpdate(resource=table, indices=ids, updates=new)
 
-    lazy = laziness(node, facts)
     edit.emit(build, tables, ids, grad, inputs, in_place_of=[node])
     edit.remove(node)
     colocate(edit, tables[0], facts)
     if lacking := sorted({new.op for new in edit.created if not has_kernel(new, target)}):
         return Declined(f"{fault}, nor for {', '.join(lacking)}, which would replace it.", "Keep the table in float32.")
-    message = f"{fault}. The op now gathers its rows, updates them and scatters them back."
-    return Repaired(message, also=(lazy,) if lazy else ())
+    return Repaired(f"{fault}. The op now gathers its rows, updates them and scatters them back.")
 
 
 @rule(

@@ -30,6 +30,8 @@ def trained(optimizer, jit_compile=False):
     [
         lambda: legacy.SGD(0.1, momentum=0.9),
         lambda: legacy.RMSprop(0.1, momentum=0.9),
+        lambda: legacy.Adamax(0.1),
+        lambda: legacy.Nadam(0.1),
         lambda: v1.MomentumOptimizer(0.1, 0.9),
         lambda: v1.ProximalAdagradOptimizer(0.1, l2_regularization_strength=1.0),
     ],
@@ -44,7 +46,14 @@ def test_a_lazy_update_stays_lazy_and_the_log_says_so(make, jit_compile):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: legacy.Adagrad(0.1), lambda: v1.MomentumOptimizer(0.1, 0.0), lambda: v1.ProximalAdagradOptimizer(0.1)],
+    [
+        lambda: legacy.Adagrad(0.1),
+        lambda: legacy.Adam(0.1),
+        lambda: legacy.RMSprop(0.1, centered=True),
+        lambda: v1.AdamOptimizer(0.1),
+        lambda: v1.MomentumOptimizer(0.1, 0.0),
+        lambda: v1.ProximalAdagradOptimizer(0.1),
+    ],
 )
 def test_an_update_that_equals_the_dense_one_is_not_called_lazy(make):
     assert not remarks(trained(make())[0], "lazy-update")
