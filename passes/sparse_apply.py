@@ -4,11 +4,12 @@ from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node
 from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse import variables
-from graphfix._sparse.applying import apply_immediately, linear_leaf, scatter_directly
+from graphfix._sparse.applying import apply_immediately
 from graphfix._sparse.deferring import defer
 from graphfix._sparse.idle import idle_step
 from graphfix._sparse.merging import batch_size, is_looked_up
 from graphfix._sparse.placement import colocate, is_remote, shape_of
+from graphfix._sparse.scattering import is_measured, linear_leaf, scatter_directly
 from graphfix._sparse.updates import Update, Updates
 from graphfix.passes.fused_updates import FUSED, spell_out
 
@@ -60,10 +61,11 @@ def _remote_whole_read(write: Node, facts: Facts) -> Declined | None:
 
 def _rewrite(update: Update, context: Context) -> str:
     facts, options = context.facts, context.options
-    if leaf := linear_leaf(update, context):
+    remote = any(is_remote(handle, facts) for handle in update.variables)
+    if (leaf := linear_leaf(update, facts)) and (remote or not is_measured(update, leaf)):
         scatter_directly(update, leaf, context, checked=is_looked_up(leaf, facts))
         return "It is linear, so it is one scatter."
-    if any(is_remote(handle, facts) for handle in update.variables):
+    if remote:
         raise Decline(*_REMOTE)
     if update.stale or any(variables.handle_of(write) not in update.variables for write in update.writes):
         raise Decline("it uses a copy of the table from before another write")

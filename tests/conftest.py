@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
+import support  # noqa: F401  (it lowers a threshold for all tests)
 import tensorflow as tf
 
 # Placement and MirroredStrategy tests need several devices, which must exist before TensorFlow first runs.

@@ -7,8 +7,12 @@ import tensorflow as tf
 import graphfix
 from graphfix._options import Options
 from graphfix._shims import SHIMS
+from graphfix._sparse import variables
 from graphfix._tracing.function import adopt
 from graphfix._tracing.rewrite import Recipe
+
+# The choice between sparse and dense is only about speed, and tests on smaller tables are quicker.
+variables.FEWEST_ELEMENTS //= 4
 
 
 def with_rules(*rules, target="auto", **tf_function_options):

@@ -79,7 +79,7 @@ def crossover() -> None:
     for batch, rows in [(16, 2**power) for power in range(8, 14)] + [(1024, 2**power) for power in range(10, 15)]:
         steps = {}
         for name, fewest in (("dense", 2**62), ("sparse", 0)):
-            with mock.patch.multiple(variables, FEWEST_ELEMENTS=fewest, MOST_IDS_PER_ROW=np.inf):
+            with mock.patch.multiple(variables, FEWEST_ELEMENTS=fewest, ROWS_PER_ID=0):
                 steps[name] = with_keras(Workload(rows, 32, batch), 100, graphfix.optimize).step
                 steps[name]()
         dense, sparse = interleaved(steps, rounds=5, seconds=0.1, warm_up=20).values()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from graphfix._analysis.liveness import Liveness
-from graphfix._analysis.rows import Rows
 from graphfix._deferred.store import Table
 from graphfix._ir.graph import Node, Value
 from graphfix._rules import Context
@@ -83,37 +82,3 @@ def _after(write: Node, old: tf.Tensor, rows: RowValues) -> tf.Tensor:
             return tf.tensor_scatter_nd_update(old, rows.merge.indices(ids_of(write))[..., None], values)
         change = rows.summed(write, values)
     return old + change if "Add" in write.op else old - change if "Sub" in write.op else change
-
-
-def linear_leaf(update: Update, context: Context) -> Node | None:
-    """The one densifier that a lone `+=` or `-=` takes a multiple of. Its repeated ids need no merging."""
-    write, rows = update.writes[0], context.facts[Rows]
-    if len(update.writes) > 1 or write.op == "AssignVariableOp":
-        return None
-    *others, leaf = (value.node for value in reversed(update.values))
-    for node in others:
-        tall = rows.tall_inputs(node) or []
-        scales = (node.op in ("Mul", "RealDiv") and node.inputs[0] in tall) or node.op == "Mul"
-        if len(tall) != 1 or not (scales or node.op in ("Identity", "Neg", "StopGradient")):
-            return None
-    if leaf.op != "UnsortedSegmentSum" or leaf.inputs[1].shape.rank != 1:
-        return None
-    return leaf
-
-
-def scatter_directly(update: Update, leaf: Node, context: Context, checked: bool) -> None:
-    """Unless a lookup has `checked` the ids, negative ones are dropped, as the densifier dropped them."""
-    edit, write = context.edit, update.writes[0]
-
-    def build(handle: tf.Tensor, values: tf.Tensor, ids: tf.Tensor) -> None:
-        if not checked:
-            kept = tf.reshape(ids >= 0, [-1] + [1] * (values.shape.rank - 1))
-            values, ids = tf.where(kept, values, tf.zeros_like(values)), tf.maximum(ids, 0)
-        rows = RowValues(None, edit, context.facts)  # type: ignore[arg-type]
-        rows.known[leaf.output] = values
-        scatter = tf.raw_ops.ResourceScatterAdd if "Add" in write.op else tf.raw_ops.ResourceScatterSub
-        scatter(resource=handle, indices=ids, updates=rows.of(write.inputs[1]))
-
-    context.facts[Liveness].let_go(update.values)
-    edit.emit(build, handle_of(write), *leaf.inputs[:2], in_place_of=[write])
-    edit.remove(write)

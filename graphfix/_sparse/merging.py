@@ -1,5 +1,6 @@
 """Merges repeated ids, so that each touched row is computed once."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -137,8 +138,11 @@ class Merge:
         valid = tf.where((ids >= 0) & (ids < self.rows), places, tf.constant(-1, places.dtype))
 
         def split(joined: tf.Tensor) -> list[tf.Tensor]:
+            if len(parts) == 1:
+                return [joined]
             sizes = [tf.size(part) if part.shape[0] is None else part.shape[0] for part in parts]
-            return [joined] if len(parts) == 1 else tf.split(joined, sizes, num=len(parts))
+            starts = itertools.accumulate(sizes[:-1], initial=0)  # a GPU has no int64 kernel for tf.split
+            return [tf.slice(joined, [start], [size]) for start, size in zip(starts, sizes)]
 
         return distinct, tf.size(distinct), split(valid), split(places if self.padded else valid)
 

@@ -21,9 +21,10 @@ WRITES = ASSIGNS | SCATTERS
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
 MEASURES = frozenset({"Shape", "Size", "Rank"})
 
-# Past these limits a dense update is no slower than a sparse one. tools/benchmark_overheads.py measures both.
-FEWEST_ELEMENTS = 2**15
-MOST_IDS_PER_ROW = 0.5
+# A sparse update costs as much as a dense one on this many elements, and on this many rows for each id.
+# `tools/benchmark_overheads.py --crossover` measures both.
+FEWEST_ELEMENTS = 2**16
+ROWS_PER_ID = 2
 
 
 def handle_of(access: Node) -> Value:
@@ -32,7 +33,7 @@ def handle_of(access: Node) -> Value:
 
 def is_large(rows: int, shape: tf.TensorShape, ids: int = 0) -> bool:
     """Whether work on the rows of that many ids beats work on the whole table."""
-    return rows * (shape[1:].num_elements() or 1) >= FEWEST_ELEMENTS and ids <= rows * MOST_IDS_PER_ROW
+    return (rows - ROWS_PER_ID * ids) * (shape[1:].num_elements() or 1) >= FEWEST_ELEMENTS
 
 
 def accesses(handle: Value) -> list[Node]:
