@@ -1,7 +1,9 @@
 """Imports run one way, private TensorFlow names have one home, and the docs run."""
 
 import ast
+import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -95,4 +97,9 @@ def test_the_code_in_the_docs_runs_and_its_links_lead_somewhere(page, tmp_path, 
     script = tmp_path / "page.py"  # AutoGraph needs a source file
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     monkeypatch.chdir(tmp_path)
-    exec(compile(script.read_text(), str(script), "exec"), {"__name__": "page"})
+    if "Strategy" in script.read_text():  # a process can have only one
+        subprocess.run(
+            [sys.executable, script], check=True, capture_output=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
+        )
+    else:
+        runpy.run_path(str(script))

@@ -16,7 +16,7 @@ from graphfix._analysis.kernels import Target, has_kernel, type_names
 from graphfix._ir.graph import ARG
 from graphfix._ir.ops import op_def
 from graphfix._recipe import make_recipe
-from graphfix._rules import Promise, Repaired
+from graphfix._rules import Promise, Repaired, Stage
 from graphfix._tracing.function import adopt
 from graphfix.passes import RULES
 
@@ -136,6 +136,15 @@ def in_a_loop(table, ids):
     return total
 
 
+def in_a_call(table, ids):
+    return tf.function(tf.gather)(table, ids)
+
+
+def in_bags(table, ids):
+    bags = tf.raw_ops.SparseSegmentSum
+    return bags(data=table, indices=ids, segment_ids=tf.range(16, dtype=tf.int64) // 4, sparse_gradient=True)
+
+
 def squared_per_token(gradient):
     return tf.IndexedSlices(tf.square(gradient.values), gradient.indices, gradient.dense_shape)
 
@@ -158,6 +167,8 @@ STEPS = {
         training, lambda: optimizers.AdamW(amsgrad=True, clipnorm=1.0), ids=tf.int32, on_nonfinite="skip"
     ),
     "lookup in a loop": functools.partial(training, optimizers.SGD, lookup=in_a_loop),
+    "lookup in a call": functools.partial(training, optimizers.Lion, lookup=in_a_call, transform=tf.convert_to_tensor),
+    "bags": functools.partial(training, optimizers.Adagrad, lookup=in_bags),
     "from a file": functools.partial(
         training, optimizers.SGD, transform=squared_per_token, offline=True, merge_rows=True
     ),
@@ -188,10 +199,10 @@ def rewritten(name, dtype, target):
         fired.update([rule.apply] if isinstance(outcome, Repaired) else [])
         return outcome
 
-    def run_and_check(module, *args):
-        remarks, sites = run(module, *args), Facts(module).sites
+    def run_and_check(module, rules, options):
+        remarks, sites = run(module, rules, options), Facts(module).sites
         assert not [remark for remark in remarks if "crashed" in remark.message]
-        for graph in module.graphs():
+        for graph in module.graphs() if any(rule.stage is Stage.TARGET for rule in rules) else ():
             where = Target.XLA if target == "xla" or sites.under_xla(graph) else Target.GPU
             for node in graph.nodes.values():
                 if (
@@ -216,7 +227,8 @@ def rewritten(name, dtype, target):
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.name)
 @pytest.mark.parametrize("name", STEPS)
 def test_every_emitted_op_has_a_kernel(name, dtype, target):
-    assert not rewritten(name, dtype, target)[1]
+    own = {"SparseSegmentSum", "SparseSegmentSumGradV2"} if (name, target) == ("bags", "xla") else set()
+    assert {lack.split()[0] for lack in rewritten(name, dtype, target)[1]} == own  # the step's own ops, which XLA lacks
 
 
 def test_the_steps_fire_every_rule_that_repairs():

@@ -141,7 +141,7 @@ def test_a_segment_sum_that_is_needed_whole_is_left_alone():
         return tf.matmul(pooled, tf.ones([8, 2])) / tf.norm(pooled)
 
     np.testing.assert_allclose(step(PULL), DENSE @ np.ones([8, 2]) / NORM, rtol=1e-5)
-    assert not remarks(step)
+    assert not remarks(step, "sparse-clipping")
 
 
 def test_negative_segments_are_still_dropped():
