@@ -28,7 +28,7 @@ TORCH = "PyTorch SparseAdam"
 NAMES = [name for name in CONTENDERS if name != TORCH or importlib.util.find_spec("torch")]
 SIZES = [10**power for power in range(3, 8)]
 BATCHES = 200
-LONGEST_SPAN = 2048  # of the headline's history: a run this long includes a periodic flush
+LONGEST_SPAN = 1024  # of the headline's history: a run this long includes a periodic flush
 
 
 def race(workload: Workload, names: list[str], rounds: int = 7) -> dict[str, Timing]:
@@ -83,7 +83,7 @@ def accuracy(arguments: argparse.Namespace) -> None:
     for workload, names in ((HEADLINE, [n for n in NAMES if n not in (TORCH, "floor")]), (UNCLIPPED, [TORCH])):
         if not set(names) <= set(NAMES):
             continue
-        start, quick = workload.start().numpy(), workload is UNCLIPPED
+        start, quick = workload.start(), workload is UNCLIPPED
         dense = tables(dense_adam(workload, arguments.steps), marks[:1] if quick else marks)
         for name in names:
             stops = marks[:1] if quick or name.startswith("tf.function") else marks

@@ -28,8 +28,12 @@ class Workload:
         ids = np.floor(np.exp(rng.random((count, self.batch, 4)) * np.log(self.rows))).astype(np.int32) - 1
         return list(zip(ids, rng.standard_normal((count, self.batch), np.float32)))
 
-    def start(self) -> tf.Tensor:
-        return tf.random.stateless_uniform([self.rows, self.width], [0, 1], -0.05, 0.05)
+    def start(self) -> np.ndarray:
+        """Made by NumPy, since TensorFlow's allocator would keep the temporaries and blur the peak of memory."""
+        weights = np.random.default_rng(1).random([self.rows, self.width], np.float32)
+        weights -= 0.5
+        weights /= 10
+        return weights
 
     def layer(self) -> Any:
         layer = keras.layers.Embedding(self.rows, self.width, embeddings_initializer=lambda *_, **__: self.start())
@@ -116,7 +120,7 @@ def torch_sparse_adam(workload: Workload, count: int) -> Run:
     """It is lazy, and cannot clip."""
     import torch
 
-    table = torch.nn.Embedding.from_pretrained(torch.from_numpy(workload.start().numpy()), freeze=False, sparse=True)
+    table = torch.nn.Embedding.from_pretrained(torch.from_numpy(workload.start()), freeze=False, sparse=True)
     optimizer = torch.optim.SparseAdam(table.parameters(), RATE, eps=1e-7)
 
     def train(ids: Any, targets: Any) -> Any:

@@ -59,8 +59,8 @@ def plan(step: IdleStep, dtype: tf.DType, elements: int, facts: Facts) -> Layout
     moved = sorted({i for j in step.pushes for i in reach[j]})
     damping = _damping(step, tuple(moved), _TOLERANCES[dtype], facts) if step.push else None
     floors = tuple(sorted((index, other) for index, (other, _) in step.floors.items()))
-    # A flush costs about a tenth as much for an element as a step costs for an entry; this balances the two.
-    span = 2 ** min(max(round(math.log2(elements / 10) / 2), 8), 14)
+    # A flush costs about a fiftieth as much for an element as a step costs for an entry; this balances the two.
+    span = 2 ** min(max(round(math.log2(elements / 50) / 2), 8), 14)
     erased = tuple(j for j in reach if may_drop(step.matrix.get((j, j), 0.0)))
     return Layout(span, step.size, tuple(pairs), floors, damping, _proved_constants(step), erased)
 
