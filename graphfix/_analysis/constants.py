@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix._analysis.base import Analysis
+from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.ops import CASES, IFS
 
 _MOST_ELEMENTS = 4096
 
@@ -98,6 +100,12 @@ class Constants(Analysis[np.ndarray | None]):
             return stored(node, _MOST_ELEMENTS)
         if (source := self.facts.source(value)) is not None:
             return (yield source)
+        if node.op in IFS | CASES and dtype.is_integer:  # such as the dense shape of a gradient
+            results: list[Any] = []
+            for branch in bodies(node):
+                results.append((yield branch.results[value.index]))
+            same = results and all(result is not None and np.array_equal(result, results[0]) for result in results)
+            return results[0] if same else None
         if node.op in ("Shape", "Size", "Rank"):
             return _measure(node.op, node.inputs[0].shape, dtype)
         if node.op == "VariableShape":
