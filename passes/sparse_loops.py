@@ -67,8 +67,7 @@ def _collect(loop: Node, index: int, context: Context) -> None:
     shape = tf.TensorShape([None, *total.shape[1:]])
     facts[Liveness].let_go([added, *(function.args[index].output for function in calls.bodies(loop))])
 
-    no_rows, no_ids = edit.emit(lambda: (tf.zeros([0, *shape[1:]], total.dtype), tf.zeros([0], tf.int64)))
-    no_ids.shape = tf.TensorShape([None])
+    no_rows, no_ids = edit.emit(lambda: (_nothing(shape, total.dtype), _nothing(shape[:1], tf.int64)))
     old_ids = calls.add_operand(loop, no_ids)[body]
     edit.set_input(loop, index, no_rows)
     whole = total.shape
@@ -96,3 +95,8 @@ def _collect(loop: Node, index: int, context: Context) -> None:
     dense.shape = dense.shape.merge_with(whole)
     for user, position in users:
         edit.set_input(user, position, dense)
+
+
+def _nothing(shape: tf.TensorShape, dtype: tf.DType | None) -> tf.Tensor:
+    """No rows, of a length that is hidden: Grappler would go on taking the size for 0 after the loop."""
+    return tf.compat.v1.placeholder_with_default(tf.zeros([0, *shape[1:]], dtype), shape)

@@ -62,6 +62,10 @@ def test_random_programs_equal_their_meaning():
     search(check, max_examples=LONG or 30, derandomize=not LONG)
 
 
+def test_the_rows_collected_in_a_loop_are_merged_with_others():
+    check(Program("gather", ("loop",), ("by the largest",), ("by hand", ("move by the ratio",))))
+
+
 def test_tiny_tables_are_deferred():
     log = check(Program("gather", ("if", "norm"), ("norm",), ("by hand", ("adam",))))
     assert any(remark.outcome == "repaired" and "caught up" in remark.message for remark in log)
