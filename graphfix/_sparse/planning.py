@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
 import networkx as nx
@@ -59,10 +60,11 @@ def plan(step: IdleStep, dtype: tf.DType, elements: int, facts: Facts) -> Layout
     moved = sorted({i for j in step.pushes for i in reach[j]})
     damping = _damping(step, tuple(moved), _TOLERANCES[dtype], facts) if step.push else None
     floors = tuple(sorted((index, other) for index, (other, _) in step.floors.items()))
-    # A flush costs about a fiftieth as much for an element as a step costs for an entry; this balances the two.
-    span = 2 ** min(max(round(math.log2(elements / 50) / 2), 8), 14)
     erased = tuple(j for j in reach if may_drop(step.matrix.get((j, j), 0.0)))
-    return Layout(span, step.size, tuple(pairs), floors, damping, _proved_constants(step), erased)
+    layout = Layout(0, step.size, tuple(pairs), floors, damping, _proved_constants(step), erased)
+    # A step costs about six times as much for a number in the history as a flush for an element; this balances the two.
+    numbers = sum(map(len, layout.columns.values()))
+    return replace(layout, span=2 ** min(max(round(math.log2(elements / (6 * numbers)) / 2), 8), 14))
 
 
 def _damping(step: IdleStep, moved: tuple[int, ...], tolerance: float, facts: Facts) -> Damping:
