@@ -31,7 +31,6 @@ class DeferringFunction(_tf.ConcreteFunction):
 class Twin:
     def __init__(self, function: Any, deferrals: Sequence[Deferral], on_nested_call: Callable[[], None]) -> None:
         self.function, self.on_nested_call = function, on_nested_call
-        self.state: list[Any] = []  # what it captures beyond what the plain graph does
         self.deferrals = sorted(set(deferrals), key=id)  # one order of locking for everyone
         self._handles = {id(handle) for deferral in self.deferrals for handle in deferral.handles}
         for deferral in self.deferrals:
@@ -53,7 +52,7 @@ class Twin:
             if not (aliased or busy):
                 for deferral in self.deferrals:
                     deferral.pending += 1  # before the call, which may be interrupted
-                return _own(self.function._inference_function.call_preflattened, [*arguments, *self.state])
+                return _own(self.function.call_preflattened, [*arguments, *self.function.state])
             locks.close()
             with visiting(self.deferrals, outside=False):
                 return _own(plain, inputs, captures)
@@ -73,4 +72,3 @@ def _own(call: Callable[..., Any], *args: Any) -> Any:
 def attach(function: Any, twin: Twin) -> None:
     function.__class__ = DeferringFunction
     function._graphfix_twin = twin
-    twin.state = twin.function._captured_inputs[len(function._captured_inputs) :]

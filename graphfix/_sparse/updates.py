@@ -91,13 +91,17 @@ class Updates:
         return self._positions[node.graph][node]
 
     def _find(self, graph: Graph) -> list[Update]:
-        if not any(node.op in DENSIFIERS or node.op in SCATTERS for node in graph.nodes.values()):
+        sources = [node for node in graph.nodes.values() if node.op in DENSIFIERS or node.op in SCATTERS]
+        if not sources:
             return []
         rows = self.facts[Rows]
+        scatters = any(node.op in SCATTERS for node in sources)  # these do not show the length of their table
+        lengths = {height.rows for node in sources if node.outputs and (height := rows.height(node.output))}
         regions: dict[Node, list[Value]] = {}
         related: nx.Graph = nx.Graph()
         for node in graph.nodes.values():
-            if node.op in ASSIGNS and rows.height(node.inputs[1]):
+            height = rows.height(node.inputs[1]) if node.op in ASSIGNS else None
+            if height and (scatters or height.rows in lengths):
                 regions[node] = region([node.inputs[1]], self.facts)
                 reads = [value.node for value in regions[node] if value.op == "ReadVariableOp"]
                 related.add_edges_from((handle_of(node), handle_of(access)) for access in (node, *reads))

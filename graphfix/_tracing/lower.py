@@ -13,8 +13,8 @@ from graphfix._ir.protos import write_function
 from graphfix._tracing.custom_gradients import follow_copies
 
 
-def lower_module(module: Module) -> Any:
-    """The main graph as a FuncGraph. Changed functions, and their callers, are registered under new names."""
+def register_functions(module: Module) -> None:
+    """Changed functions, and their callers, are registered under new names. The main graph is left to the caller."""
     graphs = module.graphs()
     call_graph: nx.DiGraph = nx.DiGraph()
     call_graph.add_nodes_from(graphs)
@@ -33,7 +33,6 @@ def lower_module(module: Module) -> Any:
             graph.origin = _tf.atomic_function.from_func_graph(name, _func_graph(graph), function_attrs(graph))
             graph.changed = False
     module.main.changed = False
-    return _func_graph(module.main)
 
 
 def function_attrs(graph: Graph) -> dict[str, Any]:
@@ -41,21 +40,27 @@ def function_attrs(graph: Graph) -> dict[str, Any]:
     return {name: attr for name, attr in getattr(graph.proto, "attr", {}).items() if name not in stale}
 
 
-def _func_graph(graph: Graph) -> Any:
+def function_def(graph: Graph) -> tuple[Any, list[Any]]:
+    """The graph's definition, and the live functions that it calls."""
     proto = write_function(graph)
     for node, argument in zip(graph.args, proto.signature.input_arg):
         _describe_handle(node, argument)
     callees = {callee: None for node in graph.nodes.values() for callee in graph.module.callees(node)}
+    return proto, [callee.origin for callee in callees]
+
+
+def _func_graph(graph: Graph) -> Any:
+    proto, callees = function_def(graph)
     with _tf.context.eager_mode():
         library = _tf.FuncGraph("library")
         for callee in callees:
-            library._add_function_recursive(callee.origin)
+            library._add_function_recursive(callee)
         with library.as_default():
             lowered = _tf.function_def_to_graph(proto, propagate_device_spec=True)
     lowered.outer_graph = lowered._fallback_outer_graph
     lowered._output_names = None
     for callee in callees:
-        lowered._add_function_recursive(callee.origin)
+        lowered._add_function_recursive(callee)
     for operation in lowered.get_operations():
         node = graph.nodes[operation.name]
         if node.trace is not None:
@@ -99,7 +104,8 @@ def _restore_python_state(node: Node, operation: Any) -> None:
 
 def rebuild(function: Any, module: Module) -> Any:
     """A ConcreteFunction that is called as `function` is, and runs the module."""
-    old, new = function.graph, lower_module(module)
+    register_functions(module)
+    old, new = function.graph, _func_graph(module.main)
     new.name = old.name
     new.structured_input_signature = old.structured_input_signature
     outputs = iter(new.outputs)

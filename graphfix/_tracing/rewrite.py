@@ -17,6 +17,7 @@ from graphfix._ir.live import read_concrete_function
 from graphfix._options import Options
 from graphfix._report import Remark, Report
 from graphfix._rules import Rule, Stage
+from graphfix._tracing.bare import BareFunction
 from graphfix._tracing.lower import rebuild
 from graphfix._tracing.shims import Shim, session_of
 
@@ -73,11 +74,11 @@ def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: li
         again = run(Stage.SPEED, Stage.TARGET)
         undeferred = [remark for remark in faster if remark.outcome == "declined" and remark not in again]
         remarks += [remark for remark in (*faster, *fitted, *again) if remark not in undeferred]
-        rewritten = rebuild(function, module) if _is_changed(module) else plain
         if module.deferrals:
-            twin = Twin(rewritten, module.deferrals, functools.partial(_note, undeferred, logs))
-            rewritten = copy.copy(plain)
-            attach(rewritten, twin)
+            rewritten, on_nested_call = copy.copy(plain), functools.partial(_note, undeferred, logs)
+            attach(rewritten, Twin(BareFunction(plain, module), module.deferrals, on_nested_call))
+        else:
+            rewritten = rebuild(function, module) if _is_changed(module) else plain
     else:
         remarks += [*faster, *fitted]
         rewritten = rebuild(function, module) if _is_changed(module) else function

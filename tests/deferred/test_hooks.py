@@ -13,8 +13,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import remarks
-from training import ROWS, WIDTH, Trainer, assert_equal_to_dense, assert_same_state, assert_sparse, batches, pair
+from support import line_of, remarks
+from training import (
+    ROWS,
+    WIDTH,
+    Trainer,
+    assert_equal_to_dense,
+    assert_same_state,
+    assert_sparse,
+    batches,
+    lookup_loss,
+    pair,
+)
 
 import graphfix
 from graphfix._deferred import deferral, hooks
@@ -213,6 +223,13 @@ def test_the_table_passed_as_an_argument_too():
     dense.run(DATA[:6])
     step(ours.table, *DATA[6]), dense.step(*DATA[6])
     assert_same_state(ours, dense)
+
+
+def test_an_error_in_a_step_that_defers_names_the_users_line():
+    trainer = Trainer(graphfix.optimize, adam)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f'training.py", line {line_of(lookup_loss, "gather")},'):
+        trainer.step(tf.fill([24], ROWS), DATA[0][1])
+    assert_sparse(trainer.step)
 
 
 def test_an_error_or_an_interrupt_in_mid_training(monkeypatch):

@@ -78,8 +78,9 @@ def test_long_runs_cross_several_flushes(name):
 
 def test_xla_updates_the_table_in_place():
     trainer = Trainer(graphfix.optimize(jit_compile=True), maker(keras, "clipnorm"))
-    twin = trainer.step.get_concrete_function(*batches(1)[0])._graphfix_twin.function
-    arguments = [*batches(1)[0], *twin.captured_inputs]
+    concrete = trainer.step.get_concrete_function(*batches(1)[0])
+    twin = concrete._graphfix_twin.function
+    arguments = [*batches(1)[0], *concrete.captured_inputs, *twin.state]
     program = context.context().get_compiler_ir("/device:CPU:0", None, twin.name, arguments, [], "optimized_hlo")
     lines = [line for line in str(program).replace("\\n", "\n").splitlines() if f"[{ROWS}" in line]
     assert any("scatter" in line for line in lines) and not any(" copy(" in line for line in lines)

@@ -1,0 +1,32 @@
+"""A function that is only ever called eagerly needs no Python graph, which is most of the cost of a rebuild."""
+
+from typing import Any
+
+from graphfix import _tf
+from graphfix._ir.graph import Module
+from graphfix._tracing.lower import function_def, register_functions
+
+
+class BareFunction(_tf.atomic_function.AtomicFunction):
+    """Runs the module. It takes the arguments of `like`, a ConcreteFunction, and then `state`."""
+
+    def __init__(self, like: Any, module: Module) -> None:
+        register_functions(module)
+        proto, callees = function_def(module.main)
+        model, context = like._inference_function, _tf.context.context()
+        proto.signature.name = f"__inference_{like.graph.name}_graphfix_{_tf.ops.uid()}"
+        context.add_function_def(proto)
+        super().__init__(proto.signature.name, context, model.function_type, callees, model.call_options)
+        self._cached_definition = proto
+        self.state = [node.binding for node in module.main.args[len(model.cached_definition.signature.input_arg) :]]
+        self._traces = {name: node.trace for name, node in module.main.nodes.items() if node.trace is not None}
+
+    @property
+    def graph_debug_info(self) -> Any:
+        """The source lines, which TensorFlow asks for once a call has failed."""
+        builder = _tf.tf_stack.GraphDebugInfoBuilder()
+        for name, trace in self._traces.items():
+            builder.AccumulateStackTrace("", name, trace.get_user_frames()[:])
+        info = builder.Build()
+        info.name_to_trace_id.update({key.rstrip("@"): trace for key, trace in info.name_to_trace_id.items()})
+        return info
