@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.autograph.impl.conversion import is_allowlisted
+from tensorflow.python.autograph.operators import control_flow as autograph_flow
 from tensorflow.python.autograph.operators.variables import Undefined, UndefinedReturnValue
 from tensorflow.python.client.pywrap_tf_session import TF_SetOpStackTrace
 from tensorflow.python.data.ops.dataset_ops import DatasetV2

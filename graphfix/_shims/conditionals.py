@@ -1,6 +1,7 @@
 """Every way of writing a conditional, where its predicate is a whole tensor. Scalars are left to TensorFlow."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from graphfix._tracing.shims import Shim, current_line
 Original = Callable[..., Any]
 
 _RETURNED, _BROKE = "do_return", "break_"  # AutoGraph's names for its flags
+_MOST_ROUNDS = 256  # of a Python loop that waits for a return, which may have no end of its own
 
 
 def _flags(predicate: Any) -> tf.Tensor:
@@ -153,6 +155,25 @@ def _if_statement(
     set_state((*final, *start[nouts:]))
 
 
+def _python_for(
+    original: Original, items: Any, goes_on: Branch | None, body: Callable[[Any], None], *state: Any
+) -> None:
+    """Once some elements have returned, each further round is under an `if` on the others."""
+    if goes_on is None:
+        return original(items, goes_on, body, *state)
+    get_state, set_state, names, _ = state
+    rounds = itertools.count(1)
+
+    def round_for_the_rest(item: Any) -> None:
+        if not _is_boolean_tensor(rest := goes_on()):
+            return body(item)
+        if next(rounds) > _MOST_ROUNDS:
+            raise wording.loop_error(current_line())
+        _tf.autograph_flow.if_stmt(rest, lambda: body(item), lambda: None, get_state, set_state, names, len(names))
+
+    original(items, lambda: _is_boolean_tensor(rest := goes_on()) or rest, round_for_the_rest, *state)
+
+
 def _convert_ternary(original: Original, transformer: Any, node: Any) -> Any:
     """AutoGraph does not look for a ternary inside another."""
     return original(transformer, transformer.generic_visit(node))
@@ -200,6 +221,7 @@ CONDITIONALS = (
     Shim("keras.src.legacy.backend", "switch", _backend_switch, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.conditional_expressions", "_tf_if_exp", _ternary, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.control_flow", "_tf_if_stmt", _if_statement, wording.RULE),
+    Shim(f"{_AUTOGRAPH}.operators.control_flow", "_py_for_stmt", _python_for, wording.RULE),
     Shim(f"{_AUTOGRAPH}.converters.conditional_expressions", _TERNARY_VISITOR, _convert_ternary, wording.RULE),
     Shim(f"{_AUTOGRAPH}.impl.api", "PyToTF.get_caching_key", _separate_conversions, wording.RULE),
     Shim("tensorflow.python.util.traceback_utils", "include_frame", _hide_own_frames),

@@ -1,5 +1,7 @@
 """Conditionals that raise, or lose what they mean, before there is a graph."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -305,3 +307,37 @@ def test_a_long_chain_is_not_traced_exponentially():
     got = run(lambda x: tf.case([(x < i, lambda i=i: i) for i in range(-8, 3)], last), X, shape=[None])
     check(got, [-1, 0, 1, 1, 2, -1])
     assert len(traces) == 2
+
+
+@pytest.mark.parametrize("shape", [[4], [None]])
+def test_a_return_inside_a_python_for(shape, jit_compile):
+    def band(x):
+        scale = 1.0
+        for edge, value in ((2.0, tf.math.log), (0.0, tf.sqrt), (-1.0, tf.square)):
+            scale *= 2
+            if x > edge:
+                return scale * value(x)
+        return -x
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = band(x)
+        return y, tape.gradient(y, x)
+
+    x = tf.constant([4.0, 1.0, -0.5, -3.0])
+    got = graphfix.optimize(step, input_signature=[tf.TensorSpec(shape)], jit_compile=jit_compile)(x)
+    np.testing.assert_allclose(got, [[2 * np.log(4), 4, 2, 3], [0.5, 2, -8, -1]], rtol=1e-6)
+
+
+def test_a_python_for_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr("graphfix._shims.conditionals._MOST_ROUNDS", 3)
+
+    def first_above(x):
+        for edge in itertools.count():
+            if x < edge:
+                return edge
+        return -1
+
+    with pytest.raises(Exception, match="reduce_any"):
+        graphfix.optimize(first_above)(tf.ones(2))
