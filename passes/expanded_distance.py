@@ -26,7 +26,10 @@ def expanded_distance(node: Node, context: Context) -> Outcome | None:
     edit, facts = context.edit, context.facts
     if not is_root(facts, node):
         return None
-    energy = node.inputs[0]
+    reader = node
+    while kinds.is_reshape(earlier := reader.inputs[0].node) or earlier.op == "Identity":
+        reader = earlier
+    energy = reader.inputs[0]
     clamped = energy.op in ("Maximum", "Relu") and facts[Ranges](energy).low == 0
     expansion = next((x for x in energy.node.inputs if facts[Ranges](x).low < 0), energy) if clamped else energy
     squares = _squares(facts, expansion)
@@ -40,9 +43,9 @@ def expanded_distance(node: Node, context: Context) -> Outcome | None:
             return tf.where((total < 0) & (total >= rounding), number(0, total), total)
 
         rounded = edit.emit(nonnegative, energy, *squares)
-        if node.op == "Pow":  # the gradient of a power reads its argument again
+        if reader.op == "Pow":  # the gradient of a power reads its argument again
             edit.replace(energy, rounded)
-        edit.set_input(node, 0, rounded)
+        edit.set_input(reader, 0, rounded)
     repaired |= facts[Reach].is_exposed(node) and guard_root(node, context)
     if repaired or not clamped:
         return Repaired(

@@ -7,6 +7,7 @@ from graphfix._analysis.norms import Forms
 from graphfix._analysis.provenance import Provenance
 from graphfix._analysis.ranges import Ranges, is_steep
 from graphfix._analysis.reach import Reach
+from graphfix._analysis.risks import is_block
 from graphfix._ir.graph import Node, Value
 from graphfix._rules import Context, Declined, Outcome, Promise, Warned, rule
 
@@ -81,4 +82,5 @@ def _chain(facts: Facts, value: Value) -> list[Value]:
 
 def _is_shifted(facts: Facts, exponential: Value) -> bool:
     """Whether something was subtracted first, as a stable logsumexp subtracts the maximum."""
-    return facts.root(exponential.node.inputs[0]).op == "Sub"
+    exponent = facts.root(exponential.node.inputs[0]).node
+    return (facts.root(exponent.inputs[1]).op if is_block(exponent) else exponent.op) == "Sub"

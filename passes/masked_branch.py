@@ -25,7 +25,8 @@ from graphfix.passes.across_calls import inline_across
 from graphfix.passes.gradient_edits import in_float32, is_zero, number, ones32, pull_back
 
 _WEIGHTS = frozenset({"Mul", "MulNoNan", "Square", "SquaredDifference"})
-_MASKERS = kinds.SELECTS | kinds.PICKS | kinds.SATURATING | _WEIGHTS
+_PICKERS = kinds.PICKS | kinds.OVERWRITES
+_MASKERS = kinds.SELECTS | _PICKERS | kinds.SATURATING | _WEIGHTS
 _NEAREST = 64  # how many ops after a mask are searched for an outer one
 
 
@@ -57,10 +58,10 @@ def masked_branch(node: Node, context: Context) -> Outcome | None:
 
 def _wanted(facts: Facts, node: Node) -> Hazard:
     """The hazards that an op can hide from the loss."""
-    if node.op in kinds.SELECTS | kinds.PICKS:
+    if node.op in kinds.SELECTS | _PICKERS:
         if kinds.is_reshape(node):
             return Hazard.NONE
-        if node.op in kinds.PICKS:
+        if node.op in _PICKERS:
             masks = picks_by_mask(facts, node)
         else:
             masks = any(select_zeros(facts, node, position) == Zeros.MASKED for position in (1, 2))
@@ -170,7 +171,7 @@ class _Shield:
         """Where each input of the node counts."""
         op, inputs = node.op, [self.tensor(value) for value in node.inputs]
         if op in STRUCTURAL:
-            selects = op in kinds.PICKS | kinds.EXTREMES and keep.selected is None
+            selects = op in _PICKERS | kinds.EXTREMES and keep.selected is None
             kept = self._through_structure(node, tf.constant(True) if selects else keep.selected)
             return list(map(_Keep, kept, self._through_structure(node, keep.weighted)))
         if op in kinds.ROW_WISE:
@@ -212,7 +213,7 @@ class _Shield:
 
     def _copy(self, node: Node, keep: _Keep, edges: list[_Keep], copies: dict[Node, tf.Tensor]) -> tf.Tensor:
         ranges, inputs = self.facts[Ranges], []
-        mask_input = node is self.region[0] and node.op in kinds.SELECTS | kinds.PICKS
+        mask_input = node is self.region[0] and node.op in kinds.SELECTS | _PICKERS
         several = sum(value.node in copies for value in node.inputs) > 1 and node.op in kinds.CURVED
         for value, edge in zip(node.inputs, edges):
             x = copies[value.node] if value.node in copies else self.tensor(value)

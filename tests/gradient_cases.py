@@ -94,6 +94,10 @@ NORMS = {
     "difference twice": Case(lambda v, y: sqrt(total((v - y) * (v - y), 1)), ROWS, UNITS, ([0.0, 0.0],)),
     "squared difference": Case(lambda v, y: sqrt(total(tf.math.squared_difference(v, y), 1)), ROWS, UNITS, (0.0,)),
     "weighted": Case(lambda v, w: sqrt(total(w * square(v), 1)), ROWS, [[1, 0], [0, 0]], ([1.0, 0.0],)),
+    "l2_loss": Case(lambda v: sqrt(2 * tf.nn.l2_loss(v[0])) + sqrt(2 * tf.nn.l2_loss(v[1])), ROWS, UNITS),
+    "running": norm_case(lambda v: sqrt(tf.cumsum(v * v, 1))[:, 1]),
+    "pooled": norm_case(lambda v: sqrt(2 * tf.nn.avg_pool1d(square(v)[..., None], 2, 1, "VALID"))),
+    "filtered": norm_case(lambda v: sqrt(square(v) @ tf.constant([[4], [4]], v.dtype)), 2),
     "std": Case(lambda v: tf.math.reduce_std(v, 1), [[1.0, 3.0], [2.0, 2.0]], [[-0.5, 0.5], [0, 0]]),
     "row clip": Case(lambda v: v / tf.maximum(norm(v), 1), [[0.3, 0.4], [0.0, 0.0]], np.ones([2, 2])),
     "scale clip": Case(lambda v: v * tf.minimum(1 / norm(v), 1), [[0.3, 0.4], [0.0, 0.0]], np.ones([2, 2])),
@@ -129,6 +133,13 @@ MASKS = {
     "shared scale": Case(lambda k, x: tf.where(x > 0, k * log(x), 0), 1.5, np.log(2), (X,)),
     "finite results": Case(lambda v: tf.where(tf.math.is_finite(y := log(v)), y * y, 0), X, [np.log(2), 0, 0]),
     "nested": Case(lambda v, m: tf.where(m, tf.where(v < 5, log(v), 0), 0), X, [0.5, 0, 0], (KEEP,)),
+    "band": Case(lambda v: tf.linalg.band_part(log(v), 0, -1), [[1.0, 2.0], [0.0, 4.0]], [[1, 0.5], [0, 0.25]]),
+    "set_diag": Case(
+        lambda v: tf.linalg.set_diag(1 / v, tf.zeros(2, v.dtype)), [[0.0, 2.0], [1.0, 0.0]], [[0, -0.25], [-1, 0]]
+    ),
+    "overwritten": Case(
+        lambda v: tf.tensor_scatter_nd_update(log(v), [[1]], tf.zeros(1, v.dtype)), [2.0, 0.0], [0.5, 0]
+    ),
     "boolean_mask": Case(lambda v, m: tf.boolean_mask(square(log(v)), m), X, [np.log(2), 0, 0], (KEEP,)),
     "slice": Case(lambda v: log(v)[:1], X, [0.5, 0, 0]),
     "rows": Case(lambda v, m: tf.where(m, total(log(v), 1), 0), ROWS, [[1 / 3, 1 / 4], [0, 0]], ([True, False],)),
@@ -201,6 +212,7 @@ FORMULAS = {
     "expanded": Case(lambda v, y: sqrt(expanded(v, y)), ROWS, UNITS, ([[0.0, 0.0]],), 5),
     "expanded, clamped": Case(lambda v, y: sqrt(tf.maximum(expanded(v, y), 0)), ROWS, UNITS, ([[0.0, 0.0]],), 5),
     "expanded, power": Case(lambda v, y: (v * v - 2 * v * y + y * y) ** 0.5, [1.0, 3.0], [0, 1], ([1.0, 1.0],), 2),
+    "tf.nn.moments": Case(lambda v: sqrt(tf.nn.moments(v, [1])[1]), [[1.0, 3.0], [2.0, 2.0]], [[-0.5, 0.5], [0, 0]]),
     "moments": Case(lambda v: sqrt(tf.reduce_mean(v * v) - tf.reduce_mean(v) ** 2), [2.0, 2.0], [0, 0], (), 0),
 }
 
@@ -223,6 +235,9 @@ REAL = {
     "root of a dot product": Case(lambda v, y: sqrt(total(v * y)), [1.0, -1.0], [INF, INF], ([1.0, 1.0],)),
     "difference of squares": Case(lambda v: sqrt(square(v[0]) - square(v[1])), [1.0, 1.0], [INF, -INF]),
     "selected root": Case(lambda v: tf.where(v >= 0, sqrt(v), 0), [0.0, -1.0], [INF, 0]),
+    "filtered with a sign": Case(
+        lambda v: sqrt(square(v) @ tf.constant([[1], [-1]], v.dtype)), [[1.0, 1.0]], [[INF, -INF]]
+    ),
     "acos": Case(tf.acos, [1.0], [-INF]),
     "used log": Case(lambda v, y: y * log(v), [0.0], [INF], ([1.0],), -INF),
     "tiny vector": Case(norm, [[3e-15, 4e-15]], [[0.6, 0.8]]),

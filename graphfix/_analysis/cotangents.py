@@ -58,7 +58,7 @@ class Cotangents(Analysis[Cotangent]):
         return found if step is None else self._through(step, found)
 
     def _made(self, node: Node, step: Step | None) -> Zeros:
-        if node.op in kinds.SCATTERS:
+        if node.op in kinds.ZERO_FILLS:
             return Zeros.MASKED if picks_by_mask(self.facts, node) else Zeros.DROPPED
         if node.op in kinds.SELECTS and step is not None:
             selects = self.facts[Provenance].alike(step.forward) if step.forward.op in kinds.SELECTS else []
@@ -139,8 +139,8 @@ def _is_zero(facts: Facts, value: Value) -> bool:
 
 def _carriers(node: Node) -> list[Value]:
     """The inputs of a backward op whose zeros stay zeros."""
-    if node.op in kinds.SCATTERS:
-        return [node.inputs[kinds.SCATTERS[node.op]]]
+    if node.op in kinds.ZERO_FILLS:
+        return [node.inputs[kinds.ZERO_FILLS[node.op]]]
     if node.op in kinds.MOVES | kinds.SUMS | kinds.DIVISIONS or node.op == "DivNoNan":
         return node.inputs[:1]
     linear = kinds.LINEAR | kinds.JOINS | kinds.SELECTS | kinds.CONTRACTIONS

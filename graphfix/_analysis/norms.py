@@ -44,8 +44,12 @@ class Forms(Analysis[Form]):
             return Form(Flatness.YES)
         if copied := sources(self.facts, value):
             return (yield from self._all(copied))
-        if op in ("Square", "Abs", "ComplexAbs", "EuclideanNorm", "SquaredDifference"):
-            return _measure(value if op == "SquaredDifference" else node.inputs[0], 2 if "Square" in op else 1)
+        if op in ("Abs", "ComplexAbs", "EuclideanNorm"):
+            return _measure(node.inputs[0], 1)
+        if op in ("Square", "L2Loss", "SquaredDifference"):
+            return _measure(value if op == "SquaredDifference" else node.inputs[0], 2)
+        if op == "Real" and (number := self._times_its_conjugate(node.inputs[0])):
+            return _measure(number, 2)
         if op in ("Exp", "Sigmoid", "Softplus", "Softmax"):  # zero only by underflow
             return Form(Flatness.YES)
         if op in ("Sqrt", "Pow"):
@@ -54,6 +58,8 @@ class Forms(Analysis[Form]):
             return gram
         if op in kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES or op in ("Cast", "Relu"):
             return (yield node.inputs[0])
+        if op in kinds.WINDOWS or (op in kinds.CONTRACTIONS | kinds.CONVOLUTIONS and self._is_filter(node.inputs[-1])):
+            return Form((yield node.inputs[0]).flat)
         if op in kinds.ADDS | kinds.JOINS or op in ("AddN", "Maximum", "Minimum"):
             return (yield from self._all([operand for operand in node.inputs if is_float(operand)]))
         if op in kinds.SELECTS:
@@ -74,6 +80,13 @@ class Forms(Analysis[Form]):
                 break
             value = value.node.inputs[0]
         return False
+
+    def _is_filter(self, weights: Value) -> bool:
+        return self.is_fixed(weights) and self.facts[Ranges](weights).low >= 0
+
+    def _times_its_conjugate(self, product: Value) -> Value | None:
+        pairs = (product.node.inputs, product.node.inputs[::-1]) if product.op == "Mul" else ()
+        return next((z for z, other in pairs if other.op == "Conj" and same(self.facts, other.node.inputs[0], z)), None)
 
     def _all(self, values: list[Value]) -> Generator[Value, Form, Form]:
         forms = []

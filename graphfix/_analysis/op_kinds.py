@@ -22,11 +22,16 @@ RESHAPES = _ops("Reshape ExpandDims Squeeze Transpose")
 COPIES = RESHAPES | _ops("Tile BroadcastTo ReverseV2 Roll")
 PICKS = _ops("Gather GatherV2 GatherNd StridedSlice Slice DiagPart MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3")
 MOVES = COPIES | PICKS
-JOINS = _ops("Pack ConcatV2")
+
+# Each element of the output is an element of some floating input, or for a band, zero.
+OVERWRITES = _ops("MatrixBandPart MatrixSetDiagV3 TensorScatterUpdate")
+JOINS = OVERWRITES | _ops("Pack ConcatV2")
 
 SUMS = _ops("Sum Mean")
 SEGMENT_SUMS = _ops("UnsortedSegmentSum SegmentSum SegmentMean")
 EXTREMES = _ops("Max Min")
+WINDOWS = _ops("Cumsum AvgPool AvgPool3D MaxPool MaxPool3D Pad MirrorPad")  # sums or picks among neighbours
+CONVOLUTIONS = _ops("Conv2D Conv3D DepthwiseConv2dNative")
 
 # Elementwise, with a slope that does not depend on the input's size.
 LINEAR = ADDS | _ops("Sub Neg AddN Cast BiasAdd Identity")
@@ -50,6 +55,8 @@ SATURATING = CLAMPS | EXTREMES | DIVISIONS | RECIPROCALS | _ops("Exp Expm1 Tanh 
 
 # These put their values among zeros: they are the gradients of PICKS. The number is the input that holds the values.
 SCATTERS = {"UnsortedSegmentSum": 0, "ScatterNd": 1, "StridedSliceGrad": 4, "Pad": 0, "MatrixDiagV3": 0, "Diag": 0}
+# In a gradient, so do these: they undo an overwrite or a partition.
+ZERO_FILLS = SCATTERS | dict.fromkeys(OVERWRITES, 0) | {"ParallelDynamicStitch": -1}
 
 # No gradient passes through these.
 BARRIERS = _ops("StopGradient PreventGradient ZerosLike OnesLike OneHot Const Sign Floor Ceil Round Rint")

@@ -118,7 +118,7 @@ class Ranges(Analysis[Range]):
             branches = zip(node.inputs[1:], parts, (True, False))
             return either([self.given(value, part, node.inputs[0], holds) for value, part, holds in branches])
         if op in kinds.MOVES | kinds.JOINS | kinds.EXTREMES or op == "Fill":
-            return either(parts)
+            return either([*parts, exactly(0.0)] if op == "MatrixBandPart" else parts)
         if op in kinds.SUMS | kinds.SEGMENT_SUMS:
             total = parts[0] if op == "Mean" else parts[0] * Range(1, INF)
             total = replace(total, nonzero=total.nonzero and (total.low >= 0 or total.high <= 0))
@@ -194,6 +194,8 @@ def _operands(node: Node) -> list[Value]:
         return inputs[1:]
     if op in kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES or op == "EuclideanNorm":
         return inputs[:1]
+    if op in kinds.OVERWRITES:
+        return [value for value in inputs if value.dtype == node.output.dtype]
     if op in ("ConcatV2", "OneHot"):
         return inputs[:-1] if op == "ConcatV2" else inputs[2:]
     known = op in _SIMPLE or op in kinds.ELEMENTWISE or op in kinds.CONTRACTIONS or op == "Pack"

@@ -238,3 +238,11 @@ def test_a_long_chain_needs_no_recursion():
         return norm(v)
 
     np.testing.assert_allclose(gradient_rules(lambda v: slope_of(loss, v))(tf.constant(ROWS)), [[0.6, 0.8], [0, 0]])
+
+
+def test_a_stable_logsumexp_behind_a_mask_gets_no_warning():
+    step = graphfix.optimize(
+        lambda x: tf.where(tf.reduce_any(x > 0, 1), tf.reduce_logsumexp(tf.where(x > 0, x, -np.inf), 1), 0.0)
+    )
+    np.testing.assert_allclose(step(tf.constant([[0.0, 0.0], [1.0, -2.0]])), [0, 1])
+    assert remarks(step, outcome="repaired") and not remarks(step, outcome="warning")
