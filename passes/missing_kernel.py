@@ -12,7 +12,7 @@ import tensorflow as tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.kernels import Target, has_kernel, target_of
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import named_inputs, skip
+from graphfix._ir.ops import CALLS, named_inputs, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.placement import colocate, is_remote
 from graphfix._sparse.variables import Lookup
@@ -69,6 +69,12 @@ def missing_gather_kernel(node: Node, context: Context) -> Outcome | None:
     edit = context.edit
     if target_of(node, context.facts, context.options) is not Target.XLA or has_kernel(node, Target.XLA):
         return None
+    # For this op's gradient, its function also returns the handle, and XLA then mixes up the other results.
+    calls = [site for site in context.facts.sites.of(node.graph) if site.op in CALLS]
+    if returning := [call for call in calls if any(value.dtype == tf.resource for value in call.outputs)]:
+        for call in returning:
+            edit.inline_call(call)
+        return Repaired("")
 
     def build(table: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         fetch = functools.partial(tf.raw_ops.ResourceGather, resource=table, dtype=node.output.dtype)

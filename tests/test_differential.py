@@ -62,8 +62,18 @@ def test_random_programs_equal_their_meaning():
     search(check, max_examples=LONG or 30, derandomize=not LONG)
 
 
-def test_the_rows_collected_in_a_loop_are_merged_with_others():
-    check(Program("gather", ("loop",), ("by the largest",), ("by hand", ("move by the ratio",))))
+XLA = (("jit_compile", True),)
+RARE = {
+    "rows from a loop, merged": Program("gather", ("loop",), ("by the largest",), ("by hand", ("move by the ratio",))),
+    "gather_nd in a compiled call": Program(
+        "gather_nd", ("call",), ("value above zero",), ("by hand", ("sum v",)), options=XLA
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_programs_that_a_short_run_would_miss(name):
+    check(RARE[name])
 
 
 def test_tiny_tables_are_deferred():
