@@ -1,4 +1,4 @@
-# The suites of the engine and of the offline tool. `pytest` runs these and all the others.
+# A sample of the decorator's tests and of the offline tool's. `pytest` runs these and all the others.
 [
     py_test(
         name = suite + "_test",
@@ -7,7 +7,7 @@
             "*.py",
             suite + "/**/*.py",
         ]),
-        args = ["tests/" + suite],
+        args = ["tests/%s/%s" % (suite, sample)],
         data = [
             "//:pyproject.toml",
             "//tools:rewrite_saved_model.py",
@@ -15,8 +15,8 @@
         main = "bazel_main.py",
         deps = ["//graphfix"],
     )
-    for suite in [
-        "files",
-        "tracing",
+    for suite, sample in [
+        ("files", "test_cli.py"),
+        ("tracing", "test_function.py"),
     ]
 ]

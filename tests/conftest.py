@@ -1,6 +1,8 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+gc.set_threshold(100_000)  # a long run has a large heap, and scanning it would take a third of the time
 
 import pytest
 import support  # noqa: F401  (it lowers a threshold for all tests)
@@ -21,7 +23,7 @@ def jit_compile(request):
 CORE = (
     "tracing/test_function.py",
     "tracing/test_models.py::test_after_compile",
-    "deferred/test_hooks.py",
+    "deferred/",
     "test_driver.py",
     "passes/test_sparse_apply.py::test_optimizers_equal_dense",
     "passes/test_fused_rows.py",
