@@ -6,6 +6,7 @@ With no section named, all run. PyTorch and the plot need `pip install ".[benchm
 """
 
 import argparse
+import ctypes
 import dataclasses
 import gc
 import importlib.util
@@ -97,8 +98,8 @@ def _resident(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def _peak_bytes(name: str) -> int:
-    """A run on a smaller table first loads the libraries and the compiler, which are not counted."""
+def _peak_bytes(name: str) -> list[int]:
+    """With compiling, and once warm. A run on a smaller table first loads the libraries, which are not counted."""
 
     def train(run: Run) -> None:
         for _ in range(5):
@@ -107,26 +108,32 @@ def _peak_bytes(name: str) -> int:
 
     train(CONTENDERS[name](dataclasses.replace(HEADLINE, rows=70_000), 5))
     gc.collect()
+    trim = ctypes.CDLL("libc.so.6").malloc_trim  # gives back what the compiler has freed
+    trim(0)
     before = _resident("VmRSS")
     run = CONTENDERS[name](HEADLINE, 5)
     run.step()
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of initializing
-    train(run)
-    return _resident("VmHWM") - before
+    peaks = []
+    for _ in range(2):
+        Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+        train(run)
+        peaks.append(_resident("VmHWM") - before)
+        trim(0)
+    return peaks
 
 
 def memory(_: argparse.Namespace) -> None:
-    print("peak host memory while training, over the table and its two slots")
+    print("peak host memory while training, over the table and its two slots: with compiling, and once warm")
     for name in NAMES if Path("/proc/self/clear_refs").exists() else ():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peak = pool.submit(_peak_bytes, name).result()
-        print(f"{name:20}{peak / (3 * 4 * HEADLINE.rows * HEADLINE.width):8.2f}", flush=True)
+            peaks = np.divide(pool.submit(_peak_bytes, name).result(), 3 * 4 * HEADLINE.rows * HEADLINE.width)
+        print(f"{name:20}{peaks[0]:8.2f}{peaks[1]:8.2f}", flush=True)
 
 
 def sizes(arguments: argparse.Namespace) -> None:
     """Width 32, so that ten million rows fit. At that size the contenders meet graphfix one at a time."""
     medians: dict[str, list[float]] = {name: [] for name in NAMES}
-    print(f"time over graphfix's, at width 32\n{'rows':>12}" + "".join(f"{name:>24}" for name in NAMES))
+    print(f"time over graphfix's, at width 32\n{'rows':>12}" + "".join(f"{name:>27}" for name in NAMES))
     for rows in SIZES:
         workload = dataclasses.replace(HEADLINE, rows=rows, width=32)
         groups = [NAMES] if rows < 10**7 else [[name, "graphfix"] for name in NAMES if name != "graphfix"]
@@ -135,7 +142,7 @@ def sizes(arguments: argparse.Namespace) -> None:
             for name in timings.keys() - ratios.keys():
                 ratios[name] = timings[name].over(timings["graphfix"])
                 medians[name].append(timings[name].median)
-        print(f"{rows:12,}" + "".join(f"{ratios[name]:>24}" for name in NAMES), flush=True)
+        print(f"{rows:12,}" + "".join(f"{ratios[name]:>27}" for name in NAMES), flush=True)
     ends = {rows: CONTENDERS["graphfix"](Workload(rows, 32), BATCHES).step for rows in (10**5, 10**7)}
     growth = interleaved({str(rows): step for rows, step in ends.items()}, warm_up=BATCHES)
     print("graphfix at ten million rows over 100,000:", growth[str(10**7)].over(growth[str(10**5)]))

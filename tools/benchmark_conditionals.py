@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import app, flags
+from absl import app, flags, logging
 from timing import interleaved
 
 import graphfix
@@ -85,6 +85,7 @@ def make_step(decorate: Any, formula: Formula, x: tf.Tensor, jit_compile: bool) 
 def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError("This benchmark takes flags only.")
+    logging.set_verbosity(logging.WARNING)
     x = tf.constant(np.random.default_rng(0).standard_normal([_ROWS.value, _UNITS], np.float32))
     print(f"Loss and gradient on {_ROWS.value} x {_UNITS} float32\n")
     print("| Conditional | XLA | By hand | Repaired | Ratio (range) |\n|---|---|---|---|---|")

@@ -61,7 +61,7 @@ def main() -> None:
         print(f"{name:30}{growth(make)}", flush=True)
         gc.collect()
     epochs = {"stock": epoch(lambda model: model, 50), "graphfix": epoch(graphfix.optimize, 50)}
-    stock, ours = interleaved(epochs, rounds=1, warm_up=1).values()
+    stock, ours = interleaved(epochs, rounds=2, warm_up=1).values()
     print("fit for 50 steps of the headline workload, stock over graphfix with a flush at the end:", stock.over(ours))
 
 
