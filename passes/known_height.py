@@ -10,6 +10,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.kernels import Target, target_of
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node
+from graphfix._ir.paths import upstream
 from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 
 
@@ -20,7 +21,7 @@ def known_height(node: Node, context: Context) -> Outcome | None:
     if size.op == "Const" or target_of(node, context.facts, context.options) is not Target.XLA:
         return None
     known = context.facts[Constants](size)
-    calls = filter(bodies, node.graph.ancestors([size.node]))
+    calls = filter(bodies, upstream([size.node]))
     if known is None or not any(value.dtype == tf.resource for call in calls for value in call.inputs):
         return None
     context.edit.set_input(node, 2, context.edit.emit(lambda: tf.constant(known)))

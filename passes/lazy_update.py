@@ -4,6 +4,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._ir.graph import Node
 from graphfix._ir.ops import named_inputs, skip
+from graphfix._ir.paths import upstream
 from graphfix._rules import Context, Outcome, Promise, Warned, rule
 from graphfix.passes.sparse_apply_ops import FORMULAS
 
@@ -43,7 +44,7 @@ def _moves_without_gradient(scatter: Node) -> bool:
     ids = skip(scatter.inputs[1])
     if ids.op != "Unique":
         return False
-    before = scatter.graph.ancestors([scatter.inputs[2].node])
+    before = upstream([scatter.inputs[2].node])
     zero = {user for user in ids.node.outputs[1].users if user.op == "UnsortedSegmentSum" and user in before}
     if not zero:
         return False

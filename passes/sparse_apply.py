@@ -2,6 +2,7 @@
 
 from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node
+from graphfix._ir.paths import upstream
 from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse import variables
 from graphfix._sparse.applying import apply_immediately
@@ -53,7 +54,7 @@ def _remote_whole_read(write: Node, facts: Facts) -> Declined | None:
     if not any(variables.uses_of(read, facts).lookups for read in reads):
         return None
     shape = shape_of(handle, facts)
-    for read in write.graph.ancestors(value.node for value in write.inputs):
+    for read in upstream(value.node for value in write.inputs):
         if read.op == "ReadVariableOp" and read.output.shape == shape and variables.uses_of(read, facts).others:
             return _stays_dense(variables.describe(handle, shape, facts), *_REMOTE)
     return None

@@ -2,11 +2,12 @@ import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-gc.set_threshold(100_000)  # a long run has a large heap, and scanning it would take a third of the time
 
 import pytest
 import support  # noqa: F401  (it lowers a threshold for all tests)
 import tensorflow as tf
+
+gc.set_threshold(100_000)  # the heap grows large, and scanning it often would slow every trace
 
 # Placement and MirroredStrategy tests need several devices, which must exist before TensorFlow first runs.
 tf.config.set_logical_device_configuration(

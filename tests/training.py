@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import keras
 import numpy as np
 import tensorflow as tf
 from support import remarks
@@ -112,3 +113,12 @@ def fusing_small_tables():
         mock.patch.multiple(store, _COMPILED_FLUSH_ELEMENTS=0, _CHUNK_ELEMENTS=chunk),
     ):
         yield
+
+
+def adam():
+    return keras.optimizers.Adam(0.01)
+
+
+def stored(handle):
+    """What the variable holds, by a read that no hook can catch."""
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32).numpy()

@@ -11,7 +11,6 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES
 
 DENSIFIERS = frozenset({"UnsortedSegmentSum", "ScatterNd"})
-FILLS = frozenset({"Fill", "ZerosLike", "OnesLike"})
 REDUCTIONS = frozenset({"Sum", "Mean", "Max", "Min", "All", "Any", "EuclideanNorm"})
 ELEMENTWISE = IDENTITIES | frozenset(
     """Abs Add AddN AddV2 Atan Cast Ceil ClipByValue DivNoNan Equal Exp Expm1 Floor Greater GreaterEqual Inv IsFinite

@@ -11,6 +11,7 @@ from graphfix._ir.frames import SWITCHES
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.live import add_live_functions, rename_callees
 from graphfix._ir.ops import is_pure, is_removable
+from graphfix._ir.paths import upstream
 from graphfix._ir.protos import read_node
 from graphfix._ir.sharing import twin_of
 
@@ -228,7 +229,7 @@ class Edit:
         earlier = [*after, *(control for node in in_place_of for control in node.controls if control not in replaced)]
         later = [user for node in in_place_of for user in node.control_users if user not in replaced]
         if len(replaced) > 1 and effects:  # they become one step, so what ran between them and feeds it goes first
-            feeding = effects[0].graph.ancestors([*effects, *earlier])
+            feeding = upstream([*effects, *earlier])
             later = [user for user in dict.fromkeys(later) if user not in feeding]
         for effect in effects:
             graph = effect.graph

@@ -158,16 +158,6 @@ class Graph:
         )
         return edges
 
-    def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
-        """The nodes, and all that must run before any of them."""
-        found = set(nodes)
-        pending = list(found)
-        while pending:
-            fresh = set(pending.pop().predecessors()) - found
-            found |= fresh
-            pending.extend(fresh)
-        return found
-
     def ordered(self) -> list[Node]:
         """The nodes in an order in which they can run, as close to the written one as it allows.
 

@@ -207,7 +207,7 @@ _OPS, _AUTOGRAPH = "tensorflow.python.ops", "tensorflow.python.autograph"
 _TERNARY_VISITOR = "ConditionalExpressionTransformer.visit_IfExp"
 _WRAPPERS = {"Pow": "_pow", "RealDiv": "real_div"}
 
-CONDITIONALS = (
+SHIMS = (
     Shim(f"{_OPS}.cond_v2", "cond_v2", _cond, wording.RULE),
     Shim(f"{_OPS}.cond_v2", "indexed_case", _switch_case, wording.RULE),
     Shim(f"{_OPS}.control_flow_case", "_case_helper", _case, wording.RULE),

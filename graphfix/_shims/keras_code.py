@@ -122,7 +122,7 @@ def _entry(module: str, name: str, code: tuple[str, ...]) -> Shim:
     return Shim(module, name, functools.partial(_calling, code), wording.RULE)
 
 
-KERAS_CODE = (
+SHIMS = (
     _entry("keras.src.layers.layer", "Layer.__call__", _LAYER_CODE),
     _entry("keras.src.losses.loss", "Loss.__call__", _LOSS_CODE),
     _entry("keras.src.metrics.reduction_metrics", "MeanMetricWrapper.update_state", _METRIC_CODE),

@@ -136,7 +136,7 @@ def _blocks(operation: tf.Operation) -> bool:
         return False
 
 
-TAPE_SHIMS = (
+SHIMS = (
     Shim("tensorflow.python.eager.backprop", "GradientTape.gradient", _taking_gradients),
     Shim("tensorflow.python.ops.gradients_impl", "gradients", _taking_gradients),
     Shim("tensorflow.python.ops.gradients_impl", "gradients_v2", _taking_gradients),

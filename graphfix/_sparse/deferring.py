@@ -13,6 +13,7 @@ from graphfix._deferred.deferral import Deferral
 from graphfix._deferred.store import Store, Table
 from graphfix._ir.graph import ARG, Graph, Module, Node, Value
 from graphfix._ir.ops import IFS
+from graphfix._ir.paths import upstream
 from graphfix._rules import Context, Decline
 from graphfix._source import describe
 from graphfix._sparse import fusing
@@ -180,7 +181,7 @@ def _rewrite_update(
 ) -> None:
     edit, layout = context.edit, store.layout
     merge = merge_ids(site.update, context)
-    before_merge = merge.graph.ancestors([merge.ids.node])
+    before_merge = upstream([merge.ids.node])
     shared = [
         lookup
         for lookup in candidates

@@ -9,6 +9,7 @@ from graphfix._analysis.liveness import Liveness
 from graphfix._analysis.rows import Rows
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
+from graphfix._ir.paths import upstream
 from graphfix._rules import Context
 from graphfix._sparse.updates import Update
 from graphfix._sparse.variables import handle_of
@@ -30,7 +31,7 @@ def linear_leaf(update: Update, facts: Facts) -> Node | None:
 def is_measured(update: Update, leaf: Node) -> bool:
     """Whether the multiple depends on the gradient, as in a clip. The ids are merged then, and fewer rows cost less."""
     factors = [x.node for value in update.values[1:] for x in value.node.inputs if x not in update.values]
-    return leaf.inputs[0].node in leaf.graph.ancestors(factors)
+    return leaf.inputs[0].node in upstream(factors)
 
 
 def scatter_directly(update: Update, leaf: Node, context: Context, checked: bool) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import pickle
 import subprocess
 import sys
@@ -18,12 +17,14 @@ from training import (
     ROWS,
     WIDTH,
     Trainer,
+    adam,
     assert_equal_to_dense,
     assert_same_state,
     assert_sparse,
     batches,
     lookup_loss,
     pair,
+    stored,
 )
 
 import graphfix
@@ -31,15 +32,6 @@ from graphfix._deferred import deferral, hooks
 
 DATA = batches(12)
 ALL = tf.range(ROWS)
-
-
-def adam():
-    return keras.optimizers.Adam(0.01)
-
-
-def stored(handle):
-    """What the variable holds, by a read that no hook can catch."""
-    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32).numpy()
 
 
 @pytest.fixture(scope="module")
@@ -275,77 +267,6 @@ def test_a_reader_on_another_thread_sees_the_table_of_some_step():
     assert_same_state(ours, dense)
 
 
-def test_a_pipeline_that_captures_the_table_stops_the_deferring():
-    ours, dense = pair(adam)
-    table = ours.table
-    dataset = tf.data.Dataset.range(5).map(lambda _: table + 0).with_options(tf.data.Options())
-    ours.run(DATA[:6]), dense.run(DATA[:6])
-    assert_equal_to_dense(next(iter(dataset)).numpy(), dense.table.numpy(), dense.start)
-    ours.run(DATA[6:]), dense.run(DATA[6:])
-    assert_equal_to_dense(stored(vars(table)["_handle"]), dense.table.numpy(), dense.start)
-
-
-def sum_of_rows(table):
-    """As a retrieval metric scores all candidates."""
-    rows = tf.data.Dataset.range(64).map(lambda row: tf.gather(table, row))
-    return lambda: rows.reduce(tf.zeros(table.shape[1:]), tf.add)
-
-
-@pytest.mark.parametrize("traced_early", [False, True])
-def test_a_pipeline_that_only_a_graph_runs_sees_current_rows_and_the_deferring_goes_on(traced_early):
-    ours, dense = pair(adam)
-    totals = [tf.function(sum_of_rows(trainer.table)) for trainer in (ours, dense)]
-    if traced_early:
-        totals[0]()
-    for _ in range(2):
-        ours.run(DATA[:6]), dense.run(DATA[:6])
-        assert deferral.watching([vars(ours.table)["_handle"]])[0].pending
-        np.testing.assert_allclose(totals[0](), totals[1](), atol=1e-4)
-
-
-@pytest.mark.parametrize("inside", [False, True], ids=["an open iterator", "run by the step"])
-def test_a_pipeline_that_reads_the_table_during_training_keeps_it_dense(inside):
-    def train(decorate, **options):
-        trainer = Trainer(lambda body: body, adam, **options)
-        total = sum_of_rows(trainer.table)
-        dataset = tf.data.Dataset.range(12).map(lambda _: trainer.table[:1000, 0])
-        stream = None if inside else iter(dataset)
-        step = decorate(lambda *batch: (trainer.body(*batch), total() if inside else next(stream))[1])
-        for batch in DATA[:12]:
-            step(*batch)
-        return step, trainer
-
-    step, ours = train(graphfix.optimize)
-    assert "tf.data pipeline" in remarks(step, "sparse-apply", "declined")[0].message
-    dense = train(tf.function, densify=True)[1]
-    assert_equal_to_dense(stored(vars(ours.table)["_handle"]), dense.table.numpy(), dense.start)
-
-
-def test_a_pipeline_that_a_function_returns_stops_the_deferring(caplog):
-    ours, dense = pair(adam)
-    ours.run(DATA[:6]), dense.run(DATA[:6])
-    dataset = tf.function(lambda: tf.data.Dataset.range(1).map(lambda _: ours.table + 0))()
-    ours.run(DATA[6:12]), dense.run(DATA[6:12])
-    assert_equal_to_dense(next(iter(dataset)).numpy(), dense.table.numpy(), dense.start)
-    assert "from now on its updates are dense" in caplog.text
-
-
-@pytest.mark.parametrize(("walk", "outcome"), [(lambda dataset: dataset, "declined"), (iter, "repaired")])
-def test_a_loop_over_a_dataset_inside_the_step(walk, outcome):
-    ours, dense = pair(adam)
-    dataset = tf.data.Dataset.from_tensor_slices(tuple(map(tf.stack, zip(*DATA))))
-
-    @graphfix.optimize
-    def epoch():
-        for batch in walk(dataset):
-            ours.body(*batch)
-
-    epoch(), dense.run(DATA)
-    (remark,) = remarks(epoch, "sparse-apply")
-    assert remark.outcome == outcome and ("iter(dataset)" in remark.advice) == (outcome == "declined")
-    assert_equal_to_dense(ours.table.numpy(), dense.table.numpy(), dense.start)
-
-
 def test_the_alias_that_an_assignment_returns_stays_current():
     ours, dense = pair(adam)
     ours.run(DATA[:6]), dense.run(DATA[:6])
@@ -396,35 +317,3 @@ def test_without_a_hook_nothing_is_deferred(monkeypatch):
     ours.run(DATA), dense.run(DATA)
     assert "lacks a hook" in remarks(ours.step, "sparse-apply", "declined")[0].message
     assert_equal_to_dense(stored(handle), dense.table.numpy(), dense.start)
-
-
-@pytest.mark.skipif(not os.environ.get("GRAPHFIX_LONG"), reason="a long test: set GRAPHFIX_LONG=1")
-def test_a_million_steps_neither_drift_nor_grow():
-    import resource
-
-    def train(decorate):
-        # A linear loss makes the gradient independent of the weights, so rounding is not amplified.
-        trainer = Trainer(
-            lambda body: body,
-            lambda: keras.optimizers.AdamW(1e-3, weight_decay=0.1),
-            loss=lambda table, ids, pull: tf.reduce_sum(tf.gather(table, ids) * pull),
-            densify=True,
-        )
-
-        @decorate(jit_compile=True)
-        def thousand_steps(ids, targets):
-            for index in tf.range(1000):
-                trainer.body(ids[index], targets[index])
-
-        peaks = []
-        for seed in range(1000):
-            rng = np.random.default_rng(seed)
-            ids = (ROWS ** rng.random((1000, 8))).astype(np.int32) - 1
-            thousand_steps(ids, rng.normal(size=(1000, 8, 1)).astype(np.float32))
-            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-        assert peaks[-1] - peaks[50] < 20_000  # kilobytes
-        return trainer, thousand_steps
-
-    (ours, step), (dense, _) = train(graphfix.optimize), train(tf.function)
-    assert_sparse(step)
-    assert_same_state(ours, dense)

@@ -9,6 +9,7 @@ from training import (
     ROWS,
     WIDTH,
     Trainer,
+    adam,
     assert_equal_to_dense,
     assert_same_state,
     assert_trains_as_dense,
@@ -48,9 +49,6 @@ SETTINGS = {
 def maker(library, name):
     kind, options = SETTINGS[name]
     return lambda: getattr(library.optimizers, kind)(**{"learning_rate": 0.01, **options})
-
-
-adam = maker(keras, "adam")
 
 
 def test_stock_adam_is_wrong_on_repeated_ids():
