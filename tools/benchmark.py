@@ -32,7 +32,7 @@ BATCHES = 200
 LONGEST_SPAN = 1024  # of the headline's history: a run this long includes a periodic flush
 
 
-def race(workload: Workload, names: list[str], rounds: int = 7) -> dict[str, Timing]:
+def race(workload: Workload, names: list[str], rounds: int = 21) -> dict[str, Timing]:
     runs = {name: CONTENDERS[name](workload, BATCHES) for name in names}
     for name, run in runs.items():
         for _ in range(BATCHES if name.startswith("graphfix") else 0):  # meets every size that it compiles for
@@ -51,7 +51,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 def headline(_: argparse.Namespace) -> None:
     timings = race(HEADLINE, [name for name in NAMES if name != TORCH])
-    print(f"{'':20}{'median ms':>10}{'mean ms':>10}   time over graphfix's (range of the rounds)")
+    print(f"{'':20}{'median ms':>10}{'mean ms':>10}   time over graphfix's (quartiles)")
     for name, timing in timings.items():
         print(f"{name:20}{timing.median * 1e3:10.2f}{timing.mean * 1e3:10.2f}   {timing.over(timings['graphfix'])}")
     print("tf.function over graphfix, both under XLA:", timings["tf.function, XLA"].over(timings["graphfix, XLA"]))
@@ -138,7 +138,7 @@ def sizes(arguments: argparse.Namespace) -> None:
         workload = dataclasses.replace(HEADLINE, rows=rows, width=32)
         groups = [NAMES] if rows < 10**7 else [[name, "graphfix"] for name in NAMES if name != "graphfix"]
         ratios: dict[str, str] = {}
-        for timings in (race(workload, group, rounds=5 if rows < 10**7 else 2) for group in groups):
+        for timings in (race(workload, group, rounds=11 if rows < 10**7 else 3) for group in groups):
             for name in timings.keys() - ratios.keys():
                 ratios[name] = timings[name].over(timings["graphfix"])
                 medians[name].append(timings[name].median)

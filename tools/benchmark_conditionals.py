@@ -11,7 +11,7 @@ from timing import interleaved
 import graphfix
 
 _ROWS = flags.DEFINE_integer("rows", 1024, "Rows of the batch.", lower_bound=2)
-_SECONDS = flags.DEFINE_float("seconds", 0.15, "How long each step runs in each round.", lower_bound=0)
+_SECONDS = flags.DEFINE_float("seconds", 0.05, "How long each step runs in each round.", lower_bound=0)
 _UNITS = 256
 
 Formula = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -88,7 +88,7 @@ def main(argv: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     x = tf.constant(np.random.default_rng(0).standard_normal([_ROWS.value, _UNITS], np.float32))
     print(f"Loss and gradient on {_ROWS.value} x {_UNITS} float32\n")
-    print("| Conditional | XLA | By hand | Repaired | Ratio (range) |\n|---|---|---|---|---|")
+    print("| Conditional | XLA | By hand | Repaired | Ratio (quartiles) |\n|---|---|---|---|---|")
     for jit_compile in (False, True):
         for written, by_hand in PAIRS:
             steps = {

@@ -43,7 +43,7 @@ def main() -> None:
     print(f"{'loss':16}{'tf.function':>14}  graphfix over tf.function")
     for name, loss in LOSSES.items():
         steps = {"stock": make_step(tf.function, loss), "graphfix": make_step(graphfix.optimize, loss)}
-        timings = interleaved(steps, rounds=9, seconds=0.25)
+        timings = interleaved(steps)
         print(f"{name:16}{timings['stock'].median * 1e3:11.2f} ms  {timings['graphfix'].over(timings['stock'])}")
 
 

@@ -57,7 +57,7 @@ def main() -> None:
         for xla in False, True:
             modes = "allow", "skip", "raise"
             steps = {mode: make_step(workload(), on_nonfinite=mode, jit_compile=xla) for mode in modes}
-            allow, *guarded = interleaved(steps, rounds=7, seconds=0.2).values()
+            allow, *guarded = interleaved(steps, rounds=41, seconds=0.04).values()
             cells = [name, "yes" if xla else "no", f"{allow.median * 1e3:.2f}", *(t.over(allow) for t in guarded)]
             print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -37,7 +37,7 @@ OPTIMIZERS: dict[str, Callable[[], Any]] = {
 def growth(make: Callable[[], Any]) -> str:
     workloads = {str(rows): Workload(rows, width=32, batch=64) for rows in (10_000, 1_000_000)}
     steps = {name: with_keras(workload, 100, graphfix.optimize, make()).step for name, workload in workloads.items()}
-    short, long = interleaved(steps, rounds=5, seconds=0.1, warm_up=20).values()
+    short, long = interleaved(steps, seconds=0.03, warm_up=20).values()
     return long.over(short)
 
 

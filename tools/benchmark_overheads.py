@@ -4,6 +4,7 @@ python tools/benchmark_overheads.py [--crossover]
 """
 
 import argparse
+import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from headline import Workload, with_keras
-from timing import interleaved
+from timing import Timing, interleaved
 
 import graphfix
 from graphfix._sparse import variables
@@ -63,14 +64,15 @@ def transformer(embedded: bool) -> Any:
 def tracing(embedded: bool) -> str:
     model = transformer(embedded)
     spec = tf.TensorSpec([8, *model.input_shape[1:]], model.input.dtype)
-    times: dict[str, list[float]] = {name: [] for name in DECORATORS}
-    for _ in range(3):
+    timings = {name: Timing([]) for name in DECORATORS}
+    for _ in range(5):
         for name, decorate in DECORATORS.items():
-            step, began = training_step(model, decorate), time.perf_counter()
+            step = training_step(model, decorate)
+            gc.collect()  # the last trace's garbage is not this one's cost
+            began = time.perf_counter()
             step.get_concrete_function(spec)
-            times[name].append(time.perf_counter() - began)
-    ratios = np.divide(times["graphfix"], times["stock"])
-    return f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+            timings[name].rounds.append(np.array([time.perf_counter() - began]))
+    return timings["graphfix"].over(timings["stock"])
 
 
 def crossover() -> None:
@@ -82,7 +84,7 @@ def crossover() -> None:
             with mock.patch.multiple(variables, FEWEST_ELEMENTS=fewest, ROWS_PER_ID=0):
                 steps[name] = with_keras(Workload(rows, 32, batch), 100, graphfix.optimize).step
                 steps[name]()
-        dense, sparse = interleaved(steps, rounds=5, seconds=0.1, warm_up=20).values()
+        dense, sparse = interleaved(steps, seconds=0.03, warm_up=20).values()
         print(f"{4 * batch:6} ids {rows:8,} rows   {sparse.over(dense)}", flush=True)
 
 
@@ -92,12 +94,12 @@ def main() -> None:
     if parser.parse_args().crossover:
         return crossover()
     print("graphfix over tf.function")
-    print("a perceptron, with nothing to repair:", ours_over_stock(perceptron, rounds=15, seconds=0.1))
+    print("a perceptron, with nothing to repair:", ours_over_stock(perceptron))
     for batch, rows in ((16, 100), (16, 1000), (16, 4000), (1024, 1000), (1024, 10_000)):
         workload = Workload(rows, 32, batch)
-        ratio = ours_over_stock(lambda decorate, w=workload: with_keras(w, 100, decorate).step, seconds=0.1)  # type: ignore[misc]
+        ratio = ours_over_stock(lambda decorate, w=workload: with_keras(w, 100, decorate).step)  # type: ignore[misc]
         print(f"{4 * batch} ids in {rows:,} rows of 32:", ratio, flush=True)
-    print("the headline workload, reading the table after every step:", ours_over_stock(reading_every_step, rounds=3))
+    print("the headline workload, reading the table after every step:", ours_over_stock(reading_every_step, rounds=7))
     print("tracing a 12-layer transformer:", tracing(embedded=False))
     print("the same with an embedding whose rows are deferred:", tracing(embedded=True))
 

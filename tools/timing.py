@@ -20,13 +20,13 @@ class Timing:
         return float(np.mean(np.concatenate(self.rounds)))
 
     def over(self, other: "Timing") -> str:
-        """The ratio of the medians, with the lowest and highest ratio of any one round."""
+        """The median over the rounds of the ratio of their medians, with its quartiles."""
         ratios = [np.median(mine) / np.median(theirs) for mine, theirs in zip(self.rounds, other.rounds)]
-        return f"{self.median / other.median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        return "{:.2f} ({:.2f} to {:.2f})".format(*np.quantile(ratios, [0.5, 0.25, 0.75]))
 
 
 def interleaved(
-    steps: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.3, warm_up: int = 3
+    steps: Mapping[str, Callable[[], object]], rounds: int = 21, seconds: float = 0.08, warm_up: int = 3
 ) -> dict[str, Timing]:
     """Each round calls each step for about `seconds`, and at least twice. A step must wait for its own result."""
     for step in steps.values():
