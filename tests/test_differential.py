@@ -64,6 +64,7 @@ def test_random_programs_equal_their_meaning():
 
 XLA = (("jit_compile", True),)
 RARE = {
+    "a table that is only scattered into": Program("bag", (), (), ("by hand", ("scatter", "sum v", "across a write"))),
     "rows from a loop, merged": Program("gather", ("loop",), ("by the largest",), ("by hand", ("move by the ratio",))),
     "gather_nd in a compiled call": Program(
         "gather_nd", ("call",), ("value above zero",), ("by hand", ("sum v",)), options=XLA

@@ -57,10 +57,7 @@ class Fusion:
             zip(leaves, self.edit.emit(lambda: list(map(self._rows().of, leaves)), like=update.writes[-1], share=True))
         )
         self._inside = self._measuring(update)
-        graphs = dict.fromkeys([merge.graph, update.writes[-1].graph])
-        sums = [n for graph in graphs for n in graph.nodes.values() if self._is_sum(n) and n not in self._inside]
-        outside = [node for node in sums if node.output.uses or node.output in self._gradients.values()]
-        self._longer = {node.output: self._lengthen(node) for node in outside}
+        self._longer = {node.output: self._lengthen(node) for node in self._sums(update) if node not in self._inside}
 
     def run(self, update: Callable[[tf.Tensor, RowValues], None]) -> None:
         """Inside `build`: one computation for the update and, where they can join it, the sums and the clipping."""
@@ -104,6 +101,14 @@ class Fusion:
 
     def _is_sum(self, node: Node) -> bool:
         return node.op == "UnsortedSegmentSum" and self.facts.root(node.inputs[2]) is self.merge.count
+
+    def _sums(self, update: Update) -> list[Node]:
+        """Of this update's gradient, also those made for a test around it. Another table may have the same ids."""
+        own = {self.facts.root(leaf.node.inputs[0]) for leaf in self._gradients}
+        graphs = dict.fromkeys([self.merge.graph, update.writes[-1].graph])
+        nodes = (node for graph in graphs for node in graph.nodes.values())
+        sums = (node for node in nodes if self._is_sum(node) and self.facts.root(node.inputs[0]) in own)
+        return [node for node in sums if node.output.uses or node.output in self._gradients.values()]
 
     def _measuring(self, update: Update) -> list[Node]:
         """The sums over repeated ids and all that follows from them, in order, if only the update needs it."""

@@ -40,7 +40,7 @@ class Update:
             users = [user for access in accesses(handle) for user in (access, *access.successors())]
             return self.shape(handle).num_elements() or 0, any("Gather" in user.op for user in users)
 
-        return max(written, key=weight)
+        return max(filter(self.variables.__contains__, written), key=weight)
 
     def dense_input(self, facts: Facts) -> Value | None:
         """A table-sized tensor that is added in and is neither a variable nor sparse, such as a tied gradient."""

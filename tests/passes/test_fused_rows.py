@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from training import (
     ROWS,
+    assert_equal_to_dense,
     assert_same_state,
     assert_sparse,
     assert_trains_as_dense,
@@ -15,6 +16,8 @@ from training import (
     lookup_loss,
     pair,
 )
+
+import graphfix
 
 ANY_BATCH = {"input_signature": [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 1])]}
 
@@ -73,6 +76,28 @@ def test_a_fixed_batch_takes_one_computation_to_read_and_one_to_write(options, c
     """A measure that XLA is not given needs the sums first, which makes a third."""
     ours = assert_trains_as_dense(clipping_adam, **options)
     assert compiled_calls(ours.step, *batches(1)[0]) == calls
+
+
+@pytest.mark.parametrize(("clip", "calls"), [("clipnorm", 4), ("global_clipnorm", 6)])
+def test_two_tables_with_the_same_ids(clip, calls):
+    def train(decorate):
+        tables = [tf.Variable(tf.random.stateless_normal([ROWS, 8], [seed, 0])) for seed in (1, 2)]
+        optimizer = keras.optimizers.Adam(0.01, **{clip: 1.0})
+
+        @decorate
+        def step(ids, targets):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.square(tf.gather(tables[0], ids) * tf.gather(tables[1], ids) - targets))
+            optimizer.apply(list(map(tf.convert_to_tensor, tape.gradient(loss, tables))), tables)
+
+        start = np.stack(tables)
+        for batch in batches(20):
+            step(*batch)
+        return step, start, np.stack(tables)
+
+    step, start, got = train(graphfix.optimize)
+    assert compiled_calls(step, *batches(1)[0]) == calls
+    assert_equal_to_dense(got, train(tf.function)[2], start)
 
 
 def test_a_batch_that_touches_every_row_gets_no_padding():
