@@ -2,6 +2,7 @@
 
 from graphfix._rules import Rule
 from graphfix.passes.expanded_distance import expanded_distance
+from graphfix.passes.flattened_norm import flattened_norm
 from graphfix.passes.gradient_hazards import infinite_slope, unstable_log
 from graphfix.passes.host_trip import host_trip
 from graphfix.passes.known_height import known_height
@@ -20,7 +21,7 @@ from graphfix.passes.side_effect_warnings import dead_assert, py_func
 from graphfix.passes.sparse_apply import sparse_apply
 from graphfix.passes.sparse_bags import sparse_bags
 from graphfix.passes.sparse_branches import sparse_branches
-from graphfix.passes.sparse_clipping import sparse_clipping
+from graphfix.passes.sparse_clipping import sparse_check, sparse_clipping
 from graphfix.passes.sparse_lookup import sparse_lookup
 from graphfix.passes.sparse_loops import sparse_loops
 from graphfix.passes.unit_vector import inverse_norm, unit_vector
@@ -55,6 +56,8 @@ RULES: tuple[Rule, ...] = (
     repeated_ids,
     sparse_bags,
     sparse_loops,
+    flattened_norm,
+    sparse_check,
     sparse_branches,
     sparse_clipping,
     sparse_apply,

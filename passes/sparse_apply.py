@@ -1,6 +1,7 @@
 """A dense optimizer update of a sparse gradient touches only the rows of the batch."""
 
 from graphfix._analysis.base import Facts
+from graphfix._analysis.rows import REDUCTIONS, Rows
 from graphfix._ir.graph import Node
 from graphfix._ir.paths import upstream
 from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, Stage, rule
@@ -27,7 +28,7 @@ def sparse_apply(node: Node, context: Context) -> Outcome | None:
     write = spell_out(node, context) if node.op in FUSED else node
     update = write and context.facts[Updates].of(write)
     if not update:
-        return _remote_whole_read(node, context.facts)
+        return _remote_whole_read(node, context.facts) or _lost_rows(node, context.facts)
     if node is write and write is not update.writes[-1]:
         return None
     handle = update.table
@@ -57,6 +58,24 @@ def _remote_whole_read(write: Node, facts: Facts) -> Declined | None:
     for read in upstream(value.node for value in write.inputs):
         if read.op == "ReadVariableOp" and read.output.shape == shape and variables.uses_of(read, facts).others:
             return _stays_dense(variables.describe(handle, shape, facts), *_REMOTE)
+    return None
+
+
+def _lost_rows(write: Node, facts: Facts) -> Declined | None:
+    """A large table that is looked up, and whose sparse gradient meets an op that no analysis follows."""
+    rows, handle = facts[Rows], variables.handle_of(write)
+    change = write.inputs[1] if write.op in variables.ASSIGNS else None
+    if change is None or not (height := rows.height(change)) or not variables.is_large(height.rows, change.shape):
+        return None
+    reads = (user for user in variables.accesses(handle) if user.op in variables.READS)
+    if not any(variables.uses_of(read, facts).lookups for read in reads):
+        return None
+    for node in sorted(upstream([change.node]), key=facts[Updates].position):
+        takes_rows = any(found.leaves and found.height == height for found in filter(None, map(rows, node.inputs)))
+        if takes_rows and node.op not in REDUCTIONS | variables.MEASURES and not any(map(rows, node.outputs)):
+            reason = f"its gradient goes through {node.op}, which graphfix cannot follow row by row"
+            table = variables.describe(handle, change.shape, facts)
+            return _stays_dense(table, reason, "Clip or scale it with elementwise ops and reductions.")
     return None
 
 

@@ -31,7 +31,7 @@ def sparse_branches(node: Node, context: Context) -> Outcome | None:
     outgoing = any(is_sparse(result) for body in bodies for result in body.results)
     if node.op in CALLS and (incoming or (outgoing and not calls.is_compiled(node))):
         context.edit.inline_call(node)
-    elif node.op in IFS and (incoming or outgoing) and _is_cheap_choice(node, bodies):
+    elif node.op in IFS and (incoming or outgoing) and _is_cheap_choice(node, bodies, context.facts[Rows]):
         _select(node, bodies, context)
     elif node.op in IFS and incoming:
         calls.specialize(node, context.facts.sites)
@@ -55,14 +55,19 @@ def _bypass(node: Node, context: Context) -> Outcome | None:
     return Repaired("")
 
 
-def _is_cheap_choice(node: Node, bodies: list[Graph]) -> bool:
+def _is_cheap_choice(node: Node, bodies: list[Graph], rows: Rows) -> bool:
     """A scalar test, branches that can neither fail nor change anything, and results of the same shape."""
+
+    def shape(value: Value) -> tf.TensorShape:
+        height = rows.height(value)
+        return tf.TensorShape([height.rows]).concatenate(value.shape[1:]) if height else value.shape
+
     inner = [other for body in bodies for other in body.nodes.values()]
     return (
         node.inputs[0].dtype == tf.bool
         and node.inputs[0].shape.rank == 0
         and all(other.op in _SAFE_TO_RUN_IN_VAIN or other.op in _SHAPE_ARITHMETIC for other in inner)
-        and all(a.shape == b.shape and a.shape.is_fully_defined() for a, b in zip(*(body.results for body in bodies)))
+        and all(a == b and a.is_fully_defined() for a, b in zip(*(map(shape, body.results) for body in bodies)))
         and all(output.dtype not in (tf.resource, tf.variant) for output in node.outputs)
     )
 

@@ -1,4 +1,4 @@
-"""A norm, or any other reduction, of a gradient that was made dense is taken over its touched rows."""
+"""A norm, any other reduction or a check of a gradient that was made dense is taken over its touched rows."""
 
 import tensorflow as tf
 
@@ -34,6 +34,26 @@ def sparse_clipping(node: Node, context: Context) -> Outcome | None:
         f"A gradient of {sparse.height.rows:,} rows was made dense to be measured. "
         "It is now measured on the rows in the batch, with repeated ids summed first."
     )
+
+
+@rule("sparse-check", on="CheckNumerics", promise=Promise.SAME_VALUES, stage=Stage.SPEED, group="sparse-clipping")
+def sparse_check(node: Node, context: Context) -> Outcome | None:
+    """Run `check_numerics` on the touched rows of an embedding gradient, instead of on a dense copy."""
+    edit, facts, dense = context.edit, context.facts, node.inputs[0]
+    sparse = facts[Rows](dense)
+    if sparse is None or not sparse.is_zero_elsewhere or not is_worth_rows(sparse, facts):
+        return None
+    merge = Merge([ids_of(leaf) for leaf in sparse.leaves], sparse.height.rows, node, context)
+
+    def build(whole: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies(replay(node, [RowValues(merge, edit, facts).of(dense, within=facts[Rows])])):
+            once_checked = tf.identity(tf.ones([], whole.dtype))
+        return whole * once_checked
+
+    edit.replace(node.output, edit.emit(build, dense, in_place_of=[node], share=True))
+    edit.remove(node)
+    facts.forget()
+    return Repaired(f"A gradient of {sparse.height.rows:,} rows is now checked for NaN on the rows in the batch.")
 
 
 def _reduce(node: Node, rows: tf.Tensor, axes: tuple[tf.Tensor, ...], sparse: Sparse, count: tf.Tensor) -> tf.Tensor:

@@ -158,6 +158,8 @@ TRANSFORMS = {
     "dense": _each(tf.convert_to_tensor),
     "by the largest": _each(lambda g: g / (tf.reduce_max(tf.abs(g)) + 1)),
     "finite": _each(lambda g: tf.where(tf.math.is_finite(g), g, tf.zeros_like(g))),
+    "flattened": _each(lambda g: g / (tf.norm(tf.concat([tf.reshape(g, [-1]), tf.ones(1, tf.float64)], 0)))),
+    "checked": _each(lambda g: tf.debugging.check_numerics(g, "gradient")),
     "if large": _each(_shrink_if_large),
 }
 

@@ -42,7 +42,7 @@ def is_needed_whole(value: Value, facts: Facts) -> bool:
     pending = [value]
     for current in pending:
         for user in facts[Liveness].users(current):
-            if user.op in ELEMENTWISE or facts[Rows].tall_inputs(user):
+            if user.op in ELEMENTWISE or user.op == "CheckNumerics" or facts[Rows].tall_inputs(user):
                 if user.output not in seen:
                     seen[user.output] = None
                     pending.append(user.output)

@@ -145,6 +145,10 @@ def in_bags(table, ids):
     return bags(data=table, indices=ids, segment_ids=tf.range(16, dtype=tf.int64) // 4, sparse_gradient=True)
 
 
+def checked_and_flattened(gradient):
+    return tf.debugging.check_numerics(gradient, "") / tf.reduce_max(tf.reshape(gradient, [-1]))
+
+
 def squared_per_token(gradient):
     return tf.IndexedSlices(tf.square(gradient.values), gradient.indices, gradient.dense_shape)
 
@@ -168,6 +172,7 @@ STEPS = {
     ),
     "lookup in a loop": functools.partial(training, optimizers.SGD, lookup=in_a_loop),
     "lookup in a call": functools.partial(training, optimizers.Lion, lookup=in_a_call, transform=tf.convert_to_tensor),
+    "checked and flattened": functools.partial(training, optimizers.SGD, transform=checked_and_flattened),
     "bags": functools.partial(training, optimizers.Adagrad, lookup=in_bags),
     "from a file": functools.partial(
         training, optimizers.SGD, transform=squared_per_token, offline=True, merge_rows=True
@@ -228,7 +233,8 @@ def rewritten(name, dtype, target):
 @pytest.mark.parametrize("name", STEPS)
 def test_every_emitted_op_has_a_kernel(name, dtype, target):
     own = {"SparseSegmentSum", "SparseSegmentSumGradV2"} if (name, target) == ("bags", "xla") else set()
-    assert {lack.split()[0] for lack in rewritten(name, dtype, target)[1]} == own  # the step's own ops, which XLA lacks
+    own |= {"CheckNumerics"} if (name, dtype, target) == ("checked and flattened", tf.bfloat16, "gpu") else set()
+    assert {lack.split()[0] for lack in rewritten(name, dtype, target)[1]} == own  # the step's own ops, moved
 
 
 def test_the_steps_fire_every_rule_that_repairs():

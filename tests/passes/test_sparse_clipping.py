@@ -54,6 +54,13 @@ CLIPS = {
         lambda g: tf.clip_by_global_norm([g, None, tf.ones([3])], 1.0)[0][0],
         DENSE / np.hypot(NORM, 3**0.5),
     ),
+    "norm of all, flattened": (
+        lambda g: g / tf.norm(tf.concat([tf.reshape(g, [-1]), tf.ones([3])], 0)),
+        DENSE / np.hypot(NORM, 3**0.5),
+    ),
+    "largest, flattened": (lambda g: g / tf.reduce_max(2 * tf.abs(tf.reshape(g, [-1]))), DENSE / 4.2),
+    "cond, divided": (lambda g: tf.cond((n := tf.norm(g)) > 1, lambda: g / n, lambda: g), DENSE / NORM),
+    "checked": (lambda g: tf.debugging.check_numerics(g, "bad"), DENSE),
     "value, by a tensor": (
         lambda g: tf.clip_by_value(g, -(top := tf.reduce_max(g.values)), top),
         DENSE.clip(-0.9, 0.9),
@@ -163,3 +170,27 @@ def test_shims_act_only_inside_graphfix():
     np.testing.assert_allclose(densify(graphfix.optimize(lambda: inner())()), DENSE / NORM, rtol=1e-5)
     np.testing.assert_array_equal(densify(inner()), stock)
     assert not hasattr(tf.IndexedSlices, "__mul__")
+
+
+def test_a_check_of_the_rows_still_stops_the_update():
+    table = tf.Variable(tf.zeros([ROWS, 8]))
+
+    @graphfix.optimize
+    def step(pull):
+        table.assign_sub(tf.debugging.check_numerics(gradient_of(table, IDS, pull), "bad"))
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+        step(PULL * np.float32([[1], [np.nan], [1], [1]]))
+    assert remarks(step, "sparse-check", "repaired") and not table.numpy().any()
+
+
+def test_a_part_of_a_flattened_gradient_is_left_alone():
+    move, step = sgd_move(graphfix.optimize, lambda g: g / tf.norm(tf.reshape(g, [-1])[:16]))
+    np.testing.assert_allclose(move, DENSE / np.linalg.norm(DENSE[1]), rtol=1e-5)
+    assert not remarks(step, "sparse-clipping")
+
+
+def test_an_op_that_is_not_followed_is_named():
+    move, step = sgd_move(graphfix.optimize, lambda g: tf.cumsum(g))
+    np.testing.assert_allclose(move, DENSE.cumsum(0), rtol=1e-5)
+    assert "Cumsum" in remarks(step, "sparse-apply", "declined")[0].message
