@@ -15,6 +15,7 @@ from graphfix.passes.missing_kernel import missing_bfloat16_kernel, missing_gath
 from graphfix.passes.nonfinite_guard import nonfinite_guard
 from graphfix.passes.repeated_ids import repeated_ids
 from graphfix.passes.safe_norm import safe_angle, safe_norm
+from graphfix.passes.scatter_into_zeros import scatter_into_zeros
 from graphfix.passes.select_conditional import select_conditional
 from graphfix.passes.select_switch_merge import select_switch_merge
 from graphfix.passes.side_effect_warnings import dead_assert, py_func
@@ -55,6 +56,7 @@ RULES: tuple[Rule, ...] = (
     # Sparse gradients and updates
     repeated_ids,
     sparse_bags,
+    scatter_into_zeros,
     sparse_loops,
     flattened_norm,
     sparse_check,

@@ -145,7 +145,8 @@ def in_bags(table, ids):
     return bags(data=table, indices=ids, segment_ids=tf.range(16, dtype=tf.int64) // 4, sparse_gradient=True)
 
 
-def checked_and_flattened(gradient):
+def checked_and_flattened(slices):
+    gradient = tf.tensor_scatter_nd_add(tf.zeros([8192, 8], slices.dtype), slices.indices[:, None], slices.values)
     return tf.debugging.check_numerics(gradient, "") / tf.reduce_max(tf.reshape(gradient, [-1]))
 
 

@@ -39,6 +39,10 @@ def with_if(g):
     return g
 
 
+def added_into(table, g):
+    return tf.tensor_scatter_nd_add(table, g.indices[:, None], g.values)
+
+
 def with_cond(g):
     norm = tf.sqrt(tf.reduce_sum(tf.square(g)))
     return tf.cond(norm >= 1.0, lambda: g * 1.0 / norm, lambda: g)
@@ -60,6 +64,7 @@ CLIPS = {
     ),
     "largest, flattened": (lambda g: g / tf.reduce_max(2 * tf.abs(tf.reshape(g, [-1]))), DENSE / 4.2),
     "cond, divided": (lambda g: tf.cond((n := tf.norm(g)) > 1, lambda: g / n, lambda: g), DENSE / NORM),
+    "added into zeros": (lambda g: tf.clip_by_norm(added_into(tf.zeros([ROWS, 8]), g), 1.0), DENSE / NORM),
     "checked": (lambda g: tf.debugging.check_numerics(g, "bad"), DENSE),
     "value, by a tensor": (
         lambda g: tf.clip_by_value(g, -(top := tf.reduce_max(g.values)), top),
@@ -194,3 +199,7 @@ def test_an_op_that_is_not_followed_is_named():
     move, step = sgd_move(graphfix.optimize, lambda g: tf.cumsum(g))
     np.testing.assert_allclose(move, DENSE.cumsum(0), rtol=1e-5)
     assert "Cumsum" in remarks(step, "sparse-apply", "declined")[0].message
+
+
+def test_rows_added_into_ones_are_left_alone():
+    np.testing.assert_allclose(sgd_move(graphfix.optimize, lambda g: added_into(tf.ones([ROWS, 8]), g))[0], DENSE + 1)
