@@ -1,11 +1,11 @@
 """The repairs, in the order in which they run."""
 
 from graphfix._rules import Rule
+from graphfix.passes.constant_tables import current_table, known_height
 from graphfix.passes.expanded_distance import expanded_distance
 from graphfix.passes.flattened_norm import flattened_norm
 from graphfix.passes.gradient_hazards import infinite_slope, unstable_log
 from graphfix.passes.host_trip import host_trip
-from graphfix.passes.known_height import known_height
 from graphfix.passes.lazy_update import lazy_update
 from graphfix.passes.log_formulas import log_across_calls, stable_log
 from graphfix.passes.loop_condition import loop_condition
@@ -70,6 +70,7 @@ RULES: tuple[Rule, ...] = (
     missing_gather_kernel,
     missing_bfloat16_kernel,
     known_height,
+    current_table,
     lazy_update,
     host_trip,
 

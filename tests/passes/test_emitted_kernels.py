@@ -110,6 +110,17 @@ def training(make_optimizer, dtype, ids=tf.int64, transform=lambda g: g, lookup=
     return step, [tf.TensorSpec([16], ids)], options
 
 
+def read_after_a_branch(dtype):
+    table = tf.Variable(tf.zeros([8, 2], dtype))
+
+    def step(ids):
+        if tf.function(lambda: tf.size(tf.gather(table, ids)) + tf.cast(ids[0], tf.int32))() > 0:
+            table.assign(table * 2)
+        return tf.gather(table, ids)
+
+    return step, [tf.TensorSpec([4], tf.int64)], {}
+
+
 def raw_sparse_apply(dtype):
     table, slot = (tf.Variable(tf.zeros([8, 2], dtype)) for _ in range(2))
 
@@ -160,6 +171,7 @@ STEPS = {
     "taped outside": taped_outside,
     "traced without shims": traced_without_shims,
     "switch and merge": switch_and_merge,
+    "read after a branch": read_after_a_branch,
     "raw sparse apply": raw_sparse_apply,
     "v1 ftrl": functools.partial(training, lambda: tf.compat.v1.train.FtrlOptimizer(0.1)),
     "sgd": functools.partial(

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -40,4 +42,11 @@ def test_the_rows_are_current_where_stock_xla_reads_them_as_they_were(look_up):
 def test_a_lookup_in_the_step_itself_is_left_alone():
     step, rows = after_a_loop(graphfix.optimize, tf.gather)
     np.testing.assert_array_equal(rows, 0.25)
-    assert not remarks(step, "known-height")
+    assert not remarks(step, "known-height") and not remarks(step, "current-table")
+
+
+@pytest.mark.parametrize("look_up", [in_a_call, in_a_branch])
+def test_the_rows_are_current_even_where_the_table_stays_a_constant(look_up):
+    step, rows = after_a_loop(functools.partial(graphfix.optimize, disable="known-height"), look_up)
+    np.testing.assert_array_equal(rows, 0.25)
+    assert remarks(step, "current-table", "repaired")
