@@ -1,6 +1,8 @@
 """Runs rules over a module until none finds more to do."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 
 from absl import logging
 
@@ -16,6 +18,19 @@ from graphfix._rules import Context, Decline, Declined, Outcome, Repaired, Rule,
 _MOST_ROUNDS = 24  # a round peels one level of nesting
 
 
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A rewrite makes many objects that all stay alive, so the collector would scan the heap again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@without_collections()
 def run(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
     rules = [rule for rule in rules if not rule.names & options.disable]
     stages = [[rule for rule in rules if rule.stage is stage] for stage in Stage]

@@ -1,10 +1,8 @@
 """Rewrites one traced function."""
 
-import contextlib
 import copy
 import functools
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,19 +32,7 @@ class Recipe:
     story: Callable[..., str] = lambda *_: ""  # tells where the NaN of a dropped step came from
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A rewrite makes many objects that all stay alive, so the collector would scan the heap again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collections()
+@_driver.without_collections()
 def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: list[Remark] | None = None) -> Any:
     """The rewritten ConcreteFunction, which is `function` itself if no rule changed it.
 
