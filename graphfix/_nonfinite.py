@@ -70,7 +70,10 @@ class Skips:
 
     def unraised(self) -> str | None:
         """The cause of the last skip, if no error has told of it yet."""
-        if not self.needs_raising or (count := self()) == self._raised:
+        if not (self.needs_raising and self._live):
+            return None
+        count = int(tf.raw_ops.ReadVariableOp(resource=self._count.handle, dtype=tf.int64))  # on every step, so one op
+        if count == self._raised:
             return None
         self._raised = count
         return self.labels[int(self._cause.numpy())]
