@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from headline import CONTENDERS, Run, Workload, dense_adam
+from headline import CONTENDERS, CONTROLS, Run, Workload, dense_adam
 from timing import Timing, interleaved
 
 import graphfix
@@ -70,27 +70,34 @@ def headline(_: argparse.Namespace) -> None:
 
 
 def accuracy(arguments: argparse.Namespace) -> None:
-    """The dense contenders take minutes for a thousand steps, so they stop at a tenth of the run."""
+    """The controls are dense Adam too, and show how far rounding alone goes. What is far off stops at a tenth."""
     marks = [arguments.steps // 10, arguments.steps]
+    start = HEADLINE.start()
 
     def tables(run: Run, stops: list[int]) -> list[np.ndarray]:
         found = []
         for step in range(1, stops[-1] + 1):
             run.step()
-            found += [np.array(run.table())] if step in stops else []
+            found += [np.array(run.table(), np.float32)] if step in stops else []
         return found
 
-    print(f"farthest weight from dense Adam, over the farthest that any moved, after {marks[0]} and {marks[1]} steps")
+    def gaps(got: np.ndarray, want: np.ndarray) -> str:
+        rows = np.abs(got - want).max(1) / np.abs(want - start).max()
+        return f"{rows.max():12.1e}{np.count_nonzero(rows > 1e-3):9,}"
+
+    print(
+        f"after {marks[0]} and {marks[1]} steps: the farthest weight from dense Adam over the farthest that any moved,"
+    )
+    print("and the rows in which that passes a thousandth")
     for workload, names in ((HEADLINE, [n for n in NAMES if n not in (TORCH, "floor")]), (UNCLIPPED, [TORCH])):
         if not set(names) <= set(NAMES):
             continue
-        start, quick = workload.start(), workload is UNCLIPPED
-        dense = tables(dense_adam(workload, arguments.steps), marks[:1] if quick else marks)
-        for name in names:
-            stops = marks[:1] if quick or name.startswith("tf.function") else marks
-            own = tables(CONTENDERS[name](workload, arguments.steps), stops)
-            gaps = [np.abs(got - want).max() / np.abs(want - start).max() for got, want in zip(own, dense)]
-            print(f"{name:20}" + "".join(f"{gap:12.1e}" for gap in gaps), flush=True)
+        runs = {name: CONTENDERS[name] for name in names} | (CONTROLS if workload is HEADLINE else {})
+        dense = tables(dense_adam(workload, arguments.steps), marks if workload is HEADLINE else marks[:1])
+        for name, make in sorted(runs.items(), key=lambda item: not item[0].startswith(("graphfix", "dense"))):
+            stops = marks if name.startswith(("graphfix", "dense")) else marks[:1]
+            own = tables(make(workload, arguments.steps), stops)
+            print(f"{name:20}" + "".join(map(gaps, own, dense)), flush=True)
 
 
 def _resident(field: str) -> int:

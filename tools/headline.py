@@ -147,4 +147,9 @@ CONTENDERS: dict[str, Callable[[Workload, int], Run]] = {
 
 def dense_adam(workload: Workload, count: int) -> Run:
     """The reference: the same optimizer, given the dense gradient."""
-    return with_keras(workload, count, tf.function(jit_compile=True), densify=True)
+    return with_keras(workload, count, tf.function, densify=True)
+
+
+CONTROLS: dict[str, Callable[[Workload, int], Run]] = {
+    "dense Adam, XLA": lambda workload, count: with_keras(workload, count, tf.function(jit_compile=True), densify=True)
+}
