@@ -16,7 +16,7 @@
         deps = ["//graphfix"],
     )
     for suite, sample in [
-        ("files", "test_cli.py"),
+        ("files", "test_source.py"),
         ("tracing", "test_function.py"),
     ]
 ]

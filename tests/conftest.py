@@ -24,10 +24,12 @@ def jit_compile(request):
 CORE = (
     "tracing/test_function.py",
     "tracing/test_models.py::test_after_compile",
-    "deferred/",
+    "deferred/test_hooks.py",
+    "deferred/test_pipelines.py::test_a_pipeline_that_captures",
     "test_driver.py",
-    "passes/test_sparse_apply.py::test_optimizers_equal_dense",
-    "passes/test_fused_rows.py",
+    "passes/test_sparse_apply.py::test_optimizers_equal_dense[keras-adam",
+    "passes/test_sparse_apply.py::test_optimizers_equal_dense[tf-keras-clipnorm",
+    "passes/test_fused_rows.py::test_an_id_out_of_range",
     "passes/test_sparse_clipping.py",
     "shims/test_conditionals.py",
 )
