@@ -3,7 +3,6 @@
 import tensorflow as tf
 
 from graphfix._analysis.rows import ELEMENTWISE, Rows
-from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
 from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.variables import is_large
@@ -24,15 +23,12 @@ def flattened_norm(node: Node, context: Context) -> Outcome | None:
     sparse = ((part, context.facts[Rows](part)) for part in parts)
     if not any(found and found.leaves and is_large(found.height.rows, part.shape) for part, found in sparse):
         return None
-    total, tensor = _TOTALS[node.op], context.edit.tensor
+    total, edit = _TOTALS[node.op], context.edit
 
-    def measure(part: tf.Tensor) -> tf.Tensor:
-        for before, after in zip(path[::-1], path[-2::-1]):
-            part = replay(after.node, [part if x is before else tensor(x) for x in after.node.inputs])[0]
-        return total(part)
+    def measure(parts: list[tf.Tensor]) -> tf.Tensor:
+        return tf.reshape(total([total(edit.replay_path(path[::-1], part)) for part in parts]), node.output.shape)
 
-    whole = context.edit.emit(lambda parts: tf.reshape(total(list(map(measure, parts))), node.output.shape), parts)
-    context.edit.replace(node.output, whole)
+    edit.replace(node.output, edit.emit(measure, parts))
     return Repaired("")
 
 

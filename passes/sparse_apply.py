@@ -51,8 +51,7 @@ def _remote_whole_read(write: Node, facts: Facts) -> Declined | None:
     handle = variables.handle_of(write)
     if write.op not in variables.WRITES or not is_remote(handle, facts):
         return None
-    reads = (user for user in variables.accesses(handle) if user.op in variables.READS)
-    if not any(variables.uses_of(read, facts).lookups for read in reads):
+    if not variables.has_lookups(handle, facts):
         return None
     shape = shape_of(handle, facts)
     for read in upstream(value.node for value in write.inputs):
@@ -67,8 +66,7 @@ def _lost_rows(write: Node, facts: Facts) -> Declined | None:
     change = write.inputs[1] if write.op in variables.ASSIGNS else None
     if change is None or not (height := rows.height(change)) or not variables.is_large(height.rows, change.shape):
         return None
-    reads = (user for user in variables.accesses(handle) if user.op in variables.READS)
-    if not any(variables.uses_of(read, facts).lookups for read in reads):
+    if not variables.has_lookups(handle, facts):
         return None
     for node in sorted(upstream([change.node]), key=facts[Updates].position):
         takes_rows = any(found.leaves and found.height == height for found in filter(None, map(rows, node.inputs)))

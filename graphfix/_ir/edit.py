@@ -1,5 +1,6 @@
 """What a rule changes a graph with. Rules write plain TensorFlow; names, devices and edges are done here."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -87,6 +88,12 @@ class Edit:
                 else:
                     stand_ins[value] = tf.compat.v1.placeholder(value.dtype, value.shape)
         return stand_ins[value]
+
+    def replay_path(self, path: Sequence[Value], start: tf.Tensor) -> tf.Tensor:
+        """Inside `build`: what the last value of a path would be, were its first `start`."""
+        for before, value in itertools.pairwise(path):
+            start = replay(value.node, [start if x is before else self.tensor(x) for x in value.node.inputs])[0]
+        return start
 
     def replace(self, old: Value, new: Value) -> None:
         """Send the users of `old` to `new`, except those that were emitted together with `new`."""

@@ -1,13 +1,10 @@
 """An update that is linear in the gradient is one scatter, for which repeated ids need no merging."""
 
-import itertools
-
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.liveness import Liveness
 from graphfix._analysis.rows import Rows
-from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
 from graphfix._ir.paths import upstream
 from graphfix._rules import Context
@@ -42,10 +39,8 @@ def scatter_directly(update: Update, leaf: Node, context: Context, checked: bool
         if not checked:
             kept = tf.reshape(ids >= 0, [-1] + [1] * (rows.shape.rank - 1))
             rows, ids = tf.where(kept, rows, tf.zeros_like(rows)), tf.maximum(ids, 0)
-        for before, value in itertools.pairwise(update.values):
-            rows = replay(value.node, [rows if x is before else edit.tensor(x) for x in value.node.inputs])[0]
         scatter = tf.raw_ops.ResourceScatterAdd if "Add" in write.op else tf.raw_ops.ResourceScatterSub
-        scatter(resource=handle, indices=ids, updates=rows)
+        scatter(resource=handle, indices=ids, updates=edit.replay_path(update.values, rows))
 
     context.facts[Liveness].let_go(update.values)
     edit.emit(build, handle_of(write), *leaf.inputs[:2], in_place_of=[write])

@@ -159,6 +159,10 @@ def uses_of(read: Node, facts: Facts) -> Uses:
     return uses
 
 
+def has_lookups(handle: Value, facts: Facts) -> bool:
+    return any(uses_of(user, facts).lookups for user in accesses(handle) if user.op in READS)
+
+
 def release(uses: Uses, edit: Edit, facts: Facts) -> None:
     """Free a read of the uses that need none of its values."""
     facts[Liveness].let_go(uses.copies)
