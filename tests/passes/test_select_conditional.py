@@ -3,44 +3,16 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from conditionals import ANY_ROWS, ANY_VECTOR, X, check, decorated, leaky, rewritten, run
 from support import line_of, op_types, remarks
 
 import graphfix
 from graphfix._errors import GraphfixError
 
-X = np.float32([[-2.0, 0.5, 3.0], [1.5, -0.25, 0.0]])
-ANY_ROWS = tf.TensorSpec([None, 3])
-ANY_VECTOR = tf.TensorSpec([None])
-
-
-def decorated(fn, *specs, jit_compile=False):
-    return graphfix.optimize(fn, jit_compile=jit_compile).get_concrete_function(*specs)
-
-
-def rewritten(fn, *specs, jit_compile=False):
-    return graphfix.rewrite_concrete_function(tf.function(fn, jit_compile=jit_compile).get_concrete_function(*specs))
-
 
 @pytest.fixture(params=[decorated, rewritten])
 def repair(request):
     return request.param
-
-
-def run(repair, fn, *arrays, specs=None, **options):
-    tensors = [tf.constant(array) for array in arrays]
-    return repair(fn, *(specs or tensors), **options)(*tensors)
-
-
-def check(got, want):
-    tf.nest.assert_same_structure(got, want, check_types=False)
-    for mine, theirs in zip(tf.nest.flatten(got), tf.nest.flatten(want)):
-        mine = tf.convert_to_tensor(mine).numpy()
-        assert np.shape(mine) == np.shape(theirs)
-        np.testing.assert_allclose(mine, theirs, rtol=1e-5, atol=1e-6)
-
-
-def leaky(x):
-    return tf.cond(x > 0, lambda: x, lambda: x / 4)
 
 
 def test_the_original_fails():
@@ -359,86 +331,3 @@ def test_the_log_reads_the_same_either_way():
 def test_disabling_the_rule_restores_the_failure():
     with pytest.raises(tf.errors.InvalidArgumentError):
         graphfix.optimize(leaky, disable="select")(tf.constant(X))
-
-
-class TestGradients:
-    """y = w * x**2 where x > 0, otherwise w**2 (a scalar branch), against derivatives worked by hand."""
-
-    W = 1.5
-
-    @staticmethod
-    def piece(x, w):
-        return tf.cond(x > 0, lambda: w * tf.exp(x), lambda: w * w)
-
-    def slopes(self, piece, x, w):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            loss = tf.reduce_sum(piece(x, w) ** 2)
-        return tape.gradient(loss, [x, w])
-
-    def want(self):
-        w, grown = self.W, np.exp(2 * X)
-        return [np.where(X > 0, 2 * w * w * grown, 0), np.where(X > 0, 2 * w * grown, 4 * w**3).sum()]
-
-    @pytest.mark.parametrize("spec", [tf.TensorSpec([2, 3]), tf.TensorSpec([None, None])])
-    def test_tape_inside(self, repair, jit_compile, spec):
-        w = tf.Variable(self.W)
-        got = run(repair, lambda x: self.slopes(self.piece, x, w), X, specs=[spec], jit_compile=jit_compile)
-        check(got, self.want())
-
-    def test_tape_outside(self, repair, jit_compile):
-        w = tf.Variable(self.W)
-        step = repair(lambda x: self.piece(x, w), ANY_ROWS, jit_compile=jit_compile)
-        check(self.slopes(lambda x, _: step(x), tf.constant(X), w), self.want())
-
-    def test_through_a_called_function(self, repair):
-        w = tf.Variable(self.W)
-        check(run(repair, lambda x: self.slopes(tf.function(self.piece), x, w), X), self.want())
-
-    def test_second_order(self, repair, jit_compile):
-        w = tf.Variable(self.W)
-
-        def step(x):
-            with tf.GradientTape() as outer:
-                outer.watch(x)
-                slope = self.slopes(self.piece, x, w)[1]
-            return outer.gradient(slope, [x, w])
-
-        want = [
-            np.where(X > 0, 4 * self.W * np.exp(2 * X), 0),
-            np.where(X > 0, 2 * np.exp(2 * X), 12 * self.W**2).sum(),
-        ]
-        check(run(repair, step, X, jit_compile=jit_compile), want)
-
-    def test_nested_cases_with_one_flag_an_example(self, repair, jit_compile):
-        def step(x, index):
-            with tf.GradientTape() as tape:
-                tape.watch(x)
-                y = tf.switch_case(index, [lambda: tf.cond(x > 0, lambda: tf.exp(x), lambda: x * x), lambda: tf.sin(x)])
-            return tape.gradient(y, x)
-
-        want = np.stack([np.where(X > 0, np.exp(X), 2 * X)[0], np.cos(X)[1]])
-        check(run(repair, step, X, np.int32([0, 1]), jit_compile=jit_compile), want)
-
-    def test_a_lookup_keeps_its_sparse_gradient(self, repair):
-        table = tf.Variable(np.ones([4, 3], np.float32))
-
-        def step(ids):
-            with tf.GradientTape() as tape:
-                y = tf.cond(ids > 1, lambda: 2 * tf.gather(table, ids), lambda: 5 * tf.gather(table, (ids + 1) % 4))
-            return tape.gradient(y, table)
-
-        gradient = run(repair, step, np.int32([3, 0, 3, 1, 2]), specs=[tf.TensorSpec([None], tf.int32)])
-        assert isinstance(gradient, tf.IndexedSlices)
-        check(tf.convert_to_tensor(gradient), np.outer([0, 5, 7, 4], np.ones(3)))
-
-    def test_a_loop_that_was_differentiated_needs_the_source(self):
-        def step(x):
-            with tf.GradientTape() as tape:
-                tape.watch(x)
-                y = tf.while_loop(lambda i, v: i < 2, lambda i, v: (i + 1, leaky(v)), [0, x])[1]
-            return tape.gradient(y, x)
-
-        check(run(decorated, step, X), np.where(X > 0, 1, 1 / 16))
-        with pytest.raises(GraphfixError, match="gradient has been taken already"):
-            run(rewritten, step, X)
