@@ -144,7 +144,8 @@ def advance(layout: Layout, history: tf.Tensor, step: Coefficients) -> tf.Tensor
         if damping.points > 1:
             drift = tf.clip_by_value(_drift(damping, old, offsets, step), -damping.width, 0)
             basis = barycentric_weights(damping.points) / (drift - points + 1e-300)
-            share *= basis / tf.add_n(tf.split(basis, damping.points, 1))  # XLA is slow at so narrow a reduction
+            basis /= tf.add_n(tf.split(basis, damping.points, 1))  # XLA is slow at so narrow a reduction
+            share *= basis * tf.exp(damping.outer * (points - drift))
         for index in damping.moved:
             carried = mixed(index, lambda k: old.get(("weights", k), 0.0))
             new["weights", index] = carried + step.pushes.get(index, 0.0) * share

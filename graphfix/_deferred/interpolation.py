@@ -46,8 +46,9 @@ def choose_points(
     exact = np.cumsum(np.exp(log_weights) * (np.exp(drift) * scales + 1) ** -outer, axis=1)
     for count in range(1, _MOST_POINTS + 1):
         points = chebyshev(count, width)
-        basis = barycentric_weights(count) / (np.maximum(drift, -width)[:, None] - points + 1e-300)
-        basis /= basis.sum(axis=1, keepdims=True)
+        distances = np.maximum(drift, -width)[:, None] - points
+        basis = barycentric_weights(count) / (distances + 1e-300)
+        basis *= np.exp(-outer * distances) / basis.sum(axis=1, keepdims=True)
         terms = (np.exp(points) * scales + 1) ** -outer @ basis.T
         if np.abs(np.cumsum(np.exp(log_weights) * terms, axis=1) / exact - 1).max() <= tolerance:
             return count, float(width)

@@ -20,7 +20,8 @@ from graphfix._sparse.idle import IdleStep
 from graphfix._sparse.scalars import Scalar, evaluate, may_drop
 from graphfix._sparse.variables import outermost, spread
 
-_TOLERANCES = {tf.float32: 1e-5, tf.float64: 1e-12}
+# Of an idle move, best first. The interpolation errs alike in all of a row, so in a sum it outweighs rounding.
+_TOLERANCES = {tf.float32: (1e-7, 1e-6, 1e-5), tf.float64: (1e-12,)}
 
 
 class Settings(Constants):
@@ -67,7 +68,7 @@ def plan(step: IdleStep, dtype: tf.DType, elements: int, facts: Facts) -> Layout
     return replace(layout, span=2 ** min(max(round(math.log2(elements / (6 * numbers)) / 2), 8), 14))
 
 
-def _damping(step: IdleStep, moved: tuple[int, ...], tolerance: float, facts: Facts) -> Damping:
+def _damping(step: IdleStep, moved: tuple[int, ...], tolerances: tuple[float, ...], facts: Facts) -> Damping:
     assert step.push is not None
     damper, numerator, base = step.push.damper, step.push.slot.index, step.push.damper.slot.index
     momentum, decay = (facts[Settings].number(step.matrix.get((index, index), 0.0)) for index in (numerator, base))
@@ -77,13 +78,13 @@ def _damping(step: IdleStep, moved: tuple[int, ...], tolerance: float, facts: Fa
             "the optimizer's decay rates change from step to step, or its epsilon is not positive",
             'Use fixed betas and an epsilon above 0, or sparse="lazy" if idle rows may stand still.',
         )
-    chosen = choose_points(momentum, decay, damper.inner, damper.outer, gain is None, tolerance)
-    if chosen is None:
-        raise Decline(
-            f"with decay rates of {momentum:.6g} and {decay:.6g}, an idle row's moves die away too slowly to be summed",
-            "Keep beta_1 well below the square root of beta_2.",
-        )
-    return Damping(numerator, base, damper.inner, damper.outer, moved, *chosen, tolerance)
+    for tolerance in tolerances:
+        if chosen := choose_points(momentum, decay, damper.inner, damper.outer, gain is None, tolerance):
+            return Damping(numerator, base, damper.inner, damper.outer, moved, *chosen, tolerance)
+    raise Decline(
+        f"with decay rates of {momentum:.6g} and {decay:.6g}, an idle row's moves die away too slowly to be summed",
+        "Keep beta_1 well below the square root of beta_2.",
+    )
 
 
 def is_proved_to_fit(step: IdleStep) -> bool:
