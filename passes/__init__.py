@@ -2,10 +2,12 @@
 
 from graphfix._rules import Rule
 from graphfix.passes.constant_tables import current_table, known_height
+from graphfix.passes.dense_copy import dense_copy
 from graphfix.passes.expanded_distance import expanded_distance
 from graphfix.passes.flattened_norm import flattened_norm
 from graphfix.passes.gradient_hazards import infinite_slope, unstable_log
 from graphfix.passes.host_trip import host_trip
+from graphfix.passes.inner_product import inner_product
 from graphfix.passes.lazy_update import lazy_update
 from graphfix.passes.log_formulas import log_across_calls, stable_log
 from graphfix.passes.loop_condition import loop_condition
@@ -58,12 +60,14 @@ RULES: tuple[Rule, ...] = (
     sparse_bags,
     scatter_into_zeros,
     sparse_loops,
+    inner_product,
     flattened_norm,
     sparse_check,
     sparse_branches,
     sparse_clipping,
     sparse_apply,
     sparse_lookup,
+    dense_copy,
 
     # Kernels and placement
     missing_kernel,

@@ -1,7 +1,8 @@
 """A dense optimizer update of a sparse gradient touches only the rows of the batch."""
 
 from graphfix._analysis.base import Facts
-from graphfix._analysis.rows import REDUCTIONS, Rows
+from graphfix._analysis.rows import DENSIFIERS, REDUCTIONS, Rows, rows_of
+from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node
 from graphfix._ir.paths import upstream
 from graphfix._rules import Context, Decline, Declined, Outcome, Promise, Repaired, Stage, rule
@@ -33,10 +34,12 @@ def sparse_apply(node: Node, context: Context) -> Outcome | None:
         return None
     handle = update.table
     table = variables.describe(handle, update.shape(handle), context.facts)
+    gradients = [context.facts.root(rows_of(value.node)) for value in update.values if value.op in DENSIFIERS]
     try:
         how = _rewrite(update, context)
     except Decline as decline:
         return _stays_dense(table, decline.outcome.message, decline.outcome.advice)
+    context.facts.module.applied_by_rows.update(dict.fromkeys(gradients, update.rows))
     colocate(context.edit, handle, context.facts)
     context.facts.forget()
     return Repaired(f"The update of {table} touches only the rows in the batch. {how}")
@@ -69,7 +72,8 @@ def _lost_rows(write: Node, facts: Facts) -> Declined | None:
     if not variables.has_lookups(handle, facts):
         return None
     for node in sorted(upstream([change.node]), key=facts[Updates].position):
-        takes_rows = any(found.leaves and found.height == height for found in filter(None, map(rows, node.inputs)))
+        taken = [*node.inputs, *(result for body in bodies(node) for result in body.results)]
+        takes_rows = any(found.leaves and found.height == height for found in filter(None, map(rows, taken)))
         if takes_rows and node.op not in REDUCTIONS | variables.MEASURES and not any(map(rows, node.outputs)):
             reason = f"its gradient goes through {node.op}, which graphfix cannot follow row by row"
             table = variables.describe(handle, change.shape, facts)

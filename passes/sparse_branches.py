@@ -2,18 +2,22 @@
 
 import tensorflow as tf
 
+from graphfix._analysis.base import Facts
+from graphfix._analysis.constants import Constants
 from graphfix._analysis.liveness import reaches_a_result
-from graphfix._analysis.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows
+from graphfix._analysis.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, REGROUPING, Rows
 from graphfix._ir import calls
+from graphfix._ir.branching import blank_result
+from graphfix._ir.edit import replay
 from graphfix._ir.graph import ARG, Graph, Node, Value
-from graphfix._ir.ops import CALLS, IFS
+from graphfix._ir.ops import CALLS, IFS, is_pure
 from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.rowwise import is_worth_rows, region
 
 _SAFE_TO_RUN_IN_VAIN = (
     ELEMENTWISE | REDUCTIONS | DENSIFIERS | {ARG, "Const", "Fill", "L2Loss", "NoOp", "ReadVariableOp"}
 )
-_SHAPE_ARITHMETIC = {"Shape", "StridedSlice", "Pack", "Range", "Rank"}
+_SHAPE_ARITHMETIC = {"Shape", "Size", "Pack", "Range", "Rank"}
 
 
 @rule("sparse-branches", on=CALLS | IFS | {"IdentityN"}, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
@@ -31,14 +35,21 @@ def sparse_branches(node: Node, context: Context) -> Outcome | None:
     outgoing = any(is_sparse(result) for body in bodies for result in body.results)
     if node.op in CALLS and (incoming or (outgoing and not calls.is_compiled(node))):
         context.edit.inline_call(node)
-    elif node.op in IFS and (incoming or outgoing) and _is_cheap_choice(node, bodies, context.facts[Rows]):
+    elif node.op not in IFS or not (incoming or outgoing):
+        return None
+    elif _is_cheap_choice(node, context.facts):
         _select(node, bodies, context)
-    elif node.op in IFS and incoming:
-        calls.specialize(node, context.facts.sites)
+    else:
+        bodies = calls.specialize(node, context.facts.sites)
         for index in reversed(incoming):
             _densify_inside(node, index, context)
-    else:
-        return None
+        context.facts.forget()
+        sparse = [x for x in node.outputs if x.uses and any(is_sparse(body.results[x.index]) for body in bodies)]
+        outside = [output for output in sparse if _can_be_chosen_outside(output, context.facts)]
+        for output in outside:
+            _choose_outside(output, context)
+        if not (incoming or outside):
+            return None
     context.facts.forget()
     return Repaired("")
 
@@ -55,21 +66,75 @@ def _bypass(node: Node, context: Context) -> Outcome | None:
     return Repaired("")
 
 
-def _is_cheap_choice(node: Node, bodies: list[Graph], rows: Rows) -> bool:
-    """A scalar test, branches that can neither fail nor change anything, and results of the same shape."""
+def _is_cheap_choice(node: Node, facts: Facts) -> bool:
+    """Whether both branches can be run whole, and a select choose between their results."""
+    inner = [other for body in calls.bodies(node) for other in body.nodes.values()]
+    return all(_is_harmless(other, facts) for other in inner) and all(_is_selectable(x, facts) for x in node.outputs)
 
-    def shape(value: Value) -> tf.TensorShape:
-        height = rows.height(value)
-        return tf.TensorShape([height.rows]).concatenate(value.shape[1:]) if height else value.shape
 
-    inner = [other for body in bodies for other in body.nodes.values()]
+def _is_harmless(node: Node, facts: Facts) -> bool:
+    """Whether the op can neither fail nor change anything in a branch that was not taken."""
+    if node.op in REGROUPING:
+        source, *arguments = node.inputs
+        return _shape(source, facts).is_fully_defined() and all(facts[Constants](x) is not None for x in arguments)
+    return node.op in _SAFE_TO_RUN_IN_VAIN or node.op in _SHAPE_ARITHMETIC
+
+
+def _is_selectable(output: Value, facts: Facts) -> bool:
+    test = output.node.inputs[0]
+    first, second = (_shape(body.results[output.index], facts) for body in calls.bodies(output.node))
+    plain = test.dtype == tf.bool and test.shape.rank == 0 and output.dtype not in (tf.resource, tf.variant)
+    return plain and first == second and first.is_fully_defined()
+
+
+def _shape(value: Value, facts: Facts) -> tf.TensorShape:
+    height = facts[Rows].height(value)
+    return tf.TensorShape([height.rows]).concatenate(value.shape[1:]) if height else value.shape
+
+
+def _makers(result: Value) -> list[Node]:
+    """The nodes that a result's data comes from, in running order."""
+    found, pending = {result.node}, [result.node]
+    for node in pending:
+        fresh = {value.node for value in node.inputs} - found
+        found |= fresh
+        pending += fresh
+    return [node for node in result.node.graph.ordered() if node in found]
+
+
+def _can_be_chosen_outside(output: Value, facts: Facts) -> bool:
+    bodies, operands = calls.bodies(output.node), calls.operands(output.node)
+    makers = {node for body in bodies for node in _makers(body.results[output.index])}
+    handles = [(arg, x) for body in bodies for arg, x in zip(body.args, operands) if x.dtype == tf.resource]
+    written = {x for arg, x in handles if any(user.op != "ReadVariableOp" for user in arg.output.users)}
     return (
-        node.inputs[0].dtype == tf.bool
-        and node.inputs[0].shape.rank == 0
-        and all(other.op in _SAFE_TO_RUN_IN_VAIN or other.op in _SHAPE_ARITHMETIC for other in inner)
-        and all(a == b and a.is_fully_defined() for a, b in zip(*(map(shape, body.results) for body in bodies)))
-        and all(output.dtype not in (tf.resource, tf.variant) for output in node.outputs)
+        _is_selectable(output, facts)
+        and all(_is_harmless(node, facts) for node in makers)
+        and not any(arg in makers and x in written for arg, x in handles)
     )
+
+
+def _choose_outside(output: Value, context: Context) -> None:
+    """Compute one result of both branches beside the conditional, which keeps its side effects and other results."""
+    edit, node = context.edit, output.node
+    bodies = calls.bodies(node)
+
+    def result(body: Graph) -> tf.Tensor:
+        known = {arg.output: edit.tensor(x) for arg, x in zip(body.args, calls.operands(node))}
+        for maker in _makers(body.results[output.index]):
+            if maker.op != ARG:
+                known[maker.output] = replay(maker, [known[x] for x in maker.inputs])[0]
+                known[maker.output].set_shape(_shape(maker.output, context.facts))
+        return known[body.results[output.index]]
+
+    test = edit.emit(tf.identity, node.inputs[0])
+    if not is_pure(node):  # an assert in a branch must still stop the update
+        node.graph.add_controls(test.node, [node])
+    edit.replace(output, edit.emit(lambda test: tf.where(test, *map(result, bodies)), test, in_place_of=[node]))
+    zeros = {
+        body: edit.emit(lambda: tf.zeros([], output.dtype), like=body.results[output.index].node) for body in bodies
+    }
+    blank_result(output, zeros)
 
 
 def _select(node: Node, bodies: list[Graph], context: Context) -> None:

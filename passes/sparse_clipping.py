@@ -7,9 +7,10 @@ from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
 from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.merging import Merge, ids_of
-from graphfix._sparse.rowwise import RowValues, is_worth_rows
+from graphfix._sparse.rowwise import RowValues, idle_row, is_worth_rows
 
-_WITH_FILL = {"Max": tf.maximum, "Min": tf.minimum, "All": tf.logical_and, "Any": tf.logical_or}
+_EXTREMES = {"Max": tf.maximum, "Min": tf.minimum, "All": tf.logical_and, "Any": tf.logical_or}
+_COUNTING = (tf.float32, tf.float64)  # half precision cannot hold the number of idle rows
 
 
 @rule("sparse-clipping", on=REDUCTIONS | {"L2Loss"}, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
@@ -17,7 +18,7 @@ def sparse_clipping(node: Node, context: Context) -> Outcome | None:
     """Measure an embedding gradient from its touched rows, with repeated ids summed, instead of from a dense copy."""
     edit, facts, dense = context.edit, context.facts, node.inputs[0]
     sparse = facts[Rows](dense)
-    if sparse is None or sparse.fill is None or not (node.op in _WITH_FILL or sparse.is_zero_elsewhere):
+    if sparse is None or not (sparse.is_zero_elsewhere or node.op in _EXTREMES or dense.dtype in _COUNTING):
         return None
     if node.op != "L2Loss" and 0 not in (facts[Rows].axes(node, sparse.height.rank) or ()):
         return None
@@ -26,8 +27,18 @@ def sparse_clipping(node: Node, context: Context) -> Outcome | None:
     merge = Merge([ids_of(leaf) for leaf in sparse.leaves], sparse.height.rows, node, context)
 
     def build(*axes: tf.Tensor) -> tf.Tensor:
+        def reduce(rows: tf.Tensor) -> tf.Tensor:
+            return _share_of_mean(node, rows, axes[0], sparse) if node.op == "Mean" else replay(node, [rows, *axes])[0]
+
         rows = RowValues(merge, edit, facts).of(dense, within=facts[Rows])
-        return _reduce(node, rows, axes, sparse, edit.tensor(merge.count))
+        if node.op in _EXTREMES:
+            idle = reduce(idle_row(dense, edit, facts)) if sparse.fill is None else tf.constant(sparse.fill)
+            return _with_idle_rows(node.op, reduce(rows), idle, sparse.height.rows - edit.tensor(merge.count))
+        if sparse.is_zero_elsewhere:
+            return reduce(rows)
+        # Not the merge's count: a fused update may yet pad these rows with idle ones.
+        others = sparse.height.rows - tf.shape(rows)[0]
+        return _with_idle_rows(node.op, reduce(rows), reduce(idle_row(dense, edit, facts)), others)
 
     edit.replace(node.output, edit.emit(build, *node.inputs[1:], share=True))
     return Repaired(
@@ -56,12 +67,19 @@ def sparse_check(node: Node, context: Context) -> Outcome | None:
     return Repaired(f"A gradient of {sparse.height.rows:,} rows is now checked for NaN on the rows in the batch.")
 
 
-def _reduce(node: Node, rows: tf.Tensor, axes: tuple[tf.Tensor, ...], sparse: Sparse, count: tf.Tensor) -> tf.Tensor:
-    if node.op == "Mean":
-        others = tf.reduce_prod(tf.gather(tf.concat([[1], tf.shape(rows)[1:]], 0), axes[0] % sparse.height.rank))
-        total = tf.reduce_sum(rows, axes[0], keepdims=bool(node.attr("keep_dims")))
-        return total / (tf.cast(others, rows.dtype) * sparse.height.rows)
-    result = replay(node, [rows, *axes])[0]
-    if node.op not in _WITH_FILL:
-        return result
-    return tf.where(count < sparse.height.rows, _WITH_FILL[node.op](result, tf.constant(sparse.fill)), result)
+def _share_of_mean(node: Node, rows: tf.Tensor, axes: tf.Tensor, sparse: Sparse) -> tf.Tensor:
+    wide = tf.cast(rows, tf.float32) if rows.dtype in (tf.float16, tf.bfloat16) else rows
+    others = tf.reduce_prod(tf.gather(tf.concat([[1], tf.shape(rows)[1:]], 0), axes % sparse.height.rank))
+    total = tf.reduce_sum(wide, axes, keepdims=bool(node.attr("keep_dims")))
+    return tf.cast(total / (tf.cast(others, wide.dtype) * sparse.height.rows), rows.dtype)
+
+
+def _with_idle_rows(op: str, touched: tf.Tensor, idle: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """The reduction of all rows, from that of the touched ones and that of one idle row."""
+    if op in _EXTREMES:
+        whole = _EXTREMES[op](touched, idle)
+    elif op == "EuclideanNorm":
+        whole = tf.math.reduce_euclidean_norm([touched, idle * tf.sqrt(tf.cast(count, idle.dtype))], 0)
+    else:
+        whole = touched + idle * tf.cast(count, idle.dtype)
+    return tf.where(count > 0, whole, touched)

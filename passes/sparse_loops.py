@@ -11,7 +11,7 @@ from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import WHILES, skip
 from graphfix._rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.merging import Merge, ids_of
-from graphfix._sparse.rowwise import RowValues, is_needed_whole
+from graphfix._sparse.rowwise import RowValues, whole_user
 from graphfix._sparse.variables import is_large
 
 
@@ -26,7 +26,7 @@ def sparse_loops(loop: Node, context: Context) -> Outcome | None:
         rows = found[1].height.rows
         if not (is_large(rows, total.shape) or context.options.sparse == "lazy"):
             continue
-        if is_needed_whole(total, facts) or reaches_a_result(total):
+        if whole_user(total, facts) or reaches_a_result(total):
             continue
         if target_of(loop, facts, context.options) is Target.XLA:
             return Declined(

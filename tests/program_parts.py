@@ -145,6 +145,18 @@ def _shrink_if_large(gradient):
     return gradient
 
 
+def _shrink_with_an_assert(gradient):
+    def shrink():
+        tf.debugging.Assert(tf.norm(gradient) >= 0, ["not finite"])
+        return gradient * 0.1 / tf.norm(gradient)
+
+    return tf.cond(tf.norm(gradient) > 0.1, shrink, lambda: tf.convert_to_tensor(gradient))
+
+
+def _over(measure):
+    return _each(lambda g: g / (measure(tf.convert_to_tensor(g)) + 1))
+
+
 TRANSFORMS = {
     "norm": _each(lambda g: tf.clip_by_norm(g, 0.1)),
     "row norm": _each(lambda g: tf.clip_by_norm(g, 0.05, axes=[1])),
@@ -161,6 +173,12 @@ TRANSFORMS = {
     "flattened": _each(lambda g: g / (tf.norm(tf.concat([tf.reshape(g, [-1]), tf.ones(1, tf.float64)], 0)))),
     "checked": _each(lambda g: tf.debugging.check_numerics(g, "gradient")),
     "if large": _each(_shrink_if_large),
+    "if large, with an assert": _each(_shrink_with_an_assert),
+    "variance": _over(lambda g: 100 * tf.math.reduce_variance(g)),
+    "shifted columns": _over(lambda g: tf.reduce_sum(tf.square(g + 0.1), 0)),
+    "einsum of rows": _over(lambda g: tf.einsum("ij,ij->i", g, g)[:, None]),
+    "tensordot": _over(lambda g: tf.tensordot(g, g, 2)),
+    "first column": _over(lambda g: tf.abs(g[..., :1])),
 }
 
 

@@ -12,12 +12,15 @@ from graphfix._ir.ops import IDENTITIES
 
 DENSIFIERS = frozenset({"UnsortedSegmentSum", "ScatterNd"})
 REDUCTIONS = frozenset({"Sum", "Mean", "Max", "Min", "All", "Any", "EuclideanNorm"})
-ELEMENTWISE = IDENTITIES | frozenset(
-    """Abs Add AddN AddV2 Atan Cast Ceil ClipByValue DivNoNan Equal Exp Expm1 Floor Greater GreaterEqual Inv IsFinite
-    IsInf IsNan Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual
-    OnesLike Pow RealDiv Reciprocal Relu Round Rsqrt Select SelectV2 Sigmoid Sign Softsign Sqrt Square
-    SquaredDifference Sub Tanh ZerosLike""".split()  # noqa: SIM905
+REGROUPING = frozenset({"ExpandDims", "Reshape", "Squeeze", "StridedSlice"})
+ZERO_AT_ZERO = frozenset(
+    "Abs Asinh Atan Cast Ceil Erf Expm1 Floor Log1p Relu Round Sign Softsign Sqrt Square Tanh".split()  # noqa: SIM905
 )
+ELEMENTWISE = frozenset(
+    """Add AddN AddV2 ClipByValue DivNoNan Equal Exp Greater GreaterEqual Inv IsFinite IsInf IsNan Less LessEqual Log
+    LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal Rsqrt
+    Select SelectV2 Sigmoid SquaredDifference Sub ZerosLike""".split()  # noqa: SIM905
+).union(IDENTITIES, ZERO_AT_ZERO)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Rows(Analysis[Sparse | None]):
             return self._densified(node)
         if node.op == "Fill" and (height := static_height(value)):
             return Sparse(height, (), self._uniform(node.inputs[1]))
-        if node.op not in ELEMENTWISE and node.op not in REDUCTIONS and node.op not in ("ExpandDims", "Reshape"):
+        if node.op not in ELEMENTWISE and node.op not in REDUCTIONS and node.op not in REGROUPING:
             return None
         known = {}
         for operand in node.inputs:
@@ -113,21 +116,44 @@ class Rows(Analysis[Sparse | None]):
             found = {height for _, height in tall}
             only = found.pop() if len(found) == 1 else None
             return None if only is None else (only, [x for x, _ in tall])
-        if node.op not in REDUCTIONS and node.op not in ("ExpandDims", "Reshape"):
+        if node.op not in REDUCTIONS and node.op not in REGROUPING:
             return None
         source, height = node.inputs[0], height_of(node.inputs[0])
-        argument = self.facts[Constants](node.inputs[1])
-        if height is None or argument is None:
+        rank = height and self._rank_if_rows_stay(node, height)
+        return (Height(height.rows, rank), [source]) if height and rank else None
+
+    def _rank_if_rows_stay(self, node: Node, height: Height) -> int | None:
+        if node.op == "Squeeze":  # with no axes named, it would also drop that of a single row
+            axes = {axis % height.rank for axis in node.attr("squeeze_dims", [])}
+            return height.rank - len(axes) if axes and 0 not in axes else None
+        argument = self.facts[Constants](node.inputs[-1])
+        if argument is None:
             return None
         if node.op == "ExpandDims":
-            rank = height.rank + 1 if int(argument.flat[0]) % (height.rank + 1) else 0
-        elif node.op == "Reshape":
+            return height.rank + 1 if int(argument.flat[0]) % (height.rank + 1) else None
+        if node.op == "Reshape":
             same_rows = static_height(node.output) == Height(height.rows, argument.size)
-            rank = argument.size if same_rows and node.output.shape.is_fully_defined() else 0
-        else:
-            axes = {int(axis) % height.rank for axis in argument.flat}
-            rank = 0 if 0 in axes else height.rank if node.attr("keep_dims") else height.rank - len(axes)
-        return (Height(height.rows, rank), [source]) if rank else None
+            return argument.size if same_rows and node.output.shape.is_fully_defined() else None
+        if node.op == "StridedSlice":
+            return _sliced_rank(node, argument, height.rank)
+        axes = {int(axis) % height.rank for axis in argument.flat}
+        return None if 0 in axes else height.rank if node.attr("keep_dims") else height.rank - len(axes)
+
+
+def _sliced_rank(node: Node, strides: np.ndarray, rank: int) -> int | None:
+    """For a slice that takes all rows in order, as `x[:, None]` and `x[..., 0]` do."""
+    names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
+    begin, end, ellipsis, new, shrunk = (node.attr(f"{name}_mask", 0) for name in names)
+    if ellipsis & 1:
+        whole = strides.size - 1 - new.bit_count() < rank
+    else:
+        whole = strides.size and begin & end & ~new & ~shrunk & 1 and strides.flat[0] == 1
+    one_meaning_each = not (ellipsis & new or (ellipsis | new) & shrunk or (new | shrunk) >> strides.size)
+    return rank + new.bit_count() - shrunk.bit_count() if whole and one_meaning_each else None
+
+
+def rows_of(densifier: Node) -> Value:
+    return densifier.inputs[densifier.op == "ScatterNd"]
 
 
 def static_height(value: Value) -> Height | None:
@@ -140,12 +166,12 @@ def _fill(node: Node, fills: list[np.ndarray | None]) -> np.ndarray | None:
     if dtype is None:
         return None
     zero = [fill is not None and not fill.any() for fill in fills]
-    if op in IDENTITIES or op in ("ExpandDims", "Reshape", "Mean", "Max", "Min", "All", "Any"):
+    if op in IDENTITIES or op in REGROUPING or op in ("Mean", "Max", "Min", "All", "Any"):
         return fills[0]
     if (
         op == "ZerosLike"
         or (op in ("Mul", "MulNoNan") and any(zero))
-        or (op in ("DivNoNan", "Sum", "EuclideanNorm") and zero[0])
+        or ((op in ZERO_AT_ZERO or op in ("DivNoNan", "Sum", "EuclideanNorm")) and zero[0])
         or (op == "RealDiv" and zero[0] and not zero[1])
         or (op == "AddN" and all(zero))
     ):

@@ -80,6 +80,16 @@ def add_result(node: Node, results: Mapping[Graph, Value]) -> Value:
     return output
 
 
+def blank_result(output: Value, scalars: Mapping[Graph, Value]) -> None:
+    """Have a specialized If return a scalar from each function, in place of a result that is no longer used."""
+    node = output.node
+    for body, scalar in scalars.items():
+        body.module.loosened[body.results[output.index].node] = None
+        body.set_input(body.sink, output.index, scalar)
+    node.graph.assign(output, "shape", tf.TensorShape([]))
+    node.graph.set_attr(node, "output_shapes", _shapes(node.outputs))
+
+
 def _types(values: Sequence[Value]) -> _tf.AttrValue:
     return _tf.AttrValue(list={"type": [value.dtype.as_datatype_enum for value in values if value.dtype is not None]})
 

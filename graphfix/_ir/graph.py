@@ -309,6 +309,7 @@ class Module:
         self.mentions: dict[str, dict[Node, None]] = {}  # every node that has ever used each name as a function
         self.call_changes = 0  # goes up whenever the call graph may have changed
         self.deferrals: list[Any] | None = None  # a list where rows may be deferred: in a graph that only we call
+        self.applied_by_rows: dict[Value, int] = {}  # the rows of each sparse update's gradient, and its table's length
         self.could_defer = False  # a rule would have deferred rows, had that been allowed
 
     def note_calls(self, node: Node) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
-from graphfix._analysis.rows import Rows
+from graphfix._analysis.rows import REGROUPING, ZERO_AT_ZERO, Rows
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES, skip
 from graphfix._rules import Decline
@@ -256,22 +256,7 @@ class _Interpreter:
         return None
 
 
-_KEEP_ZERO = frozenset(
-    {
-        "Abs",
-        "Cast",
-        "DivNoNan",
-        "EuclideanNorm",
-        "ExpandDims",
-        "Max",
-        "Mean",
-        "Reshape",
-        "Sign",
-        "Sqrt",
-        "Square",
-        "Sum",
-    }
-)
+_KEEP_ZERO = ZERO_AT_ZERO | REGROUPING | {"DivNoNan", "EuclideanNorm", "Max", "Mean", "Sum"}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
@@ -10,6 +11,7 @@ from graphfix._analysis.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows, S
 from graphfix._ir.calls import bodies
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
+from graphfix._rules import Decline
 from graphfix._sparse.merging import Merge, batch_size, ids_of
 from graphfix._sparse.variables import ASSIGNS, MEASURES, is_large
 
@@ -31,13 +33,19 @@ def region(roots: Iterable[Value], facts: Facts, within: Callable[[Value], objec
 
 def is_worth_rows(sparse: Sparse, facts: Facts, any_size: bool = False) -> bool:
     """Whether the table is long beside the batch, and its dense form can be done without."""
-    rows, leaves = sparse.height.rows, sparse.leaves
-    long = any(is_large(rows, leaf.output.shape, batch_size(map(ids_of, leaves), facts)) for leaf in leaves)
-    return bool(leaves) and (long or any_size) and not any(is_needed_whole(leaf.output, facts) for leaf in leaves)
+    leaves = sparse.leaves
+    return (
+        bool(leaves) and (any_size or is_long(sparse, facts)) and not any(whole_user(x.output, facts) for x in leaves)
+    )
 
 
-def is_needed_whole(value: Value, facts: Facts) -> bool:
-    """Whether something takes this table-sized value, or one made from it, that no rule can make sparse."""
+def is_long(sparse: Sparse, facts: Facts) -> bool:
+    ids = batch_size(map(ids_of, sparse.leaves), facts)
+    return any(is_large(sparse.height.rows, leaf.output.shape, ids) for leaf in sparse.leaves)
+
+
+def whole_user(value: Value, facts: Facts) -> Node | None:
+    """A node that takes this table-sized value, or one made from it, and that no rule can make sparse."""
     seen = {value: None}
     pending = [value]
     for current in pending:
@@ -48,10 +56,10 @@ def is_needed_whole(value: Value, facts: Facts) -> bool:
                     pending.append(user.output)
             elif user is user.graph.sink:
                 if user.graph is facts.module.main:
-                    return True
+                    return user
             elif not (user.op in _ROW_CONSUMERS or bodies(user) or user.op.startswith("ResourceApply")):
-                return True
-    return False
+                return user
+    return None
 
 
 _ROW_CONSUMERS = REDUCTIONS | ASSIGNS | MEASURES | {"IdentityN", "L2Loss"}
@@ -110,3 +118,24 @@ class RowValues:
     def _with_row_count(self, shape: Value | list[int]) -> tf.Tensor:
         whole = self.edit.tensor(shape) if isinstance(shape, Value) else tf.constant(shape)
         return tf.concat([[self.edit.tensor(self.merge.count)], tf.cast(whole[1:], tf.int32)], 0)
+
+
+def idle_row(root: Value, edit: Edit, facts: Facts) -> tf.Tensor:
+    """Inside `build`: one of the rows that no id names, which are all alike. Raises Decline if its shape is unknown."""
+    rows, known = facts[Rows], {}
+
+    def fill_of(value: Value) -> np.ndarray | None:
+        return sparse.fill if (sparse := rows(value)) else None
+
+    for value in region([root], facts, lambda value: fill_of(value) is None):
+        node, fill = value.node, fill_of(value)
+        if not value.shape[1:].is_fully_defined():
+            raise Decline("A gradient is made dense to be measured, and the shape of its rows is not known.")
+        shape = [1, *value.shape[1:]]
+        if fill is not None or node.op == "Fill":
+            known[value] = tf.fill(shape, edit.tensor(node.inputs[1]) if fill is None else tf.constant(fill))
+        elif node.op == "Reshape":
+            known[value] = tf.reshape(known[node.inputs[0]], shape)
+        else:
+            known[value] = replay(node, [known[x] if x in known else edit.tensor(x) for x in node.inputs])[0]
+    return known[root]

@@ -53,6 +53,12 @@ def by_mean_square(gradient):
     return gradient * tf.math.rsqrt(tf.reduce_mean(tf.square(gradient)))
 
 
+def by_shifted_total(gradient):
+    """Padding must not be counted beside the idle rows."""
+    gradient = tf.convert_to_tensor(gradient)
+    return gradient * 1e-4 / tf.reduce_sum(tf.square(gradient) + 1.0)
+
+
 def twice(table, ids, targets):
     return lookup_loss(table, ids, targets) + lookup_loss(table, tf.cast(ids[:6], tf.int64) // 2, targets[:6])
 
@@ -67,6 +73,7 @@ def by_coordinates(table, ids, targets):
         ({}, 2),
         ({"transform": by_largest}, 2),
         ({"transform": by_mean_square}, 3),
+        ({"transform": by_shifted_total}, 3),
         ({"transform": lambda g: tf.clip_by_norm(g, 2.0)}, 2),
         ({"loss": twice}, 2),
         ({"loss": by_coordinates}, 2),

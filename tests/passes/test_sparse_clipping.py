@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import remarks
+from support import line_of, remarks
 from tensorflow import clip_by_norm as imported_earlier
 from training import ROWS, whole_table_ops
 
@@ -48,6 +48,14 @@ def with_cond(g):
     return tf.cond(norm >= 1.0, lambda: g * 1.0 / norm, lambda: g)
 
 
+def over(measure):
+    return lambda g: densify(g) / measure(densify(g))
+
+
+def flat(g):
+    return tf.reshape(g, [-1])
+
+
 by_rows = DENSE / np.maximum(np.linalg.norm(DENSE, axis=1, keepdims=True) / 2, 1)
 CLIPS = {
     "norm": (lambda g: tf.clip_by_norm(g, 1.0), DENSE / NORM),
@@ -83,6 +91,27 @@ CLIPS = {
     "sums": (lambda g: 2 * g + g - g / 2, 2.5 * DENSE),
     "python if": (with_if, DENSE / NORM),
     "cond": (with_cond, DENSE / NORM),
+    "cond, dense in each branch": (
+        lambda g: tf.cond(tf.norm(g) > 1, lambda: densify(g) / tf.norm(g), lambda: densify(g)),
+        DENSE / NORM,
+    ),
+    "einsum": (over(lambda g: tf.sqrt(tf.einsum("ij,ij->", g, g))), DENSE / NORM),
+    "einsum of rows": (over(lambda g: tf.maximum(tf.einsum("...i,...i->...", g, g) ** 0.5 / 2, 1)[:, None]), by_rows),
+    "tensordot": (over(lambda g: tf.sqrt(tf.tensordot(g, g, 2))), DENSE / NORM),
+    "dot with another": (over(lambda g: keras.ops.vdot(g, tf.sign(g))), DENSE / np.abs(DENSE).sum()),
+    "product of flat copies": (over(lambda g: tf.sqrt(tf.reduce_sum(flat(g) * flat(g)))), DENSE / NORM),
+    "euclidean, flattened": (over(lambda g: tf.math.reduce_euclidean_norm(flat(g))), DENSE / NORM),
+    "l2 loss, flattened": (over(lambda g: tf.nn.l2_loss(tf.concat([flat(g), [2.0]], 0))), DENSE / (NORM**2 / 2 + 2)),
+    "mean, flattened": (over(lambda g: tf.reduce_mean(flat(g))), DENSE / DENSE.mean()),
+    "squeezed": (over(lambda g: tf.squeeze(tf.abs(g[..., :1]) + 1, 1)[:, None]), DENSE / (np.abs(DENSE[:, :1]) + 1)),
+    "standard deviation": (over(tf.math.reduce_std), DENSE / DENSE.std()),
+    "epsilon in each square": (over(lambda g: tf.reduce_sum(g * g + 0.5, 0)), DENSE / (DENSE**2 + 0.5).sum(0)),
+    "norm about a point": (
+        over(lambda g: tf.math.reduce_euclidean_norm(g - PULL[0])),
+        DENSE / np.linalg.norm(DENSE - PULL[0]),
+    ),
+    "farthest from a point": (over(lambda g: tf.reduce_max(3 * PULL[0] - g, 0)), DENSE / (3 * PULL[0] - DENSE).max(0)),
+    "asinh": (tf.asinh, np.arcsinh(DENSE)),
 }
 
 
@@ -102,7 +131,7 @@ def test_clipping_is_right_and_sparse(name, jit_compile):
     transform, want = CLIPS[name]
     got, step = sgd_move(graphfix.optimize(jit_compile=jit_compile), transform)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
-    assert not whole_table_ops(step, tf.constant(IDS), tf.constant(PULL))
+    assert not whole_table_ops(step, tf.constant(IDS), tf.constant(PULL)) and not remarks(step, "dense-copy")
 
 
 @pytest.mark.parametrize(
@@ -203,3 +232,37 @@ def test_an_op_that_is_not_followed_is_named():
 
 def test_rows_added_into_ones_are_left_alone():
     np.testing.assert_allclose(sgd_move(graphfix.optimize, lambda g: added_into(tf.ones([ROWS, 8]), g))[0], DENSE + 1)
+
+
+def test_idle_rows_take_no_share_of_a_whole_operand():
+    weights = np.random.default_rng(0).random([ROWS, 8], np.float32)
+    move, step = sgd_move(graphfix.optimize, over(lambda g: tf.reduce_mean(g * weights + 1)))
+    np.testing.assert_allclose(move, DENSE / (DENSE * weights + 1).mean(), rtol=1e-5)
+    assert remarks(step, "sparse-clipping", "repaired")
+
+
+@pytest.mark.parametrize(
+    ("transform", "want"),
+    [
+        (lambda g: densify(g)[::-1], DENSE[::-1]),
+        (over(lambda g: tf.norm(g[2:])), DENSE / np.linalg.norm(DENSE[2:])),
+        (over(lambda g: tf.norm(g[..., 1, :])), DENSE / np.linalg.norm(DENSE[1])),
+        (over(lambda g: tf.norm(tf.reduce_sum(g[None], 0)[::2])), DENSE / np.linalg.norm(DENSE[::2])),
+        (over(lambda g: tf.einsum("ij,ik->", g, g)), DENSE / (DENSE.sum(1) ** 2).sum()),
+    ],
+)
+def test_slices_and_products_that_mix_rows_are_left_alone(transform, want):
+    move, step = sgd_move(graphfix.optimize, transform)
+    np.testing.assert_allclose(move, want, rtol=1e-5)
+    assert not remarks(step, "sparse-clipping", "repaired")
+
+
+def test_an_op_that_keeps_the_dense_copy_is_pointed_at(jit_compile):
+    def by_second_largest(g):
+        second = tf.math.top_k(tf.reduce_max(g, 1), 2).values[-1]
+        return g / second
+
+    move, step = sgd_move(graphfix.optimize(jit_compile=jit_compile), by_second_largest)
+    np.testing.assert_allclose(move, DENSE / 0.3, rtol=1e-5)
+    (warning,) = remarks(step, "dense-copy")
+    assert "TopKV2" in warning.message and warning.line == line_of(by_second_largest, "top_k(")
