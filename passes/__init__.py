@@ -27,6 +27,7 @@ from graphfix.passes.sparse_branches import sparse_branches
 from graphfix.passes.sparse_clipping import sparse_check, sparse_clipping
 from graphfix.passes.sparse_lookup import sparse_lookup
 from graphfix.passes.sparse_loops import sparse_loops
+from graphfix.passes.stacked_sum import stacked_sum
 from graphfix.passes.unit_vector import inverse_norm, unit_vector
 from graphfix.passes.zero_factor import zero_factor
 from graphfix.passes.zero_weight import zero_weight
@@ -60,6 +61,7 @@ RULES: tuple[Rule, ...] = (
     sparse_bags,
     scatter_into_zeros,
     sparse_loops,
+    stacked_sum,
     inner_product,
     flattened_norm,
     sparse_check,

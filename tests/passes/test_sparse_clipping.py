@@ -111,6 +111,8 @@ CLIPS = {
         DENSE / np.linalg.norm(DENSE - PULL[0]),
     ),
     "farthest from a point": (over(lambda g: tf.reduce_max(3 * PULL[0] - g, 0)), DENSE / (3 * PULL[0] - DENSE).max(0)),
+    "stacked": (lambda g: tf.reduce_sum(tf.stack([densify(g), densify(2 * g)]), 0), 3 * DENSE),
+    "towers": (lambda g: tf.reduce_mean(tf.concat([tf.expand_dims(x, 0) for x in (g, 2 * g)], 0), 0), 1.5 * DENSE),
     "asinh": (tf.asinh, np.arcsinh(DENSE)),
 }
 
@@ -248,6 +250,7 @@ def test_idle_rows_take_no_share_of_a_whole_operand():
         (over(lambda g: tf.norm(g[2:])), DENSE / np.linalg.norm(DENSE[2:])),
         (over(lambda g: tf.norm(g[..., 1, :])), DENSE / np.linalg.norm(DENSE[1])),
         (over(lambda g: tf.norm(tf.reduce_sum(g[None], 0)[::2])), DENSE / np.linalg.norm(DENSE[::2])),
+        (lambda g: g / tf.reduce_sum(tf.stack([densify(g), densify(g)], 1), 0)[0], DENSE / DENSE.sum(0)),
         (over(lambda g: tf.einsum("ij,ik->", g, g)), DENSE / (DENSE.sum(1) ** 2).sum()),
     ],
 )
