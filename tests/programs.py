@@ -34,6 +34,7 @@ COMMON_OPTIONS = {
     "accumulate": {"gradient_accumulation_steps": 2},
 }
 REPEATS = ["once", "twice", "in a loop", "if the batch says so", "in a called function"]
+PLACES = ["beside the tape", "in a branch", "in a loop", "in a called function"]
 VISITS = ["nothing", "read", "read slots", "assign", "scatter", "function", "rate", "flush", "shorter batch"]
 
 
@@ -50,6 +51,7 @@ class Program:
     any_batch: bool = False
     fused: bool = False  # the rows are computed by XLA, as those of a large table are
     seed: int = 0
+    applied: str = "beside the tape"
 
 
 def _some(names, most, least=0):
@@ -86,6 +88,7 @@ programs = st.builds(
     any_batch=st.booleans(),
     fused=_mostly(False, [True], odds=4),
     seed=st.integers(0, 2**32),
+    applied=_mostly(PLACES[0], PLACES[1:], odds=2),
 )
 
 
@@ -136,10 +139,22 @@ class Run:
                 x = STAGES[stage](x, batch)
             loss = tf.reduce_mean(tf.square(tf.tanh(x) - targets[:, None]))
         gradients = [style.gradient(g) for g in tape.gradient(loss, self.trained)]
-        for transform in program.transforms:
+        if program.applied == "in a branch":
+            if targets[1] > -0.5:
+                self._apply(gradients)
+        elif program.applied == "in a loop":
+            for _ in tf.range(2):
+                self._apply(gradients)
+        elif program.applied == "in a called function":
+            style.function(self._apply)(gradients)
+        else:
+            self._apply(gradients)
+        return loss
+
+    def _apply(self, gradients):
+        for transform in self.program.transforms:
             gradients = TRANSFORMS[transform](gradients)
         self.optimizer.apply_gradients(list(zip(gradients, self.trained)))
-        return loss
 
     def _step(self, ids, more, targets):
         repeat, loss = self.program.repeat, tf.constant(0.0, tf.float64)

@@ -66,6 +66,12 @@ XLA = (("jit_compile", True),)
 RARE = {
     "a table that is only scattered into": Program("bag", (), (), ("by hand", ("scatter", "sum v", "across a write"))),
     "rows from a loop, merged": Program("gather", ("loop",), ("by the largest",), ("by hand", ("move by the ratio",))),
+    "dense and sparse gradients from around a branch": Program(
+        "gather", ("kernel",), (), ("keras", "Adam"), applied="in a branch"
+    ),
+    "rows from a branch, applied in a compiled loop": Program(
+        "gather", ("scalar if, with a lookup",), (), ("by hand", ("adam",)), options=XLA, applied="in a loop"
+    ),
     "gather_nd in a compiled call": Program(
         "gather_nd", ("call",), ("value above zero",), ("by hand", ("sum v",)), options=XLA
     ),

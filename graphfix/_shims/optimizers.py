@@ -30,13 +30,19 @@ def _plain(gradient: Any, variable: Any) -> Any:
     return dense_of_shape(gradient, shape)
 
 
+def _in_this_graph(gradient: Any) -> Any:
+    """The all-reduce of dense gradients refuses a mix of tensors from a branch and from around it."""
+    outside = tf.is_symbolic_tensor(gradient) and gradient.graph is not tf.compat.v1.get_default_graph()
+    return tf.identity(gradient) if outside else gradient
+
+
 def _keras_apply(original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
     """With several replicas, gradients stay slices until they have crossed between them."""
     if trainable_variables is not None:
         trainable_variables = list(trainable_variables)
     variables = trainable_variables or getattr(optimizer, "_trainable_variables", ())
     if tf.distribute.get_strategy().num_replicas_in_sync == 1 and len(variables) == len(grads):
-        grads = [_plain(gradient, variable) for gradient, variable in zip(grads, variables)]
+        grads = [_in_this_graph(_plain(gradient, variable)) for gradient, variable in zip(grads, variables)]
     return original(optimizer, grads, trainable_variables)
 
 

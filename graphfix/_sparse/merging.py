@@ -1,7 +1,7 @@
 """Merges repeated ids, so that each touched row is computed once."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.kernels import Target, target_of
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Graph, Node, Value
-from graphfix._ir.ops import IDENTITIES, IFS
+from graphfix._ir.ops import IDENTITIES, IFS, WHILES
 from graphfix._rules import Context
 
 _SAME_ELEMENTS = IDENTITIES | {"Reshape", "ExpandDims", "Squeeze"}
@@ -132,7 +132,9 @@ class Merge:
         parts = [tf.cast(part, tf.int32 if narrow else tf.int64) for part in parts]
         ids = parts[0] if len(parts) == 1 else tf.concat(parts, 0)
         if self.padded:
-            distinct, places = _unique_padded(tf.clip_by_value(ids, 0, self.rows - 1), self.rows)
+            in_loop = any(site.op in WHILES for site in self.facts.sites.enclosing(self.graph))
+            running_sum = _sum_by_doubling if in_loop and ids.shape[0] is None else tf.cumsum
+            distinct, places = _unique_padded(tf.clip_by_value(ids, 0, self.rows - 1), self.rows, running_sum)
         else:
             distinct, places = tf.unique(tf.maximum(ids, 0), tf.int64 if wide else tf.int32)
         valid = tf.where((ids >= 0) & (ids < self.rows), places, tf.constant(-1, places.dtype))
@@ -147,11 +149,22 @@ class Merge:
         return distinct, tf.size(distinct), split(valid), split(places if self.padded else valid)
 
 
-def _unique_padded(ids: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
+def _sum_by_doubling(counts: tf.Tensor) -> tf.Tensor:
+    """A running sum. XLA aborts the process on `cumsum` in a loop, if the length comes from data outside it."""
+    size = tf.size(counts)
+
+    def add_earlier(reach: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:
+        earlier = tf.range(size) - reach
+        return [2 * reach, sums + tf.where(earlier >= 0, tf.gather(sums, tf.maximum(earlier, 0)), 0)]
+
+    return tf.while_loop(lambda reach, _: reach < size, add_earlier, [1, counts])[1]
+
+
+def _unique_padded(ids: tf.Tensor, rows: int, running_sum: Callable[..., tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
     size = tf.size(ids)
     descending, order = tf.math.top_k(ids, size)
     before = tf.concat([tf.constant([rows], ids.dtype), descending], 0)[:-1]
-    rank = tf.cumsum(tf.cast(descending != before, tf.int32)) - 1
+    rank = running_sum(tf.cast(descending != before, tf.int32)) - 1
     padding = tf.fill([tf.minimum(size, min(rows, 2**31 - 1))], tf.constant(rows, ids.dtype))
     distinct = tf.tensor_scatter_nd_update(padding, rank[:, None], descending)
     return distinct, tf.tensor_scatter_nd_update(rank, order[:, None], rank)
