@@ -18,7 +18,8 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from headline import CONTENDERS, CONTROLS, Run, Workload, dense_adam
+from headline import CONTENDERS, Run, Workload
+from references import CONTROLS, dense_adam
 from timing import Timing, interleaved
 
 import graphfix
@@ -70,34 +71,38 @@ def headline(_: argparse.Namespace) -> None:
 
 
 def accuracy(arguments: argparse.Namespace) -> None:
-    """The controls are dense Adam too, and show how far rounding alone goes. What is far off stops at a tenth."""
+    """What is far from dense Adam stops at a tenth of the steps."""
     marks = [arguments.steps // 10, arguments.steps]
     start = HEADLINE.start()
 
-    def tables(run: Run, stops: list[int]) -> list[np.ndarray]:
-        found = []
+    def tables(run: Run, stops: list[int], *others: Callable[[], np.ndarray]) -> list[list[np.ndarray]]:
+        found: list[list[np.ndarray]] = []
         for step in range(1, stops[-1] + 1):
             run.step()
-            found += [np.array(run.table(), np.float32)] if step in stops else []
-        return found
+            found += [[np.array(read(), np.float32) for read in (run.table, *others)]] if step in stops else []
+        return [list(series) for series in zip(*found)]
 
-    def gaps(got: np.ndarray, want: np.ndarray) -> str:
-        rows = np.abs(got - want).max(1) / np.abs(want - start).max()
-        return f"{rows.max():12.1e}{np.count_nonzero(rows > 1e-3):9,}"
+    def show(name: str, own: list[np.ndarray], dense: list[np.ndarray]) -> None:
+        gaps = (np.abs(got - want).max(1) / np.abs(want - start).max() for got, want in zip(own, dense))
+        print(f"{name:26}" + "".join(f"{x.max():12.1e}{np.count_nonzero(x > 1e-3):9,}" for x in gaps), flush=True)
 
-    print(
-        f"after {marks[0]} and {marks[1]} steps: the farthest weight from dense Adam over the farthest that any moved,"
-    )
-    print("and the rows in which that passes a thousandth")
-    for workload, names in ((HEADLINE, [n for n in NAMES if n not in (TORCH, "floor")]), (UNCLIPPED, [TORCH])):
-        if not set(names) <= set(NAMES):
-            continue
-        runs = {name: CONTENDERS[name] for name in names} | (CONTROLS if workload is HEADLINE else {})
-        dense = tables(dense_adam(workload, arguments.steps), marks if workload is HEADLINE else marks[:1])
-        for name, make in sorted(runs.items(), key=lambda item: not item[0].startswith(("graphfix", "dense"))):
-            stops = marks if name.startswith(("graphfix", "dense")) else marks[:1]
-            own = tables(make(workload, arguments.steps), stops)
-            print(f"{name:20}" + "".join(map(gaps, own, dense)), flush=True)
+    print(f"after {marks[0]} and {marks[1]} steps: the farthest weight from dense Adam over the farthest that any")
+    print("moved, and the rows in which that passes a thousandth")
+    workload = dataclasses.replace(HEADLINE, seed=arguments.seed)
+    reference, follower = dense_adam(workload, arguments.steps)
+    dense, followed = tables(reference, marks, follower)
+    del reference, follower
+    show("graphfix, same gradients", followed, dense)
+    exact = {name: make for name, make in CONTENDERS.items() if name.startswith("graphfix")} | CONTROLS
+    for name, make in exact.items():
+        show(name, tables(make(workload, arguments.steps), marks)[0], dense)
+    for name in NAMES:
+        if name not in (*exact, TORCH, "floor"):
+            show(name, tables(CONTENDERS[name](workload, arguments.steps), marks[:1])[0], dense)
+    if TORCH in NAMES:
+        workload = dataclasses.replace(workload, clipnorm=None)
+        runs = CONTENDERS[TORCH](workload, arguments.steps), dense_adam(workload, arguments.steps)[0]
+        show(TORCH, *(tables(run, marks[:1])[0] for run in runs))
 
 
 def _resident(field: str) -> int:
@@ -177,6 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", help=", ".join(sections))
     parser.add_argument("--steps", type=int, default=1000, help="how long the accuracy runs are")
+    parser.add_argument("--seed", type=int, default=0, help="of the accuracy runs' batches")
     parser.add_argument("--plot", type=Path, help="where to draw the sizes")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):

@@ -22,11 +22,15 @@ class Workload:
     width: int = 64
     batch: int = 1024
     clipnorm: float | None = 1.0
+    seed: int = 0
 
     def batches(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(self.seed)
         ids = np.floor(np.exp(rng.random((count, self.batch, 4)) * np.log(self.rows))).astype(np.int32) - 1
         return list(zip(ids, rng.standard_normal((count, self.batch), np.float32)))
+
+    def tensors(self, count: int) -> list[Any]:
+        return [(tf.constant(ids), tf.constant(targets)) for ids, targets in self.batches(count)]
 
     def start(self) -> np.ndarray:
         """Made by NumPy, since TensorFlow's allocator would keep the temporaries and blur the peak of memory."""
@@ -61,10 +65,6 @@ def loss_of(rows: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.square(tf.reduce_sum(tf.tanh(rows), [1, 2]) - targets))
 
 
-def _tensors(workload: Workload, count: int) -> list[Any]:
-    return [(tf.constant(ids), tf.constant(targets)) for ids, targets in workload.batches(count)]
-
-
 def with_keras(workload: Workload, count: int, decorate: Any, optimizer: Any = None, densify: bool = False) -> Run:
     layer = workload.layer()
     optimizer = optimizer or keras.optimizers.Adam(RATE, clipnorm=workload.clipnorm)
@@ -77,7 +77,7 @@ def with_keras(workload: Workload, count: int, decorate: Any, optimizer: Any = N
         optimizer.apply_gradients([(tf.convert_to_tensor(gradient) if densify else gradient, layer.embeddings.value)])
         return loss
 
-    return Run(train, layer.embeddings.numpy, _tensors(workload, count))
+    return Run(train, layer.embeddings.numpy, workload.tensors(count))
 
 
 def _by_hand(workload: Workload, count: int, update: Callable[[tf.Variable, tf.IndexedSlices], None]) -> Run:
@@ -90,7 +90,7 @@ def _by_hand(workload: Workload, count: int, update: Callable[[tf.Variable, tf.I
         update(table, tape.gradient(loss, table))
         return loss
 
-    return Run(train, table.numpy, _tensors(workload, count))
+    return Run(train, table.numpy, workload.tensors(count))
 
 
 def floor(workload: Workload, count: int) -> Run:
@@ -142,14 +142,4 @@ CONTENDERS: dict[str, Callable[[Workload, int], Run]] = {
     "floor": floor,
     "graphfix": lambda workload, count: with_keras(workload, count, graphfix.optimize),
     "graphfix, XLA": lambda workload, count: with_keras(workload, count, graphfix.optimize(jit_compile=True)),
-}
-
-
-def dense_adam(workload: Workload, count: int) -> Run:
-    """The reference: the same optimizer, given the dense gradient."""
-    return with_keras(workload, count, tf.function, densify=True)
-
-
-CONTROLS: dict[str, Callable[[Workload, int], Run]] = {
-    "dense Adam, XLA": lambda workload, count: with_keras(workload, count, tf.function(jit_compile=True), densify=True)
 }
