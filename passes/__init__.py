@@ -4,6 +4,7 @@ from graphfix._rules import Rule
 from graphfix.passes.constant_tables import current_table, known_height
 from graphfix.passes.dense_copy import dense_copy
 from graphfix.passes.expanded_distance import expanded_distance
+from graphfix.passes.flattened_clipping import flattened_clipping
 from graphfix.passes.flattened_norm import flattened_norm
 from graphfix.passes.gradient_hazards import infinite_slope, unstable_log
 from graphfix.passes.host_trip import host_trip
@@ -64,6 +65,7 @@ RULES: tuple[Rule, ...] = (
     stacked_sum,
     inner_product,
     flattened_norm,
+    flattened_clipping,
     sparse_check,
     sparse_branches,
     sparse_clipping,

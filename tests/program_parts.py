@@ -171,6 +171,8 @@ TRANSFORMS = {
     "by the largest": _each(lambda g: g / (tf.reduce_max(tf.abs(g)) + 1)),
     "finite": _each(lambda g: tf.where(tf.math.is_finite(g), g, tf.zeros_like(g))),
     "flattened": _each(lambda g: g / (tf.norm(tf.concat([tf.reshape(g, [-1]), tf.ones(1, tf.float64)], 0)))),
+    "flat and back": _each(lambda g: tf.reshape(tf.clip_by_norm(tf.reshape(g, [-1]), 0.1), tf.shape(g))),
+    "stacked": _each(lambda g: tf.reduce_mean(tf.stack([tf.convert_to_tensor(g), tf.tanh(g)]), 0)),
     "checked": _each(lambda g: tf.debugging.check_numerics(g, "gradient")),
     "if large": _each(_shrink_if_large),
     "if large, with an assert": _each(_shrink_with_an_assert),

@@ -56,6 +56,10 @@ def flat(g):
     return tf.reshape(g, [-1])
 
 
+def when_flat(transform):
+    return lambda g: tf.reshape(transform(flat(g)), [ROWS, 8])
+
+
 by_rows = DENSE / np.maximum(np.linalg.norm(DENSE, axis=1, keepdims=True) / 2, 1)
 CLIPS = {
     "norm": (lambda g: tf.clip_by_norm(g, 1.0), DENSE / NORM),
@@ -111,6 +115,12 @@ CLIPS = {
         DENSE / np.linalg.norm(DENSE - PULL[0]),
     ),
     "farthest from a point": (over(lambda g: tf.reduce_max(3 * PULL[0] - g, 0)), DENSE / (3 * PULL[0] - DENSE).max(0)),
+    "norm, flattened and back": (when_flat(lambda x: tf.clip_by_norm(x, 1.0)), DENSE / NORM),
+    "value, flattened and back": (when_flat(lambda x: tf.clip_by_value(x, -0.5, 0.5)), DENSE.clip(-0.5, 0.5)),
+    "mask, flattened and back": (
+        when_flat(lambda x: tf.where(x > 0.5, x * x, -x)),
+        np.where(DENSE > 0.5, DENSE**2, -DENSE),
+    ),
     "stacked": (lambda g: tf.reduce_sum(tf.stack([densify(g), densify(2 * g)]), 0), 3 * DENSE),
     "towers": (lambda g: tf.reduce_mean(tf.concat([tf.expand_dims(x, 0) for x in (g, 2 * g)], 0), 0), 1.5 * DENSE),
     "asinh": (tf.asinh, np.arcsinh(DENSE)),
@@ -251,6 +261,8 @@ def test_idle_rows_take_no_share_of_a_whole_operand():
         (over(lambda g: tf.norm(g[..., 1, :])), DENSE / np.linalg.norm(DENSE[1])),
         (over(lambda g: tf.norm(tf.reduce_sum(g[None], 0)[::2])), DENSE / np.linalg.norm(DENSE[::2])),
         (lambda g: g / tf.reduce_sum(tf.stack([densify(g), densify(g)], 1), 0)[0], DENSE / DENSE.sum(0)),
+        (when_flat(lambda x: tf.roll(x, 3, 0) * 2), np.roll(DENSE, 3) * 2),
+        (when_flat(lambda x: tf.reshape(x, [-1, 2]) * [1.0, 3.0]), DENSE * np.tile([1, 3], 4)),
         (over(lambda g: tf.einsum("ij,ik->", g, g)), DENSE / (DENSE.sum(1) ** 2).sum()),
     ],
 )
