@@ -12,9 +12,10 @@ from graphfix._ir.frames import SWITCHES
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.live import add_live_functions, rename_callees
 from graphfix._ir.ops import is_pure, is_removable
-from graphfix._ir.paths import upstream
+from graphfix._ir.paths import downstream, upstream
 from graphfix._ir.protos import read_node
 from graphfix._ir.sharing import twin_of
+from graphfix._ir.waits import passed_over
 
 _SMALL_CONSTANT_BYTES = 512
 
@@ -66,7 +67,8 @@ class Edit:
         nodes = self._splice(scratch, values, like)
         if share:
             self._share(nodes)
-        self._order([node for node in nodes.values() if not is_pure(node)], after, in_place_of)
+        effects = [node for node in nodes.values() if not is_pure(node)]
+        self._order(effects, [*after, *self._guards(in_place_of, effects)], in_place_of)
 
         def resolve(item: Any) -> Any:
             if not isinstance(item, tf.Tensor):
@@ -103,10 +105,7 @@ class Edit:
         if old.dtype is not None and new.dtype is not None and old.dtype.base_dtype != new.dtype.base_dtype:
             raise TypeError(f"{new} ({new.dtype.name}) cannot replace {old} ({old.dtype.name})")
         uses = [(user, index) for user, index in old.uses if batch is None or self._batches.get(user) != batch]
-        if old.node.controls and is_pure(old.node):  # whoever used `old` also waited for these
-            if batch is None:
-                new = self.emit(tf.identity, new, like=old.node)
-            graph.add_controls(new.node, old.node.controls)
+        new = self._waiting_as(old, new, old.node.controls if is_pure(old.node) else ())
         if new.node in self._batches and new.shape.is_compatible_with(old.shape):
             new.shape = new.shape.merge_with(old.shape)
         for user, index in uses:
@@ -114,7 +113,7 @@ class Edit:
         self.module.loosened[old.node] = None
 
     def set_input(self, node: Node, index: int, value: Value) -> None:
-        node.graph.set_input(node, index, value)
+        node.graph.set_input(node, index, self._waiting_as(node.inputs[index], value))
 
     def remove(self, node: Node) -> None:
         """Delete a node whose outputs are unused. What waited for it waits for what it waited for."""
@@ -156,6 +155,22 @@ class Edit:
             node, _ = loosened.popitem()
             if node.alive and is_removable(node) and not any(value.uses for value in node.outputs):
                 self.remove(node)
+
+    def _waiting_as(self, old: Value, new: Value, also: Iterable[Node] = ()) -> Value:
+        """`new`, once all has run that a user of `old` waited for."""
+        controls = [*also, *passed_over([old.node], [new.node], self._batches)]
+        if controls and new.node not in self._batches:
+            new = self.emit(tf.identity, new, like=old.node)
+        old.node.graph.add_controls(new.node, controls)
+        return new
+
+    def _guards(self, replaced: Sequence[Node], effects: list[Node]) -> list[Node]:
+        """What the operands of the replaced nodes waited for, unless it ran among them."""
+        if not effects:
+            return []
+        controls = passed_over((value.node for node in replaced for value in node.inputs), effects, self._batches)
+        among = downstream(replaced) if controls else ()
+        return [control for control in controls if control not in among]
 
     def _stand_in(self, item: Any) -> Any:
         return self.tensor(item) if isinstance(item, Value) else item
