@@ -17,7 +17,7 @@ from graphfix.passes.masked_gradient import masked_gradient
 from graphfix.passes.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
 from graphfix.passes.nonfinite_guard import nonfinite_guard
 from graphfix.passes.repeated_ids import repeated_ids
-from graphfix.passes.safe_norm import safe_angle, safe_norm
+from graphfix.passes.safe_norm import safe_angle, safe_norm, weighted_norm
 from graphfix.passes.scatter_into_zeros import scatter_into_zeros
 from graphfix.passes.select_conditional import select_conditional
 from graphfix.passes.select_switch_merge import select_switch_merge
@@ -49,6 +49,7 @@ RULES: tuple[Rule, ...] = (
     safe_norm,
     safe_angle,
     masked_gradient,
+    weighted_norm,
     zero_factor,
     masked_branch,
     infinite_slope,

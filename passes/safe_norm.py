@@ -23,8 +23,28 @@ def safe_norm(node: Node, context: Context) -> Outcome | None:
         return None
     # A weight under the root may be differentiated, and keeps its infinite slope: `masked-gradient` does the rest.
     patched = flat == Flatness.YES and flatten_gradient(node, context)
-    guarded = facts[Reach].is_exposed(node) and guard_root(node, context)
+    guarded = (
+        facts[Reach].is_exposed(node) and not _is_weighted_with_gradient(node, context) and guard_root(node, context)
+    )
     return Repaired(_NORM_MESSAGE) if patched or guarded else None
+
+
+@rule("weighted-norm", on=("Sqrt", "Pow"), promise=Promise.KEEPS_FINITE_VALUES, group="safe-norm")
+def weighted_norm(node: Node, context: Context) -> Outcome | None:
+    """Make a weighted norm safe for an outer tape, where the function also takes its gradient itself.
+
+    This comes after `masked-gradient`, which could not tell what that gradient serves once the root is replaced.
+    """
+    if not (_is_weighted_with_gradient(node, context) and context.facts[Reach].is_exposed(node)):
+        return None
+    guard_root(node, context)
+    return Repaired(_NORM_MESSAGE)
+
+
+def _is_weighted_with_gradient(node: Node, context: Context) -> bool:
+    facts = context.facts
+    weighted = is_root(facts, node) and facts[Forms](node.inputs[0]).flat == Flatness.WEIGHTED
+    return weighted and facts[Reach].is_differentiated(node)
 
 
 def flatten_gradient(root: Node, context: Context) -> bool:

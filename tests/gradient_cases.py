@@ -34,6 +34,15 @@ def run(case, decorate, tape="inside", dtype=tf.float32):
         with tf.GradientTape() as outer:
             value = step(*inputs)
         gradient = tf.convert_to_tensor(outer.gradient(value, v))
+    elif tape == "returned":
+
+        @decorate
+        def step(*args):
+            with tf.GradientTape() as inner:
+                value = total(case.loss(tf.identity(v), *args))
+            return value, tf.convert_to_tensor(inner.gradient(value, v))
+
+        value, gradient = step(*inputs)
     else:
         gradient = tf.Variable(tf.zeros_like(v))
 

@@ -41,6 +41,11 @@ def test_under_xla(name):
     check(LOST[name], graphfix.optimize(jit_compile=True))
 
 
+@pytest.mark.parametrize("name", [*SAMPLE, "weighted"])
+def test_in_a_function_that_returns_its_gradient(name):
+    check(LOST[name], graphfix.optimize, "returned")
+
+
 @pytest.mark.parametrize("name", SAMPLE)
 def test_through_tf_gradients(name):
     check(LOST[name], graphfix.optimize, "tf.gradients")
