@@ -51,6 +51,7 @@ def formulas(x, y):
         tf.cond(y[:, :1] > 0, lambda: tf.gather(x, tf.cast(y[:, 0], tf.int64)), lambda: x),
         python_if(x),
         norm(x - y),
+        tf.sqrt(tf.reduce_sum(y * tf.square(x), 1)),
         tf.reduce_sum(tf.abs(x) ** 3, 1) ** (1 / 3),
         x / norm(x),
         x * tf.math.rsqrt(squares),
@@ -161,6 +162,12 @@ def checked_and_flattened(slices):
     return tf.debugging.check_numerics(gradient, "") / tf.reduce_max(tf.reshape(gradient, [-1]))
 
 
+def stacked_and_reshaped(slices):
+    gradient = tf.reduce_mean(tf.stack([tf.convert_to_tensor(slices), tf.tanh(slices)]), 0)
+    gradient = tf.reshape(tf.clip_by_norm(tf.reshape(gradient, [-1]), 1.0), gradient.shape)
+    return gradient / tf.tensordot(gradient, gradient, 2)
+
+
 def squared_per_token(gradient):
     return tf.IndexedSlices(tf.square(gradient.values), gradient.indices, gradient.dense_shape)
 
@@ -186,6 +193,7 @@ STEPS = {
     "lookup in a loop": functools.partial(training, optimizers.SGD, lookup=in_a_loop),
     "lookup in a call": functools.partial(training, optimizers.Lion, lookup=in_a_call, transform=tf.convert_to_tensor),
     "checked and flattened": functools.partial(training, optimizers.SGD, transform=checked_and_flattened),
+    "stacked and reshaped": functools.partial(training, optimizers.SGD, transform=stacked_and_reshaped),
     "bags": functools.partial(training, optimizers.Adagrad, lookup=in_bags),
     "from a file": functools.partial(
         training, optimizers.SGD, transform=squared_per_token, offline=True, merge_rows=True
