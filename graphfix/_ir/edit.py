@@ -158,7 +158,7 @@ class Edit:
 
     def _waiting_as(self, old: Value, new: Value, also: Iterable[Node] = ()) -> Value:
         """`new`, once all has run that a user of `old` waited for."""
-        controls = [*also, *passed_over([old.node], [new.node], self._batches)]
+        controls = [*also, *passed_over([old], [new.node], self._batches)]
         if controls and new.node not in self._batches:
             new = self.emit(tf.identity, new, like=old.node)
         old.node.graph.add_controls(new.node, controls)
@@ -168,7 +168,7 @@ class Edit:
         """What the operands of the replaced nodes waited for, unless it ran among them."""
         if not effects:
             return []
-        controls = passed_over((value.node for node in replaced for value in node.inputs), effects, self._batches)
+        controls = passed_over((value for node in replaced for value in node.inputs), effects, self._batches)
         among = downstream(replaced) if controls else ()
         return [control for control in controls if control not in among]
 

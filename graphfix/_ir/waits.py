@@ -1,35 +1,49 @@
 """A rewrite reaches past pure ops, and must still wait for what they waited for: an assert, say, or a counter."""
 
-from collections.abc import Collection, Container, Iterable
+import itertools
+from collections.abc import Collection, Container, Iterable, Iterator
 
 from graphfix._ir.calls import bodies
 from graphfix._ir.frames import SWITCHES
-from graphfix._ir.graph import Node
+from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import is_pure, is_removable
-from graphfix._ir.paths import upstream
 
 _MEASURES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+_SEARCHED_PER_VALUE = 16  # a wait that lies farther back is added again, which does no harm
 
 
-def passed_over(old: Iterable[Node], new: Collection[Node], fresh: Container[Node]) -> list[Node]:
-    """The control inputs of `old`, and of the pure ops behind it, that `new` does not wait for.
+def passed_over(old: Iterable[Value], new: Collection[Node], fresh: Container[Node]) -> list[Node]:
+    """The control inputs of the pure ops that make `old`, less those that `new` is seen to wait for.
 
-    Both walks end where the `fresh` nodes join the old graph, so that a small edit costs little in a large graph.
+    The walk ends where the `fresh` nodes join the old graph, so that a small edit costs little in a large graph.
     """
-    kept, pending = set(new), list(new)
-    for node in pending:
-        if node in fresh:
-            pending += (found := set(node.predecessors()) - kept)
-            kept |= found
+    kept = set(_behind(new, fresh))
     controls: dict[Node, None] = {}
-    pending = list(old)
-    for node in pending:
+    pending = list(dict.fromkeys(old))
+    seen = set(pending)
+    for value in pending:
+        node = value.node
         if node not in kept and is_pure(node) and is_removable(node) and node.op not in _MEASURES and not bodies(node):
-            kept.add(node)
             controls.update({control: None for control in node.controls if not _is_pivot(control)})
-            pending += (value.node for value in node.inputs)
-    waited = upstream(new) if controls else ()
+            operands = [node.inputs[value.index]] if node.op == "IdentityN" else node.inputs
+            pending += [operand for operand in operands if operand not in seen]
+            seen.update(operands)
+    if not controls:
+        return []
+    waited = set(itertools.islice(_behind(new), len(kept) + _SEARCHED_PER_VALUE * len(pending)))
     return [control for control in controls if control not in waited]
+
+
+def _behind(nodes: Iterable[Node], through: Container[Node] | None = None) -> Iterator[Node]:
+    """The nodes and what they wait for, nearest first."""
+    pending = list(nodes)
+    seen = set(pending)
+    for node in pending:
+        yield node
+        for earlier in node.predecessors() if through is None or node in through else ():
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
 
 
 def _is_pivot(node: Node) -> bool:
