@@ -140,6 +140,11 @@ def test_stock_arithmetic_raises(name):
 
 @pytest.mark.parametrize("name", CLIPS)
 def test_clipping_is_right_and_sparse(name, jit_compile):
+    if jit_compile and name in ("euclidean, flattened", "norm about a point"):
+        try:
+            tf.function(tf.math.reduce_euclidean_norm, jit_compile=True)(PULL)
+        except tf.errors.InvalidArgumentError:
+            pytest.skip("this TensorFlow has no XLA kernel for the step's own EuclideanNorm")
     transform, want = CLIPS[name]
     got, step = sgd_move(graphfix.optimize(jit_compile=jit_compile), transform)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
