@@ -11,6 +11,7 @@ from graphfix._ir.branching import blank_result
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS, IFS, is_pure
+from graphfix._ir.paths import walk
 from graphfix._rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._sparse.rowwise import is_worth_rows, region
 
@@ -94,11 +95,7 @@ def _shape(value: Value, facts: Facts) -> tf.TensorShape:
 
 def _makers(result: Value) -> list[Node]:
     """The nodes that a result's data comes from, in running order."""
-    found, pending = {result.node}, [result.node]
-    for node in pending:
-        fresh = {value.node for value in node.inputs} - found
-        found |= fresh
-        pending += fresh
+    found = set(walk([result.node], lambda node: (value.node for value in node.inputs)))
     return [node for node in result.node.graph.ordered() if node in found]
 
 

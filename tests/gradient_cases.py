@@ -29,29 +29,28 @@ def tensors(case, dtype):
 def run(case, decorate, tape="inside", dtype=tf.float32):
     """The value, the gradient and the decorated function. A step with the tape inside trains, as real ones do."""
     v, inputs = tf.Variable(tf.cast(np.float64(case.start), dtype)), tensors(case, dtype)
+
+    def with_gradient(*args):
+        with tf.GradientTape() as inner:
+            value = total(case.loss(tf.identity(v), *args))
+        found = tf.gradients(value, v)[0] if tape == "tf.gradients" else inner.gradient(value, v)
+        return value, tf.convert_to_tensor(found)
+
     if tape == "outside":
         step = decorate(lambda *args: total(case.loss(1 * v, *args)))
         with tf.GradientTape() as outer:
             value = step(*inputs)
         gradient = tf.convert_to_tensor(outer.gradient(value, v))
     elif tape == "returned":
-
-        @decorate
-        def step(*args):
-            with tf.GradientTape() as inner:
-                value = total(case.loss(tf.identity(v), *args))
-            return value, tf.convert_to_tensor(inner.gradient(value, v))
-
+        step = decorate(with_gradient)
         value, gradient = step(*inputs)
     else:
         gradient = tf.Variable(tf.zeros_like(v))
 
         @decorate
         def step(*args):
-            with tf.GradientTape() as inner:
-                value = total(case.loss(tf.identity(v), *args))
-            found = tf.gradients(value, v)[0] if tape == "tf.gradients" else inner.gradient(value, v)
-            gradient.assign(tf.convert_to_tensor(found))
+            value, found = with_gradient(*args)
+            gradient.assign(found)
             return value
 
         value = step(*inputs)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from headline import CONTENDERS, Run, Workload
+from headline import CONTENDERS, Run, Workload, with_keras
 from references import CONTROLS, dense_adam
 from timing import Timing, interleaved
 
@@ -101,7 +101,8 @@ def accuracy(arguments: argparse.Namespace) -> None:
             show(name, tables(CONTENDERS[name](workload, arguments.steps), marks[:1])[0], dense)
     if TORCH in NAMES:
         workload = dataclasses.replace(workload, clipnorm=None)
-        runs = CONTENDERS[TORCH](workload, arguments.steps), dense_adam(workload, arguments.steps)[0]
+        unclipped = with_keras(workload, arguments.steps, tf.function, densify=True)
+        runs = CONTENDERS[TORCH](workload, arguments.steps), unclipped
         show(TORCH, *(tables(run, marks[:1])[0] for run in runs))
 
 

@@ -7,7 +7,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
-from graphfix._ir.ops import IFS, VARIABLE_READS, is_pure
+from graphfix._ir.ops import IFS, SHAPES, VARIABLE_READS, is_pure
 
 _ONLY_LOOKS = VARIABLE_READS | {
     ARG,
@@ -20,7 +20,6 @@ _ONLY_LOOKS = VARIABLE_READS | {
     "VariableV2",
 }
 _DRAWS = re.compile("Random|Rng|Normal$|NormalV2$|Uniform|Multinomial|CandidateSampler")
-_MEASURES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 
 
 def side_effects(nodes: Iterable[Node], facts: Facts) -> Iterator[Node]:
@@ -59,7 +58,7 @@ def _rests_on_shapes(condition: Value, facts: Facts) -> bool:
     pending, seen = [condition], {condition}
     for value in pending:
         node = facts.root(value).node
-        if node.op in _MEASURES or node.op == "Const":
+        if node.op in SHAPES or node.op == "Const":
             continue
         if not node.inputs or not is_pure(node):
             return False

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphfix._analysis.base import Analysis
 from graphfix._analysis.constants import Constants, fold
+from graphfix._analysis.op_kinds import SCATTERS
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES
 
@@ -153,7 +154,7 @@ def _sliced_rank(node: Node, strides: np.ndarray, rank: int) -> int | None:
 
 
 def rows_of(densifier: Node) -> Value:
-    return densifier.inputs[densifier.op == "ScatterNd"]
+    return densifier.inputs[SCATTERS[densifier.op]]
 
 
 def static_height(value: Value) -> Height | None:

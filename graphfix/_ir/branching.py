@@ -84,7 +84,6 @@ def blank_result(output: Value, scalars: Mapping[Graph, Value]) -> None:
     """Have a specialized If return a scalar from each function, in place of a result that is no longer used."""
     node = output.node
     for body, scalar in scalars.items():
-        body.module.loosened[body.results[output.index].node] = None
         body.set_input(body.sink, output.index, scalar)
     node.graph.assign(output, "shape", tf.TensorShape([]))
     node.graph.set_attr(node, "output_shapes", _shapes(node.outputs))

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from graphfix._ir.graph import Graph, Node, Value
 
 SWITCHES = frozenset({"Switch", "RefSwitch"})
-_MERGES = frozenset({"Merge", "RefMerge"})
+MERGES = frozenset({"Merge", "RefMerge"})
 _ENTERS = frozenset({"Enter", "RefEnter"})
 _EXITS = frozenset({"Exit", "RefExit"})
 
@@ -48,7 +48,7 @@ class Frames:
     def _place(self, node: Node) -> None:
         placed = [value for value in node.inputs if value.node in self._frames]  # all but a loop's back edge
         frames = [self.of_value(value) for value in placed]
-        if node.op in _MERGES:
+        if node.op in MERGES:
             frame = tuple(steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, zip(*frames)))
         else:
             frame = max([*frames, *map(self.of, node.controls)], key=len, default=())
@@ -57,7 +57,7 @@ class Frames:
         elif node.op in _EXITS:
             frame = frame[: max((depth for depth, step in enumerate(frame) if isinstance(step, str)), default=0)]
         self._frames[node] = frame
-        if node.op in _MERGES and len(placed) < len(node.inputs):
+        if node.op in MERGES and len(placed) < len(node.inputs):
             self._pivots.setdefault(frame, []).append(node.output)
         elif node.op in SWITCHES:
             for value in node.outputs:

@@ -1,25 +1,27 @@
 """What waits for what, within one graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from graphfix._ir.graph import Node
 
 
 def upstream(nodes: Iterable[Node]) -> set[Node]:
     """The nodes, and all that they wait for."""
-    return _closure(nodes, Node.predecessors)
+    return set(walk(nodes, Node.predecessors))
 
 
 def downstream(nodes: Iterable[Node]) -> set[Node]:
     """The nodes, and all that waits for them."""
-    return _closure(nodes, Node.successors)
+    return set(walk(nodes, Node.successors))
 
 
-def _closure(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+def walk(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """The nodes and all that can be reached from them, nearest first."""
     pending = list(nodes)
-    found = set(pending)
+    seen = set(pending)
     for node in pending:
-        fresh = set(neighbours(node)) - found
-        found |= fresh
-        pending.extend(fresh)
-    return found
+        yield node
+        for other in neighbours(node):
+            if other not in seen:
+                seen.add(other)
+                pending.append(other)
