@@ -1,17 +1,15 @@
 """Times repaired conditionals against the safe tf.where that one would write by hand."""
 
+import argparse
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import app, flags, logging
-from timing import interleaved
 
 import graphfix
+from benchmarks.timing import interleaved
 
-_ROWS = flags.DEFINE_integer("rows", 1024, "Rows of the batch.", lower_bound=2)
-_SECONDS = flags.DEFINE_float("seconds", 0.05, "How long each step runs in each round.", lower_bound=0)
 _UNITS = 256
 
 Formula = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -82,12 +80,15 @@ def make_step(decorate: Any, formula: Formula, x: tf.Tensor, jit_compile: bool) 
     return lambda: [result.numpy() for result in step(x)]
 
 
-def main(argv: list[str]) -> None:
-    if argv[1:]:
-        raise app.UsageError("This benchmark takes flags only.")
-    logging.set_verbosity(logging.WARNING)
-    x = tf.constant(np.random.default_rng(0).standard_normal([_ROWS.value, _UNITS], np.float32))
-    print(f"Loss and gradient on {_ROWS.value} x {_UNITS} float32\n")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1024, help="rows of the batch")
+    parser.add_argument("--seconds", type=float, default=0.05, help="how long each step runs in each round")
+    options = parser.parse_args()
+    if options.rows < 2 or options.seconds < 0:
+        parser.error("--rows must be at least 2, and --seconds at least 0")
+    x = tf.constant(np.random.default_rng(0).standard_normal([options.rows, _UNITS], np.float32))
+    print(f"Loss and gradient on {options.rows} x {_UNITS} float32\n")
     print("| Conditional | XLA | By hand | Repaired | Ratio (quartiles) |\n|---|---|---|---|---|")
     for jit_compile in (False, True):
         for written, by_hand in PAIRS:
@@ -97,10 +98,6 @@ def main(argv: list[str]) -> None:
             }
             for got, want in zip(steps["repaired"](), steps["by hand"]()):
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-7, equal_nan=False)
-            hand, repaired = interleaved(steps, seconds=_SECONDS.value).values()
+            hand, repaired = interleaved(steps, seconds=options.seconds).values()
             times = f"{hand.median * 1e3:.2f} ms | {repaired.median * 1e3:.2f} ms"
             print(f"| {written.__name__} | {'yes' if jit_compile else 'no'} | {times} | {repaired.over(hand)} |")
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -1,4 +1,4 @@
-"""What the gradient repairs cost a training step: python tools/benchmark_gradients.py
+"""What the gradient repairs cost a training step: python tools/benchmark.py gradients
 
 Each step trains a two-layer network under tf.function and under graphfix.optimize, on data where both are finite.
 """
@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from timing import interleaved
 
 import graphfix
+from benchmarks.timing import interleaved
 
 BATCH, WIDTH, OUTPUTS = 512, 512, 64
 
@@ -45,7 +45,3 @@ def main() -> None:
         steps = {"stock": make_step(tf.function, loss), "graphfix": make_step(graphfix.optimize, loss)}
         timings = interleaved(steps)
         print(f"{name:16}{timings['stock'].median * 1e3:11.2f} ms  {timings['graphfix'].over(timings['stock'])}")
-
-
-if __name__ == "__main__":
-    main()

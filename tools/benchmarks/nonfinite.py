@@ -1,6 +1,6 @@
 """What on_nonfinite costs: a guarded step over the same step unguarded, on finite batches.
 
-python tools/benchmark_nonfinite.py [--rows 1000000]
+python tools/benchmark.py nonfinite [--rows 1000000]
 """
 
 import argparse
@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from timing import interleaved
 
 import graphfix
+from benchmarks.timing import interleaved
 
 Workload = tuple[Any, Any, tf.Tensor, tf.Tensor]  # a model, an optimizer, a batch and its targets
 
@@ -60,7 +60,3 @@ def main() -> None:
             allow, *guarded = interleaved(steps, rounds=41, seconds=0.04).values()
             cells = [name, "yes" if xla else "no", f"{allow.median * 1e3:.2f}", *(t.over(allow) for t in guarded)]
             print(f"| {' | '.join(cells)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Usage: python tools/benchmark_offline.py. How the cost of a rewrite grows with the graph and with the variables."""
+"""Usage: python tools/benchmark.py offline. How the cost of a rewrite grows with the graph and with the variables."""
 
 import argparse
 import functools
@@ -13,9 +13,9 @@ from typing import Any
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import tensorflow as tf
-from timing import interleaved
 
 import graphfix
+from benchmarks.timing import interleaved
 
 v1 = tf.compat.v1
 
@@ -90,7 +90,3 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         compare_graphs(Path(folder), arguments.blocks)
         compare_variables(Path(folder), arguments.gigabytes)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Whether a step grows with the table, for each optimizer, and what `fit` gains.
 
-python tools/benchmark_optimizers.py
+python tools/benchmark.py optimizers
 """
 
 import gc
@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from headline import Workload, with_keras
-from timing import interleaved
 
 import graphfix
+from benchmarks.headline import Workload, with_keras
+from benchmarks.timing import interleaved
 
 optimizers = keras.optimizers
 OPTIMIZERS: dict[str, Callable[[], Any]] = {
@@ -63,7 +63,3 @@ def main() -> None:
     epochs = {"stock": epoch(lambda model: model, 50), "graphfix": epoch(graphfix.optimize, 50)}
     stock, ours = interleaved(epochs, rounds=2, warm_up=1).values()
     print("fit for 50 steps of the headline workload, stock over graphfix with a flush at the end:", stock.over(ours))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """What graphfix costs where it has little to gain.
 
-python tools/benchmark_overheads.py [--crossover]
+python tools/benchmark.py overheads [--crossover]
 """
 
 import argparse
@@ -13,10 +13,10 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
-from headline import Workload, with_keras
-from timing import Timing, interleaved
 
 import graphfix
+from benchmarks.headline import Workload, with_keras
+from benchmarks.timing import Timing, interleaved
 from graphfix._sparse import variables
 
 DECORATORS = {"stock": tf.function, "graphfix": graphfix.optimize}
@@ -102,7 +102,3 @@ def main() -> None:
     print("the headline workload, reading the table after every step:", ours_over_stock(reading_every_step, rounds=7))
     print("tracing a 12-layer transformer:", tracing(embedded=False))
     print("the same with an embedding whose rows are deferred:", tracing(embedded=True))
-
-
-if __name__ == "__main__":
-    main()

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import keras
 import numpy as np
 import tensorflow as tf
-from headline import RATE, Run, Workload, loss_of, with_keras
 
 import graphfix
+from benchmarks.headline import RATE, Run, Workload, loss_of, with_keras
 
 
 def dense_adam(workload: Workload, count: int) -> tuple[Run, Callable[[], np.ndarray]]:

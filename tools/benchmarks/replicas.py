@@ -1,6 +1,6 @@
 """The headline workload on two worker processes: the time of a step and the bytes exchanged, against table length.
 
-python tools/benchmark_replicas.py [--rows 10000 100000 1000000] [--steps 30]
+python tools/benchmark.py replicas [--rows 10000 100000 1000000] [--steps 30]
 
 The workers run in a network namespace of their own, whose loopback interface counts the bytes.
 """
@@ -17,10 +17,10 @@ import cluster
 import keras
 import numpy as np
 import tensorflow as tf
-from headline import RATE, Workload, loss_of
-from timing import Timing
 
 import graphfix
+from benchmarks.headline import RATE, Workload, loss_of
+from benchmarks.timing import Timing
 
 _ROUNDS = 5
 _BATCHES = 16
@@ -80,7 +80,7 @@ def main() -> None:
         parser.error("--rows and --steps must be positive")
     try:
         if not options.isolated:
-            sys.exit(subprocess.call([*cluster.isolated_python(), *sys.argv, "--isolated"]))
+            sys.exit(subprocess.call([*cluster.isolated_python(), *sys.orig_argv[1:], "--isolated"]))
         found = cluster.run_tasks({"worker": 2}, functools.partial(measure, options.rows, options.steps), 3600)[0]
     except cluster.NoNamespaceError as error:
         sys.exit(str(error))
@@ -88,7 +88,3 @@ def main() -> None:
     for (name, rows), (timing, sent) in found.items():
         growth = timing.over(found[name, min(options.rows)][0])
         print(f"| {name} | {rows:,} | {timing.median * 1e3:.1f} | {growth} | {sent / 1e3:,.0f} |")
-
-
-if __name__ == "__main__":
-    main()

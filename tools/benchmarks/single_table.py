@@ -18,11 +18,11 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from headline import CONTENDERS, Run, Workload, with_keras
-from references import CONTROLS, dense_adam
-from timing import Timing, interleaved
 
 import graphfix
+from benchmarks.headline import CONTENDERS, Run, Workload, with_keras
+from benchmarks.references import CONTROLS, dense_adam
+from benchmarks.timing import Timing, interleaved
 
 HEADLINE = Workload()
 UNCLIPPED = dataclasses.replace(HEADLINE, clipnorm=None)
@@ -178,21 +178,21 @@ def plot(medians: dict[str, list[float]], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def main() -> None:
+def main(epilog: str) -> None:
     sections = {section.__name__: section for section in (headline, accuracy, memory, sizes)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("sections", nargs="*", help=", ".join(sections))
     parser.add_argument("--steps", type=int, default=1000, help="how long the accuracy runs are")
     parser.add_argument("--seed", type=int, default=0, help="of the accuracy runs' batches")
     parser.add_argument("--plot", type=Path, help="where to draw the sizes")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
-        parser.error(f"no section named {', '.join(sorted(unknown))}; they are {', '.join(sections)}")
+        parser.error(
+            f"no section named {', '.join(sorted(unknown))}; they are {', '.join(sections)}, and there are {epilog}"
+        )
     print(f"TensorFlow {tf.__version__} on {'a GPU' if tf.config.list_logical_devices('GPU') else 'the CPU'}")
     for name in arguments.sections or sections:
         print(f"\n== {name}", flush=True)
         sections[name](arguments)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,5 @@
+"""The same as `python tools/benchmark.py overheads`."""
+
+from benchmarks.overheads import main
+
+main()

@@ -1,0 +1,5 @@
+"""The same as `python tools/benchmark.py replicas`."""
+
+from benchmarks.replicas import main
+
+main()
