@@ -9,16 +9,16 @@ if TYPE_CHECKING:
     from graphfix._api import rewrite_concrete_function as rewrite_concrete_function
     from graphfix._debug.explain import explain as explain
     from graphfix._debug.verify import verify as verify
-    from graphfix._deferred.hooks import flush as flush
+    from graphfix._log.report import Report as Report
     from graphfix._offline import rewrite_graph_def as rewrite_graph_def
     from graphfix._offline import rewrite_saved_model as rewrite_saved_model
-    from graphfix._report import Report as Report
+    from graphfix._runtime.hooks import flush as flush
 
 # Loaded on first use, so that the command line can answer without importing TensorFlow.
 _HOMES = {
-    "Report": "_report",
+    "Report": "_log.report",
     "explain": "_debug.explain",
-    "flush": "_deferred.hooks",
+    "flush": "_runtime.hooks",
     "optimize": "_api",
     "report": "_api",
     "rewrite_concrete_function": "_api",

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._debug.explain import story
+from graphfix._log.report import Report
 from graphfix._recipe import make_recipe
-from graphfix._report import Report
 from graphfix._tracing.function import adopt
 from graphfix._tracing.models import is_model, optimize_model
 from graphfix._tracing.rewrite import REMARKS, rewrite

@@ -16,12 +16,12 @@ from absl import app, logging
 from absl.flags import argparse_flags
 
 import graphfix
+from graphfix._engine.options import SPARSE_MODES, TARGETS
 from graphfix._errors import GraphfixError
 from graphfix._files.destination import check_destination, staged
 from graphfix._files.log import read_log, to_report
 from graphfix._files.source import Source, locate, real_path
-from graphfix._options import SPARSE_MODES, TARGETS
-from graphfix._report import OUTCOMES
+from graphfix._log.report import OUTCOMES
 
 CLEAN, FOUND, ERROR = 0, 1, 2
 

@@ -11,8 +11,8 @@ from graphfix._files.graph_def import rewrite_bare
 from graphfix._files.messages import encode, read_message
 from graphfix._files.saved_model import rewrite_folder
 from graphfix._files.source import StrPath, locate, quoted
+from graphfix._log.report import Report
 from graphfix._recipe import make_recipe
-from graphfix._report import Report
 from graphfix._tracing.rewrite import Recipe
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from graphfix._options import Options, disabled_names
-from graphfix._shims import SHIMS
-from graphfix._shims.tapes import NO_GRADIENT
+from graphfix._engine.options import Options, disabled_names
 from graphfix._tracing.rewrite import Recipe
 from graphfix.passes import RULES
+from graphfix.passes.gradients.tapes import NO_GRADIENT
+from graphfix.passes.shims import SHIMS
 
 
 def make_recipe(disable: str | Iterable[str] = (), **options: Any) -> Recipe:

@@ -1,37 +1,37 @@
 """The repairs, in the order in which they run."""
 
-from graphfix._rules import Rule
-from graphfix.passes.constant_tables import current_table, known_height
-from graphfix.passes.dense_copy import dense_copy
-from graphfix.passes.expanded_distance import expanded_distance
-from graphfix.passes.flattened_clipping import flattened_clipping
-from graphfix.passes.flattened_norm import flattened_norm
-from graphfix.passes.gradient_hazards import infinite_slope, unstable_log
-from graphfix.passes.host_trip import host_trip
-from graphfix.passes.inner_product import inner_product
-from graphfix.passes.lazy_update import lazy_update
-from graphfix.passes.log_formulas import log_across_calls, stable_log
-from graphfix.passes.loop_condition import loop_condition
-from graphfix.passes.masked_branch import masked_branch
-from graphfix.passes.masked_gradient import masked_gradient
-from graphfix.passes.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
-from graphfix.passes.nonfinite_guard import nonfinite_guard
-from graphfix.passes.repeated_ids import repeated_ids
-from graphfix.passes.safe_norm import safe_angle, safe_norm, weighted_norm
-from graphfix.passes.scatter_into_zeros import scatter_into_zeros
-from graphfix.passes.select_conditional import select_conditional
-from graphfix.passes.select_switch_merge import select_switch_merge
-from graphfix.passes.side_effect_warnings import dead_assert, py_func
-from graphfix.passes.sparse_apply import sparse_apply
-from graphfix.passes.sparse_bags import sparse_bags
-from graphfix.passes.sparse_branches import sparse_branches
-from graphfix.passes.sparse_clipping import sparse_check, sparse_clipping
-from graphfix.passes.sparse_lookup import sparse_lookup
-from graphfix.passes.sparse_loops import sparse_loops
-from graphfix.passes.stacked_sum import stacked_sum
-from graphfix.passes.unit_vector import inverse_norm, unit_vector
-from graphfix.passes.zero_factor import zero_factor
-from graphfix.passes.zero_weight import zero_weight
+from graphfix._engine.rules import Rule
+from graphfix.passes.conditionals.loop_condition import loop_condition
+from graphfix.passes.conditionals.select_conditional import select_conditional
+from graphfix.passes.conditionals.select_switch_merge import select_switch_merge
+from graphfix.passes.devices.constant_tables import current_table, known_height
+from graphfix.passes.devices.host_trip import host_trip
+from graphfix.passes.devices.lazy_update import lazy_update
+from graphfix.passes.devices.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
+from graphfix.passes.gradients.expanded_distance import expanded_distance
+from graphfix.passes.gradients.gradient_hazards import infinite_slope, unstable_log
+from graphfix.passes.gradients.log_formulas import log_across_calls, stable_log
+from graphfix.passes.gradients.masked_branch import masked_branch
+from graphfix.passes.gradients.masked_gradient import masked_gradient
+from graphfix.passes.gradients.safe_norm import safe_angle, safe_norm, weighted_norm
+from graphfix.passes.gradients.unit_vector import inverse_norm, unit_vector
+from graphfix.passes.gradients.zero_factor import zero_factor
+from graphfix.passes.gradients.zero_weight import zero_weight
+from graphfix.passes.nonfinite.guard import nonfinite_guard
+from graphfix.passes.nonfinite.side_effect_warnings import dead_assert, py_func
+from graphfix.passes.sparse.dense_copy import dense_copy
+from graphfix.passes.sparse.flattened_clipping import flattened_clipping
+from graphfix.passes.sparse.flattened_norm import flattened_norm
+from graphfix.passes.sparse.inner_product import inner_product
+from graphfix.passes.sparse.repeated_ids import repeated_ids
+from graphfix.passes.sparse.scatter_into_zeros import scatter_into_zeros
+from graphfix.passes.sparse.sparse_bags import sparse_bags
+from graphfix.passes.sparse.sparse_branches import sparse_branches
+from graphfix.passes.sparse.sparse_clipping import sparse_check, sparse_clipping
+from graphfix.passes.sparse.sparse_lookup import sparse_lookup
+from graphfix.passes.sparse.sparse_loops import sparse_loops
+from graphfix.passes.sparse.stacked_sum import stacked_sum
+from graphfix.passes.sparse.updates.sparse_apply import sparse_apply
 
 RULES: tuple[Rule, ...] = (
     # Conditionals

@@ -24,14 +24,14 @@ def jit_compile(request):
 CORE = (
     "tracing/test_function.py",
     "tracing/test_models.py::test_after_compile",
-    "deferred/test_hooks.py",
-    "deferred/test_pipelines.py::test_a_pipeline_that_captures",
-    "test_driver.py",
-    "passes/test_sparse_apply.py::test_optimizers_equal_dense[keras-adam",
-    "passes/test_sparse_apply.py::test_optimizers_equal_dense[tf-keras-clipnorm",
-    "passes/test_fused_rows.py::test_an_id_out_of_range",
-    "passes/test_sparse_clipping.py",
-    "shims/test_conditionals.py",
+    "runtime/test_hooks.py",
+    "runtime/test_pipelines.py::test_a_pipeline_that_captures",
+    "engine/test_driver.py",
+    "passes/sparse/updates/test_sparse_apply.py::test_optimizers_equal_dense[keras-adam",
+    "passes/sparse/updates/test_sparse_apply.py::test_optimizers_equal_dense[tf-keras-clipnorm",
+    "passes/sparse/updates/test_fused_rows.py::test_an_id_out_of_range",
+    "passes/sparse/test_sparse_clipping.py",
+    "passes/conditionals/test_shims.py",
 )
 
 

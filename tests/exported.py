@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from graphfix import _recipe, _tf
-from graphfix._rules import Promise, Repaired, rule
+from graphfix._engine.rules import Promise, Repaired, rule
 
 v1 = tf.compat.v1
 

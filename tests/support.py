@@ -5,11 +5,11 @@ import inspect
 import tensorflow as tf
 
 import graphfix
-from graphfix._options import Options
-from graphfix._shims import SHIMS
-from graphfix._sparse import variables
+from graphfix._engine.options import Options
 from graphfix._tracing.function import adopt
 from graphfix._tracing.rewrite import Recipe
+from graphfix.passes.shims import SHIMS
+from graphfix.passes.sparse import variables
 
 # The choice between sparse and dense is only about speed, and tests on smaller tables are quicker.
 variables.FEWEST_ELEMENTS //= 4

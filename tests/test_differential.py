@@ -15,9 +15,10 @@ from programs import Program, Run, programs
 from support import remarks
 from training import fusing_small_tables
 
-from graphfix._deferred import history
-from graphfix._shims import slices
-from graphfix._sparse import deferring, planning, variables
+from graphfix._runtime import history
+from graphfix.passes.sparse import variables
+from graphfix.passes.sparse.shims import slices
+from graphfix.passes.sparse.updates import deferring, planning
 
 LONG = int(os.environ.get("GRAPHFIX_LONG") or 0)
 SEEDED = settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))

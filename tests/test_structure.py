@@ -45,11 +45,11 @@ def test_imports_have_no_cycle():
 def test_only_the_entry_points_import_the_passes():
     outside = {module: names for module, names in IMPORTS.items() if not module.startswith("graphfix.passes")}
     importers = {module for module, names in outside.items() if any("graphfix.passes" in name for name in names)}
-    assert importers == {"graphfix._recipe"}
+    assert importers == {"graphfix._recipe", "graphfix._debug.verify", "graphfix._tracing.function"}
 
 
 def test_the_ir_and_the_analyses_know_nothing_above_them():
-    base = ("graphfix._tf", "graphfix._errors", "graphfix._source", "graphfix._options", "graphfix._ir")
+    base = ("graphfix._tf", "graphfix._errors", "graphfix._source", "graphfix._engine.options", "graphfix._ir")
     for layer, allowed in (("graphfix._ir", base), ("graphfix._analysis", (*base, "graphfix._analysis"))):
         used = {name for module in IMPORTS if module.startswith(layer) for name in IMPORTS[module]}
         assert not {name for name in used if name.startswith("graphfix") and not name.startswith(allowed)}

@@ -9,8 +9,8 @@ import tensorflow as tf
 from support import remarks
 
 import graphfix
-from graphfix._deferred import store
-from graphfix._sparse import fusing
+from graphfix._runtime import store
+from graphfix.passes.sparse.updates import fusing
 
 ROWS, WIDTH = 4096, 8
 

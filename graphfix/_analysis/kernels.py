@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._analysis.base import Facts
+from graphfix._engine.options import Options
 from graphfix._errors import GraphfixError
 from graphfix._ir.graph import Node
 from graphfix._ir.ops import op_def
-from graphfix._options import Options
 
 
 class Target(enum.Enum):

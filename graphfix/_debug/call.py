@@ -10,13 +10,13 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._deferred.hooks import flush
 from graphfix._errors import GraphfixError
 from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import Module, Node, Value
 from graphfix._ir.live import read_concrete_function
 from graphfix._ir.ops import IDENTITIES
 from graphfix._ir.state import TABLE_WRITES
+from graphfix._runtime.hooks import flush
 from graphfix._tracing.function import adopt
 from graphfix._tracing.models import is_model, recipe_of
 from graphfix._tracing.rewrite import Recipe

@@ -14,11 +14,11 @@ from graphfix._analysis.provenance import Provenance
 from graphfix._debug.blame import Event, Link, Seen, trace_back
 from graphfix._debug.call import Call
 from graphfix._debug.interpreter import faulty_ends
-from graphfix._drawing import draw_path
 from graphfix._ir.graph import Node
 from graphfix._ir.ops import VARIABLE_READS
+from graphfix._log.drawing import draw_path
+from graphfix._log.report import Remark, Report
 from graphfix._recipe import make_recipe
-from graphfix._report import Remark, Report
 from graphfix._source import Line
 from graphfix._tracing.models import is_model
 from graphfix._tracing.shims import current_line

@@ -12,15 +12,15 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._debug.call import Call, Input, named_results
+from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Rule, rule
 from graphfix._ir.calls import must_compile
 from graphfix._ir.graph import SINK, Node
 from graphfix._ir.ops import CALLS, is_pure
 from graphfix._ir.state import written_variables
-from graphfix._nonfinite import Skips
+from graphfix._log.report import Remark, Report
 from graphfix._recipe import make_recipe
-from graphfix._report import Remark, Report
-from graphfix._rules import Context, Outcome, Promise, Repaired, Rule, rule
 from graphfix._tracing.rewrite import REMARKS, Recipe
+from graphfix.passes.nonfinite.runtime import Skips
 
 Arrays = dict[str, np.ndarray]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from graphfix import _driver
+from graphfix._engine import driver
 from graphfix._errors import GraphfixError
 from graphfix._files import validate
 from graphfix._files.debug_info import attach_traces
@@ -16,7 +16,7 @@ from graphfix._ir.graph import ARG, Module, Node
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import default_attrs
 from graphfix._ir.protos import read_graph_def, write_function, write_graph_def
-from graphfix._report import Remark
+from graphfix._log.report import Remark
 from graphfix._tracing.rewrite import Recipe
 
 
@@ -40,7 +40,7 @@ def read(graph_def: Any, debug_info: Any = None) -> Module:
 
 def repair(module: Module, recipe: Recipe, fetched: Iterable[str], fed: Iterable[str] = ()) -> list[Remark]:
     interface = Interface(module.main, fetched, fed)
-    remarks = _driver.run(module, recipe.rules, recipe.options)
+    remarks = driver.run(module, recipe.rules, recipe.options)
     if module.main.changed:
         interface.restore()
     return [replace(remark, source="") for remark in remarks]  # a file that the graph names is not ours to read

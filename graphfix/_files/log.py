@@ -6,7 +6,7 @@ from typing import Any
 
 from graphfix._errors import GraphfixError
 from graphfix._files.source import quoted, read_bytes
-from graphfix._report import FORMAT_VERSION, OUTCOMES, Remark, Report
+from graphfix._log.report import FORMAT_VERSION, OUTCOMES, Remark, Report
 
 _MOST_BYTES = 256 << 20
 _MOST_DEPTH = 32

@@ -12,7 +12,7 @@ from graphfix._files.interface import leaves, resolve
 from graphfix._files.validate import parse
 from graphfix._ir.graph import Module, Value
 from graphfix._ir.ops import op_def
-from graphfix._report import Remark
+from graphfix._log.report import Remark
 from graphfix._tracing.rewrite import Recipe
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._nonfinite import raising
-from graphfix._report import Remark
+from graphfix._log.report import Remark
 from graphfix._tracing.rewrite import REMARKS, Recipe, rewrite
 from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
 from graphfix._tracing.shortcuts import Shortcuts
+from graphfix.passes.nonfinite.runtime import raising
 
 
 class OptimizedFunction(_tf.Function):

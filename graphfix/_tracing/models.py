@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphfix import _tf
-from graphfix._report import Remark
+from graphfix._log.report import Remark
 from graphfix._tracing.function import OptimizedFunction, adopt
 from graphfix._tracing.rewrite import REMARKS, Recipe
 from graphfix._tracing.shims import shimmed

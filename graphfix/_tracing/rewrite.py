@@ -8,13 +8,14 @@ from typing import Any
 
 from absl import logging
 
-from graphfix import _driver, _tf
-from graphfix._deferred.twin import Twin, attach
+from graphfix import _tf
+from graphfix._engine import driver
+from graphfix._engine.options import Options
+from graphfix._engine.rules import Rule, Stage
 from graphfix._ir.graph import Module
 from graphfix._ir.live import read_concrete_function
-from graphfix._options import Options
-from graphfix._report import Remark, Report
-from graphfix._rules import Rule, Stage
+from graphfix._log.report import Remark, Report
+from graphfix._runtime.twin import Twin, attach
 from graphfix._tracing.bare import BareFunction
 from graphfix._tracing.lower import rebuild
 from graphfix._tracing.shims import Shim, session_of
@@ -32,7 +33,7 @@ class Recipe:
     story: Callable[..., str] = lambda *_: ""  # tells where the NaN of a dropped step came from
 
 
-@_driver.without_collections()
+@driver.without_collections()
 def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: list[Remark] | None = None) -> Any:
     """The rewritten ConcreteFunction, which is `function` itself if no rule changed it.
 
@@ -44,7 +45,7 @@ def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: li
         options = replace(options, target="xla")
 
     def run(*stages: Stage) -> list[Remark]:
-        return _driver.run(module, [rule for rule in recipe.rules if rule.stage in stages], options)
+        return driver.run(module, [rule for rule in recipe.rules if rule.stage in stages], options)
 
     remarks = [*noted, *run(Stage.MEANING)]
     logs = [remarks] if log is None else [remarks, log]

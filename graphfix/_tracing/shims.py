@@ -13,9 +13,9 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._drawing import draw_line
-from graphfix._options import Options
-from graphfix._report import Remark
+from graphfix._engine.options import Options
+from graphfix._log.drawing import draw_line
+from graphfix._log.report import Remark
 from graphfix._source import Line, user_line
 
 _ATTRIBUTE = "_graphfix_session"

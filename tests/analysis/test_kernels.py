@@ -4,9 +4,9 @@ import tensorflow as tf
 from graphfix._analysis import kernels
 from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target, has_kernel, target_of
+from graphfix._engine.options import Options
 from graphfix._errors import GraphfixError
 from graphfix._ir.live import read_concrete_function
-from graphfix._options import Options
 
 
 def node_of(op, fn, *args, **options):

@@ -6,7 +6,7 @@ from support import with_rules
 from training import ROWS, assert_same_state, batches, pair
 
 import graphfix
-from graphfix._rules import Promise, Repaired, rule
+from graphfix._engine.rules import Promise, Repaired, rule
 
 IDS, PULL = tf.constant([1, 4, 1, 1]), tf.constant([[0.6, 0.8], [0.3, -0.4], [0.6, 0.8], [0.9, -0.2]])
 

@@ -15,8 +15,8 @@ from replicas import START, fitted, whole_batch_run
 from support import remarks
 from training import assert_equal_to_dense, assert_same_state, batches, pair
 
-from graphfix._shims import optimizers
-from graphfix._sparse import placement
+from graphfix.passes.sparse import placement
+from graphfix.passes.sparse.shims import optimizers
 from tools import cluster
 
 TESTS = Path(__file__).parent.parent

@@ -6,8 +6,8 @@ from support import with_rules
 from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs
 
 import graphfix
-from graphfix._deferred.deferral import watching
-from graphfix.passes.missing_kernel import missing_kernel
+from graphfix._runtime.deferral import watching
+from graphfix.passes.devices.missing_kernel import missing_kernel
 
 DATA = batches(6)
 

@@ -4,7 +4,7 @@ import pytest
 from exported import ROOT, python, serve_v1, tree
 
 from graphfix import _cli, _recipe
-from graphfix._report import Remark, Report
+from graphfix._log.report import Remark, Report
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_crash_is_an_error_and_not_a_finding(command, model, monkeypatch):
 
 def test_flags_reach_the_rules(command, model, monkeypatch):
     seen = []
-    monkeypatch.setattr("graphfix._driver.run", lambda module, rules, options: seen.append(options) or [])
+    monkeypatch.setattr("graphfix._engine.driver.run", lambda module, rules, options: seen.append(options) or [])
     command("check", model, "--sparse=lazy", "--merge-rows", "--target", "gpu")
     assert [(o.sparse, o.merge_rows, o.target, o.offline) for o in seen] == [("lazy", True, "gpu", True)]
 

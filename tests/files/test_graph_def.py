@@ -6,10 +6,10 @@ from google.protobuf import text_format
 
 import graphfix
 from graphfix import _tf
+from graphfix._engine.rules import Promise, Repaired, rule
 from graphfix._errors import GraphfixError
 from graphfix._files.graph_def import read
 from graphfix._ir.edit import replay
-from graphfix._rules import Promise, Repaired, rule
 
 pytestmark = pytest.mark.usefixtures("negating")
 

@@ -7,7 +7,7 @@ from exported import OUTSIDE, needs_outside, ops_of, tree, use_rules, v1
 
 import graphfix
 from graphfix import _tf
-from graphfix._rules import Promise, Repaired, rule
+from graphfix._engine.rules import Promise, Repaired, rule
 
 pytestmark = needs_outside
 

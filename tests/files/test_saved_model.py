@@ -9,7 +9,7 @@ from support import line_of
 
 import graphfix
 from graphfix import _tf
-from graphfix._rules import Promise, Repaired, rule
+from graphfix._engine.rules import Promise, Repaired, rule
 
 pytestmark = pytest.mark.usefixtures("negating")
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from support import line_of, op_types, remarks, with_rules
 
 import graphfix
-from graphfix._rules import Promise, Repaired, rule
+from graphfix._engine.rules import Promise, Repaired, rule
 
 
 @rule("restate", on="Mul", promise=Promise.SAME_VALUES)

@@ -1,0 +1,136 @@
+"""Runs rules over a module until none finds more to do."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+
+from absl import logging
+
+from graphfix._analysis.base import Facts
+from graphfix._engine.options import Options
+from graphfix._engine.rules import Context, Decline, Declined, Outcome, Repaired, Rule, Stage
+from graphfix._errors import GraphfixError
+from graphfix._ir.edit import Edit
+from graphfix._ir.graph import Graph, Module, Node
+from graphfix._log.drawing import draw_edit, draw_place
+from graphfix._log.report import Remark
+
+_MOST_ROUNDS = 24  # a round peels one level of nesting
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A rewrite makes many objects that all stay alive, so the collector would scan the heap again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@without_collections()
+def run(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
+    rules = [rule for rule in rules if not rule.names & options.disable]
+    stages = [[rule for rule in rules if rule.stage is stage] for stage in Stage]
+    return [remark for stage in stages if stage for remark in _settle(module, stage, options)]
+
+
+def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
+    """The repairs made, then the declines and warnings that still stand."""
+    repairs: list[Remark] = []
+    standing: dict[int, list[Remark]] = {}
+    quiet = 0  # rules in a row that changed nothing
+    sweeper = _Sweeper(module, options)
+    for turn in range(_MOST_ROUNDS * len(rules)):
+        index = turn % len(rules)
+        remarks = sweeper.sweep(rules[index])
+        repaired = [remark for remark, with_repair in remarks if with_repair]
+        repairs += [remark for remark in repaired if remark.message]
+        standing[index] = [remark for remark, with_repair in remarks if not with_repair]
+        if repaired:
+            quiet, busy = 0, rules[index]
+        elif (quiet := quiet + 1) == len(rules):
+            break
+    else:
+        message = f"This rule was still rewriting after {_MOST_ROUNDS} rounds, and was stopped."
+        repairs.append(Remark(busy.name, "warning", message, "Please report this as a bug in graphfix."))
+    return repairs + [remark for index in sorted(standing) for remark in standing[index]]
+
+
+class _Sweeper:
+    def __init__(self, module: Module, options: Options) -> None:
+        self.module, self.options = module, options
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self.facts = Facts(self.module)
+        self.nodes = [node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink)]
+
+    def sweep(self, rule: Rule) -> list[tuple[Remark, bool]]:
+        """Offer each node to the rule once. Cycles are looked for once at the end, and edit by edit only if found."""
+        module = self.module
+        module.journal.clear()
+        remarks = self._offer(rule, careful=False)
+        if module.journal and not _acyclic(module.graphs()):
+            module.roll_back(0)
+            self._refresh()
+            remarks = self._offer(rule, careful=True)
+        if module.journal:
+            self._refresh()
+        return remarks
+
+    def _offer(self, rule: Rule, careful: bool) -> list[tuple[Remark, bool]]:
+        """Each remark, and whether it came with a repair."""
+        remarks: list[tuple[Remark, bool]] = []
+        for node in self.nodes:
+            if (rule.ops is None or node.op in rule.ops) and (node.alive or node is node.graph.sink):
+                outcome = self._attempt(rule, node, careful)
+                if outcome is not None:
+                    repaired = isinstance(outcome, Repaired)
+                    remarks += [(self._remark(rule, node, part), repaired) for part in (outcome, *outcome.also)]
+        return remarks
+
+    def _remark(self, rule: Rule, node: Node, outcome: Outcome) -> Remark:
+        if not outcome.message:
+            return Remark(rule.name, outcome.kind, "")
+        at = outcome.at or node
+        file, line = self.facts.sites.line(at) or (None, None)
+        before, after = (
+            draw_edit(node, self.module.rewired) if isinstance(outcome, Repaired) else (draw_place(at), None)
+        )
+        words = rule.name, outcome.kind, outcome.message, outcome.advice
+        return Remark(*words, file, line, before=before, after=after, skips=outcome.skips)
+
+    def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
+        module, edit = self.module, Edit(node)
+        mark = len(module.journal)
+        module.rewired.clear()
+        outcome: Outcome | None
+        try:
+            outcome = rule.apply(node, Context(edit, self.facts, self.options))
+            if isinstance(outcome, Repaired):
+                edit.sweep()
+                if not careful or _acyclic(module.graphs()):
+                    return outcome
+                outcome = Declined("The repair would have made an op wait for its own result.", at=outcome.at)
+        except Decline as decline:
+            outcome = decline.outcome
+        except GraphfixError:
+            raise
+        except Exception as error:
+            logging.vlog(1, "graphfix: rule %s crashed", rule.name, exc_info=True)
+            first_line = str(error).strip().partition("\n")[0]
+            outcome = Declined(
+                f"The rule crashed, and the graph was left as it was: {type(error).__name__}: {first_line}",
+                "Please report this as a bug in graphfix.",
+            )
+        if len(module.journal) > mark:
+            module.roll_back(mark)
+            self.facts.forget()
+        return outcome
+
+
+def _acyclic(graphs: Sequence[Graph]) -> bool:
+    return all(len(graph.ordered()) == len(graph.nodes) for graph in graphs if graph.changed)

@@ -1,0 +1,1 @@
+"""Remarks as text, JSON and a page."""

@@ -1,0 +1,188 @@
+"""The history: for each step since the last flush, the map from a row as it was then to the row as it is now."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix._runtime.interpolation import barycentric_weights, chebyshev
+
+Column = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Damping:
+    """Slots in `moved` gain a multiple of `x[numerator] * (gain * x[base] ** inner + 1) ** -outer` on an idle step."""
+
+    numerator: int
+    base: int
+    inner: float
+    outer: float
+    moved: tuple[int, ...]
+    points: int
+    width: float
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The scalars of one idle step, as float64 tensors or Python floats."""
+
+    matrix: dict[tuple[int, int], Any]
+    pushes: dict[int, Any]
+    gain: Any
+    floors: dict[int, Any]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a history holds. Steps whose layouts are equal can share one."""
+
+    span: int  # steps between flushes
+    size: int  # variables
+    pairs: tuple[tuple[int, int], ...]  # where a product of idle steps may differ from the identity
+    floors: tuple[tuple[int, int | None], ...]
+    damping: Damping | None
+    constants: tuple[Any, ...] | None  # coefficients that are the same in every step; with None, each step is checked
+    erased: tuple[int, ...]  # variables that an idle step may overwrite, after which a NaN in them is gone
+
+    @functools.cached_property
+    def columns(self) -> dict[Column, list[float]]:
+        """Each block of columns, with the values that it has before any step."""
+        columns: dict[Column, list[float]] = {("product", i, j): [float(i == j)] for i, j in self.pairs}
+        for index, _ in self.floors:
+            columns |= {("ratio", index): [0.0], ("floor", index): [-np.inf]}
+        if self.damping:
+            columns["offsets",] = [1.0] * self.damping.points
+            columns |= {("weights", index): [0.0] * self.damping.points for index in self.damping.moved}
+        return columns | {("clock",): [0.0]}
+
+    def blank(self) -> tf.Tensor:
+        entry = [value for block in self.columns.values() for value in block]
+        return tf.tile(tf.constant([entry], tf.float64), [self.span + 1, 1])
+
+    def split(self, entries: tf.Tensor) -> dict[Column, tf.Tensor]:
+        return dict(zip(self.columns, tf.split(entries, [len(block) for block in self.columns.values()], -1)))
+
+    def sources(self, index: int) -> list[int]:
+        """The variables that catching one up needs."""
+        needed = {index, *(j for i, j in self.pairs if i == index)}
+        if self.damping and index in self.damping.moved:
+            needed |= {self.damping.numerator, self.damping.base}
+        return sorted(needed | {other for own, other in self.floors if own in needed and other is not None})
+
+    def moves(self, index: int) -> bool:
+        return self.sources(index) != [index] or (index, index) in self.pairs or index in dict(self.floors)
+
+
+def clock(history: tf.Tensor) -> tf.Tensor:
+    """Steps since the last flush. It is kept in the history so that one assignment advances both."""
+    return history[0, -1]
+
+
+def catch_up(layout: Layout, entries: tf.Tensor, old: dict[int, tf.Tensor], wanted: list[int]) -> dict[int, tf.Tensor]:
+    """Rows as they are now, from rows as they were stored and the history's entry for each."""
+    sample = old[wanted[0]]
+    columns = tf.unstack(tf.cast(entries, sample.dtype), axis=-1)
+    blocks: dict[Column, list[tf.Tensor]] = {}
+    for name, block in layout.columns.items():
+        blocks[name], columns = columns[: len(block)], columns[len(block) :]
+
+    def beside(column: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        return column[(..., *[None] * (rows.shape.rank - column.shape.rank))]
+
+    def times(product: tf.Tensor, index: int) -> tf.Tensor:
+        factor = beside(product, old[index])
+        return tf.math.multiply_no_nan(old[index], factor) if index in layout.erased else factor * old[index]
+
+    old = dict(old)
+    for index, other in layout.floors:
+        if index in old:
+            floor = beside(blocks["floor", index][0], old[index])
+            if other is not None:
+                floor += beside(blocks["ratio", index][0], old[other]) * old[other]
+            old[index] = tf.maximum(old[index], floor)
+
+    new = {}
+    damping = layout.damping
+    for index in wanted:
+        terms = [times(blocks["product", i, j][0], j) for i, j in layout.pairs if i == index]
+        if (index, index) not in layout.pairs:
+            terms.append(old[index])
+        if damping and index in damping.moved:
+            base = tf.sqrt(old[damping.base]) if damping.inner == 0.5 else old[damping.base]
+            shares = []
+            for weight, offset in zip(blocks["weights", index], blocks["offsets",]):
+                denominator = base + beside(offset, base)
+                shares.append(beside(weight, base) / (tf.sqrt(denominator) if damping.outer == 0.5 else denominator))
+            terms.append(old[damping.numerator] * sum(shares[1:], shares[0]))
+        new[index] = sum(terms[1:], terms[0])
+    return new
+
+
+def advance(layout: Layout, history: tf.Tensor, step: Coefficients) -> tf.Tensor:
+    """The history with one more idle step applied to every entry up to the clock."""
+    old, now = layout.split(history), clock(history)
+    age = now - tf.cast(tf.range(layout.span + 1), tf.float64)[:, None]
+    first = tf.equal(age, 0)
+    new: dict[Column, Any] = {}
+
+    def mixed(index: int, block: Any) -> Any:
+        return sum(factor * block(k) for (i, k), factor in step.matrix.items() if i == index)
+
+    for i, j in layout.pairs:
+        new["product", i, j] = mixed(i, lambda k, j=j: _product(old, k, j))
+    for index, _ in layout.floors:
+        new["ratio", index] = tf.where(first, _double(step.floors[index]), old["ratio", index])
+        new["floor", index] = 0.0
+    if damping := layout.damping:
+        points = chebyshev(damping.points, damping.width)
+        new["offsets",] = offsets = tf.where(first, np.exp(-points) / _double(step.gain), old["offsets",])
+        share = _product(old, damping.numerator, damping.numerator) * offsets**damping.outer
+        if damping.points > 1:
+            drift = tf.clip_by_value(_drift(damping, old, offsets, step), -damping.width, 0)
+            basis = barycentric_weights(damping.points) / (drift - points + 1e-300)
+            basis /= tf.add_n(tf.split(basis, damping.points, 1))  # XLA is slow at so narrow a reduction
+            share *= basis * tf.exp(damping.outer * (points - drift))
+        for index in damping.moved:
+            carried = mixed(index, lambda k: old.get(("weights", k), 0.0))
+            new["weights", index] = carried + step.pushes.get(index, 0.0) * share
+
+    blocks = [tf.where(age >= 0, _double(new[name]), old[name]) for name in layout.columns if name in new]
+    return tf.concat([*blocks, old["clock",] + 1], 1)
+
+
+def fits(layout: Layout, history: tf.Tensor, step: Coefficients) -> tf.Tensor:
+    """Whether the step can be added to the older entries within tolerance. After a flush, any step can."""
+    old = layout.split(history)
+    older = tf.cast(tf.range(layout.span + 1), tf.float64)[:, None] < clock(history)
+    faults = []
+    for index, other in layout.floors:
+        faults.append(tf.fill([layout.span + 1, 1], _double(step.matrix.get((index, index), 0.0)) < 0))
+        if other is not None:  # the floor must not have risen above what the first idle step made of it
+            risen = step.floors[index] * _product(old, other, other)
+            faults.append(risen > old["ratio", index] * _product(old, index, index) * (1 + 1e-9))
+    if damping := layout.damping:
+        drift = _drift(damping, old, old["offsets",], step)
+        outside = tf.abs(drift - tf.clip_by_value(drift, -damping.width, 0))
+        momentum = tf.math.log(tf.abs(_product(old, damping.numerator, damping.numerator)) + _double(1e-300))
+        error = tf.exp(momentum + damping.outer * tf.nn.relu(-drift)) * tf.minimum(outside, 1)
+        faults.append(~(error <= damping.tolerance))
+    return ~tf.reduce_any(older & tf.reduce_any(faults, 0))
+
+
+def _double(x: Any) -> tf.Tensor:
+    return tf.convert_to_tensor(x, tf.float64)
+
+
+def _product(entries: dict[Column, tf.Tensor], i: int, j: int) -> Any:
+    return entries.get(("product", i, j), float(i == j))
+
+
+def _drift(damping: Damping, entries: dict[Column, tf.Tensor], offsets: tf.Tensor, step: Coefficients) -> tf.Tensor:
+    """The log of this step's gain on each entry's stored base, over the gain of that entry's first idle step."""
+    decayed = tf.maximum(_double(_product(entries, damping.base, damping.base)), 1e-300)
+    first_point = chebyshev(damping.points, damping.width)[0]
+    return tf.math.log(step.gain * offsets[:, :1]) + first_point + damping.inner * tf.math.log(decayed)

@@ -1,0 +1,52 @@
+"""Puts a selection in the place of a conditional's result, in a finished graph."""
+
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from graphfix._engine.rules import Context
+from graphfix._ir.edit import Edit
+from graphfix._ir.graph import Value
+from graphfix._ir.shapes import ShapeAssumed, replace_and_reshape
+from graphfix.passes.conditionals import wording
+from graphfix.passes.conditionals.plan import Alignment, Plan, Reading
+from graphfix.passes.conditionals.select import line_up, select
+
+
+def replace_by_select(
+    old: Value, selector: Value, values: Sequence[Value], alignment: Alignment, context: Context
+) -> Value:
+    """Returns the selector as it was lined up with this result."""
+
+    def build(flags: tf.Tensor, tensors: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        flags, tensors = line_up(flags, tensors, alignment, old.node.line)
+        return flags, select(flags, tensors)
+
+    lined_up, new = context.edit.emit(build, selector, values, like=old.node)
+    grown = alignment.reading is not Reading.WHEN_RUN and _outgrows(new.shape, old.shape, selector.shape)
+    replace_result(old, new, grown, context.edit)
+    return lined_up
+
+
+def check_gradient_can_follow(plan: Plan, results: Iterable[Sequence[Value]]) -> None:
+    for alignment, values in zip(plan.alignments, results):
+        if any(values[branch].dtype != tf.bool for branch in alignment.followers):
+            raise wording.gradient_taken("its branches differ in rank")
+
+
+def replace_result(old: Value, new: Value, grown: bool, edit: Edit) -> None:
+    if not grown:
+        edit.replace(old, new)
+        return
+    try:
+        replace_and_reshape(edit, old, new)
+    except ShapeAssumed as assumed:
+        raise wording.shape_assumed(assumed.node) from None
+
+
+def _outgrows(new: tf.TensorShape, old: tf.TensorShape, selector: tf.TensorShape) -> bool:
+    if old.rank is None:
+        return False
+    if new.rank is None:
+        return selector.rank is None or selector.rank > old.rank
+    return new.rank != old.rank or any(before == 1 != after for before, after in zip(old, new))

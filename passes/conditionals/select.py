@@ -1,0 +1,96 @@
+"""The TensorFlow that an elementwise conditional turns into."""
+
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from graphfix._errors import GraphfixError
+from graphfix._source import Line
+from graphfix.passes.conditionals import wording
+from graphfix.passes.conditionals.guards import Guard
+from graphfix.passes.conditionals.plan import Alignment, Reading
+
+
+def line_up(
+    selector: tf.Tensor, values: Sequence[tf.Tensor], alignment: Alignment, line: Line | None
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The selector and the values, with the axes of size 1 that make them broadcast as the plan reads them."""
+    leaders = [value for branch, value in enumerate(values) if branch not in alignment.followers]
+
+    def lined_up(tensor: tf.Tensor) -> tf.Tensor:
+        if alignment.reading is Reading.WHEN_RUN:
+            tensor = tf.reshape(tensor, _shape_when_run(tensor, leaders, line))
+            tensor.set_shape([None] * alignment.rank if alignment.rank and alignment.spare else None)
+        for _ in range(alignment.spare if alignment.reading is Reading.LEADING else 0):
+            tensor = tf.expand_dims(tensor, -1)
+        return tensor
+
+    return lined_up(selector), [lined_up(x) if branch in alignment.followers else x for branch, x in enumerate(values)]
+
+
+def takes(selector: tf.Tensor, branch: int, count: int) -> tf.Tensor:
+    """Where a branch is taken. True takes the first of two; an index out of range takes the last, as in Case."""
+    if selector.dtype == tf.bool:
+        return ~selector if branch else selector
+    return tf.equal(selector, branch) if branch < count - 1 else (selector < 0) | (selector >= branch)
+
+
+def select(selector: tf.Tensor, values: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Each element from its own branch, for a selector that is lined up."""
+    result = values[-1]
+    for branch in reversed(range(len(values) - 1 or 1)):
+        result = tf.where(takes(selector, branch, len(values)), values[branch], result)
+    if result.shape.rank is not None:
+        return result
+    own = functools.reduce(tf.broadcast_static_shape, (value.shape for value in values))
+    return tf.ensure_shape(result, own) if own.rank else result  # what follows may rely on the branches' shape
+
+
+def guarded(selector: tf.Tensor, operand: tf.Tensor, guard: Guard, count: int) -> tf.Tensor:
+    taken = takes(selector, guard.branch, count)
+    if taken.shape.rank != operand.shape.rank:
+        taken = tf.reshape(taken, tf.shape(selector)[: operand.shape.rank])
+    return tf.ensure_shape(tf.where(taken, operand, tf.constant(guard.harmless, operand.dtype)), operand.shape)
+
+
+def own_share(selector: tf.Tensor, upstream: tf.Tensor, values: Sequence[tf.Tensor], branch: int) -> tf.Tensor:
+    """The gradient of `select` for one of its values."""
+    value = values[branch]
+    share = tf.where(takes(selector, branch, len(values)), upstream, tf.zeros([], upstream.dtype))
+    if value.shape.is_fully_defined() and value.shape == share.shape:
+        return share
+    axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(value), s1=tf.shape(share))
+    return tf.reshape(tf.reduce_sum(share, axes), tf.shape(value))
+
+
+def only_element(selector: tf.Tensor, error: GraphfixError | None = None) -> tf.Tensor:
+    """The selector as a scalar. Given an error, a run with any other number of elements stops with its text."""
+    if error is not None:
+        shape = _checked(tf.equal(tf.size(selector), 1), tf.constant([1]), error, "must_have_one_element")
+        selector = tf.reshape(selector, shape, name="graphfix_condition_must_have_one_element")
+    return tf.reduce_all(selector) if selector.dtype == tf.bool else tf.reduce_max(selector)
+
+
+def path_index(selector: tf.Tensor) -> tf.Tensor:
+    """0 for one element, otherwise 1. Given this, XLA compiles only that branch of a Case, unlike those of an If."""
+    return tf.cast(tf.not_equal(tf.size(selector), 1), tf.int32)
+
+
+def _shape_when_run(selector: tf.Tensor, values: Sequence[tf.Tensor], line: Line | None) -> tf.Tensor:
+    own, full = tf.shape(selector), functools.reduce(tf.broadcast_dynamic_shape, map(tf.shape, values))
+    spare = tf.size(full) - tf.size(own)
+    ones = tf.ones([tf.maximum(spare, 0)], tf.int32)
+    full = tf.concat([tf.ones([tf.maximum(-spare, 0)], tf.int32), full], 0)
+    leading, trailing = tf.concat([own, ones], 0), tf.concat([ones, own], 0)
+    leads, trails = (tf.reduce_all(tf.equal(shape, 1) | tf.equal(shape, full)) for shape in (leading, trailing))
+    clear = ~(leads & trails) | tf.reduce_all(tf.equal(leading, trailing)) | tf.equal(tf.size(selector), 0)
+    name = "fits_both_leading_and_trailing_axes"
+    return _checked(clear, tf.where(leads, leading, trailing), wording.ambiguous().error(line), name)
+
+
+def _checked(holds: tf.Tensor, shape: tf.Tensor, error: GraphfixError, name: str) -> tf.Tensor:
+    """XLA drops an Assert, so a failed check also spoils the shape, in an op whose name says why."""
+    with tf.control_dependencies([tf.Assert(holds, [str(error)])]):
+        zeros = tf.zeros([tf.where(holds, 1, -1)], tf.int32, name=f"graphfix_predicate_{name}")
+        return shape + zeros

@@ -1,0 +1,1 @@
+"""Missing kernels, and placement on devices."""

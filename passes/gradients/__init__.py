@@ -1,0 +1,1 @@
+"""A formula gives what it means in real numbers."""

@@ -1,0 +1,180 @@
+"""Values that are flat wherever they are zero, as a sum of squares is. The root of such a value is a norm."""
+
+import enum
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Analysis, Facts
+from graphfix._analysis.constants import Constants
+from graphfix._analysis.links import same, sources
+from graphfix._analysis.provenance import is_float
+from graphfix._ir.graph import Node, Value
+from graphfix.passes.gradients.analysis.ranges import Ranges
+
+_MOST_FACTORS = 8
+_DIAGONALS = frozenset(op for op in kinds.PICKS if "Diag" in op)
+
+
+class Flatness(enum.IntEnum):
+    NO = 0
+    WEIGHTED = 1  # flat in the squared values; a weight that is itself differentiated may not be
+    YES = 2
+
+
+@dataclass(frozen=True)
+class Form:
+    flat: Flatness = Flatness.NO
+    bases: tuple[tuple[Value, float], ...] = ()  # what it measures, each with the power to which it grows with it
+
+    def power(self, exponent: float) -> "Form":
+        return replace(self, bases=tuple((base, degree * exponent) for base, degree in self.bases))
+
+
+def _measure(base: Value, degree: float) -> Form:
+    return Form(Flatness.YES, ((base, degree),))
+
+
+class Forms(Analysis[Form]):
+    unknown = Form()
+
+    def transfer(self, value: Value) -> Generator[Value, Form, Form]:
+        node, op = value.node, value.op
+        if self.is_fixed(value):
+            return Form(Flatness.YES)
+        if copied := sources(self.facts, value):
+            return (yield from self._all(copied))
+        if op in ("Abs", "ComplexAbs", "EuclideanNorm"):
+            return _measure(node.inputs[0], 1)
+        if op in ("Square", "L2Loss", "SquaredDifference"):
+            return _measure(value if op == "SquaredDifference" else node.inputs[0], 2)
+        if op == "Real" and (number := self._times_its_conjugate(node.inputs[0])):
+            return _measure(number, 2)
+        if op in ("Exp", "Sigmoid", "Softplus", "Softmax"):  # zero only by underflow
+            return Form(Flatness.YES)
+        if op in ("Sqrt", "Pow"):
+            return (yield from self._power(node))
+        if (op in _DIAGONALS and (gram := self._gram(node.inputs[0], diagonal=True))) or (gram := self._gram(value)):
+            return gram
+        if op in kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES or op in ("Cast", "Relu"):
+            return (yield node.inputs[0])
+        if op in kinds.WINDOWS or (op in kinds.CONTRACTIONS | kinds.CONVOLUTIONS and self._is_filter(node.inputs[-1])):
+            return Form((yield node.inputs[0]).flat)
+        if op in kinds.ADDS | kinds.JOINS or op in ("AddN", "Maximum", "Minimum"):
+            return (yield from self._all([operand for operand in node.inputs if is_float(operand)]))
+        if op in kinds.SELECTS:
+            form = yield from self._all(node.inputs[1:])
+            test = self.facts.root(node.inputs[0]).node
+            own_guard = test.op in kinds.COMPARISONS and (yield test.inputs[0]).bases
+            return form if own_guard else Form(form.flat)
+        if op in ("Mul", "MulNoNan", "DivNoNan") or op in kinds.DIVISIONS:
+            return (yield from self._product(value))
+        return Form()
+
+    def is_fixed(self, value: Value) -> bool:
+        """Whether no gradient passes through the value: a constant, a mask or a count."""
+        for _ in range(_MOST_FACTORS):
+            if value.op in kinds.BARRIERS or not is_float(value) or self.facts[Constants](value) is not None:
+                return True
+            if value.op not in kinds.MOVES | kinds.SUMS and value.op not in ("Cast", "Identity"):
+                break
+            value = value.node.inputs[0]
+        return False
+
+    def _is_filter(self, weights: Value) -> bool:
+        return self.is_fixed(weights) and self.facts[Ranges](weights).low >= 0
+
+    def _times_its_conjugate(self, product: Value) -> Value | None:
+        pairs = (product.node.inputs, product.node.inputs[::-1]) if product.op == "Mul" else ()
+        return next((z for z, other in pairs if other.op == "Conj" and same(self.facts, other.node.inputs[0], z)), None)
+
+    def _all(self, values: list[Value]) -> Generator[Value, Form, Form]:
+        forms = []
+        for value in values:
+            negative = self.facts[Ranges](value).high <= 0 and self.facts[Ranges](value).low < 0
+            forms.append(Form() if negative else (yield value))
+        flat = min((form.flat for form in forms), default=Flatness.NO)
+        return Form(flat, tuple(base for form in forms for base in form.bases)[:_MOST_FACTORS] if flat else ())
+
+    def _power(self, node: Node) -> Generator[Value, Form, Form]:
+        base, form = node.inputs[0], (yield node.inputs[0])
+        if node.op == "Sqrt":
+            return form.power(0.5)
+        exponent = self.facts[Ranges](node.inputs[1])
+        if exponent.low == exponent.high and exponent.low > 0:
+            even = _measure(base, exponent.low) if exponent.low % 2 == 0 else form
+            return form.power(exponent.low) if form.bases else even
+        return Form(form.flat) if exponent.high > 0 else Form()
+
+    def _product(self, value: Value) -> Generator[Value, Form, Form]:
+        """Factors that come in pairs are squares. The others must be flat too, or else be weights."""
+        ranges, factors, forms = self.facts[Ranges], _factors(self.facts, value), []
+        while factors:
+            factor = factors.pop()
+            twin = next((other for other in factors if self._is_image(other, factor)), None)
+            if twin is not None and not self.is_fixed(factor):
+                factors.remove(twin)
+                forms.append(_measure(factor, 2))
+            elif ranges(factor).high <= 0 and ranges(factor).low < 0:
+                return Form()
+            elif ranges(factor).zero:
+                forms.append((yield factor))
+        measured = [form for form in forms if form.bases]
+        flat = min((form.flat for form in forms), default=Flatness.NO)
+        if len(measured) < len(forms):
+            return Form(flat or (Flatness.WEIGHTED if measured else Flatness.NO))
+        return Form(flat, tuple(base for form in forms for base in form.bases))
+
+    def _gram(self, value: Value, diagonal: bool = False) -> Form | None:
+        """A vector's product with itself, written as a matrix product."""
+        node = self.facts.root(value).node
+        if node.op not in kinds.CONTRACTIONS or len(node.inputs) != 2:
+            return None
+        first, second = (self._unshaped(operand) for operand in node.inputs)
+        if node.op == "Einsum":
+            left, right, out = (set(labels) for labels in node.attr("equation").replace("->", ",").split(","))
+            one_each = out <= left & right
+        else:
+            one_each = value.shape.rank is not None and value.shape.as_list()[-2:] == [1, 1]
+        return _measure(second, 2) if (diagonal or one_each) and self._is_image(first, second) else None
+
+    def _is_image(self, first: Value, second: Value) -> bool:
+        """Whether one is the other, or a matrix times the other: their product is then a quadratic form."""
+        if same(self.facts, first, second):
+            return True
+        return any(
+            same(self.facts, self._unshaped(operand), self._unshaped(other))
+            for one, other in ((first, second), (second, first))
+            if (product := self._unshaped(one)).op in kinds.CONTRACTIONS
+            for operand in product.node.inputs
+        )
+
+    def _unshaped(self, value: Value) -> Value:
+        while kinds.is_reshape((value := self.facts.root(value)).node):
+            value = value.node.inputs[0]
+        return value
+
+
+def _factors(facts: Facts, product: Value) -> list[Value]:
+    """The factors of a product, divisors left out."""
+    found, pending = [], [product]
+    for turn, value in enumerate(pending):
+        room = turn < _MOST_FACTORS
+        if value.op == "Mul" and same(facts, value.node.inputs[0], value.node.inputs[1]):
+            found += value.node.inputs
+        elif room and value.op in ("Mul", "MulNoNan"):
+            pending += value.node.inputs
+        elif room and (value.op in kinds.DIVISIONS or value.op == "DivNoNan"):
+            pending.append(value.node.inputs[0])
+        else:
+            found.append(value)
+    return found
+
+
+def is_root(facts: Facts, node: Node) -> bool:
+    """Whether the op is a root, of any order, of something that may be zero."""
+    ranges = facts[Ranges]
+    if node.op == "Pow":
+        power = ranges(node.inputs[1])
+        return power.low < 1 and power.high > 0 and not power.zero and ranges(node.inputs[0]).zero
+    return node.op == "Sqrt" and ranges(node.inputs[0]).zero

@@ -1,0 +1,242 @@
+"""Value ranges: whether a value may be zero, negative, infinite or NaN."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Generator
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Analysis
+from graphfix._analysis.constants import Constants, stored
+from graphfix._analysis.links import same, sources
+from graphfix._ir.graph import ARG, Node, Value
+from graphfix.passes.gradients.analysis.intervals import INF, Range, either, exactly, made_of
+
+_ONE = exactly(1.0)
+_INPUTS = frozenset({ARG, "Placeholder", "ReadVariableOp", "VariableV2", "IteratorGetNext"})
+_LARGEST = {tf.float16: 65504.0, tf.float64: 1.79e308}  # bfloat16 has the range of float32
+_SIDES = {"Greater": (1, True), "GreaterEqual": (1, False), "Less": (-1, True), "LessEqual": (-1, False)}
+_DEEPEST_PREDICATE = 4
+_LARGEST_TABLE = 1 << 20  # the most elements of a stored tensor that are read to find its range
+
+
+def _bounded(low: float, high: float) -> Callable[[Range], Range]:
+    return lambda x: replace(x, low=low, high=high, nonzero=False, inf=False)
+
+
+def _sigmoid(x: float) -> float:
+    return 0.0 if x < -8 else 1.0 if x > 8 else 1 / (1 + math.exp(-x))  # float16 saturates soon after
+
+
+def _maximum(x: Range, y: Range) -> Range:
+    low, high = max(x.low, y.low), max(x.high, y.high)
+    positive = any(part.low >= 0 and not part.zero for part in (x, y))
+    inf = (x.inf and x.high == INF) or (y.inf and y.high == INF) or (x.inf and y.inf)
+    return replace(made_of([x, y], low, high, positive), inf=inf)
+
+
+def _root(x: Range) -> Range:
+    return replace(x.rising(np.sqrt, low=0), nonzero=not x.zero)
+
+
+def _log(x: Range) -> Range:
+    return replace(x.rising(np.log, low=0), inf=x.zero or x.inf)
+
+
+_SIMPLE: dict[str, Callable[..., Range]] = {
+    **dict.fromkeys((*kinds.ADDS, "BiasAdd", "AddN"), lambda *terms: functools.reduce(operator.add, terms)),
+    **dict.fromkeys(kinds.DIVISIONS, lambda x, y: x * y.reciprocal()),
+    **dict.fromkeys(kinds.RECIPROCALS, Range.reciprocal),
+    **dict.fromkeys(("Tanh", "Erf", "Softsign", "Sign"), _bounded(-1, 1)),
+    **dict.fromkeys(("Sin", "Cos"), lambda x: replace(_bounded(-1, 1)(x), nan=x.spoilt)),
+    **dict.fromkeys(("Asin", "Acos"), lambda x: replace(_bounded(-2, 4)(x), nan=x.nan or abs(x).high > 1)),
+    **dict.fromkeys(("Abs", "ComplexAbs"), abs),
+    "Sub": lambda x, y: x + -y,
+    "Mul": operator.mul,
+    "MulNoNan": lambda x, y: replace(x * y, nan=x.nan or y.nan),
+    "DivNoNan": lambda x, y: x * replace(y.reciprocal(), inf=False, nonzero=False, low=0 if y.low >= 0 else -INF),
+    "Neg": operator.neg,
+    "Square": lambda x: abs(x) * abs(x),
+    "SquaredDifference": lambda x, y: abs(x + -y) * abs(x + -y),
+    "Sqrt": _root,
+    "Rsqrt": lambda x: _root(x).reciprocal(),
+    "Log": _log,
+    "Log1p": lambda x: _log(x + _ONE),
+    "Xlogy": lambda x, y: replace(x * _log(y), nan=x.nan or _log(y).nan),
+    "Xdivy": lambda x, y: x * y.reciprocal(),
+    "Atan": _bounded(-2, 2),
+    "Atanh": lambda x: x.rising(np.arctanh, -1, 1),
+    "Acosh": lambda x: x.rising(np.arccosh, low=1),
+    "Erfinv": lambda x: x.rising(np.arctanh, -1, 1) * Range(0, 1, nonzero=True),
+    "Ndtri": lambda x: replace(x.rising(lambda p: np.arctanh(2 * p - 1), 0, 1), low=-INF, high=INF),
+    **dict.fromkeys(("Lgamma", "Digamma"), lambda x: replace(made_of([x]), inf=x.inf or x.low < 0 or x.zero)),
+    "Sigmoid": lambda x: _bounded(_sigmoid(x.low), _sigmoid(x.high))(x),
+    "Softplus": lambda x: made_of([x], max(0.0, x.low), max(0.0, x.high) + 1, nonzero=x.low > -8),
+    "Softmax": lambda x: replace(_bounded(0, 1)(x), nan=x.spoilt, raw=False),
+    "LogSoftmax": lambda x: made_of([x], high=0, nan=x.inf),
+    "Maximum": _maximum,
+    "Minimum": lambda x, y: -_maximum(-x, -y),
+    "Relu": lambda x: _maximum(x, exactly(0.0)),
+    "Relu6": _bounded(0, 6),
+    "SqrtGrad": lambda y, gradient: gradient * y.reciprocal() * exactly(0.5),
+}
+
+
+class Ranges(Analysis[Range]):
+    unknown = Range()
+
+    def transfer(self, value: Value) -> Generator[Value, Range, Range]:
+        node, op, dtype = value.node, value.op, value.dtype
+        if dtype is None or dtype.is_bool:
+            return Range(0, 1) if dtype else Range()
+        if not dtype.is_complex and (known := self.facts[Constants](value)) is not None:
+            return exactly(known)
+        if dtype.is_floating and (known := stored(node, _LARGEST_TABLE)) is not None:
+            return exactly(known)
+        parts = []
+        copied = sources(self.facts, value)
+        for operand in copied or _operands(node):
+            parts.append((yield operand))
+        found = either(parts) if copied else self._compute(node, parts, dtype)
+        if dtype.is_complex:
+            return replace(made_of([found]), nonzero=not found.zero and op in kinds.COPIES)
+        if not dtype.is_floating:
+            return Range(found.low, found.high, found.nonzero and op != "Cast")
+        return replace(found, nan=True, inf=True) if found.raw and self._is_tested(value) else found
+
+    def _compute(self, node: Node, parts: list[Range], dtype: tf.DType) -> Range:
+        op = node.op
+        if op == "Mul" and same(self.facts, node.inputs[0], node.inputs[1]):
+            return _SIMPLE["Square"](parts[0])
+        if op in _SIMPLE and len(parts) == len(node.inputs):
+            return _SIMPLE[op](*parts)
+        if op in kinds.SELECTS:
+            branches = zip(node.inputs[1:], parts, (True, False))
+            return either([self.given(value, part, node.inputs[0], holds) for value, part, holds in branches])
+        if op in kinds.MOVES | kinds.JOINS | kinds.EXTREMES or op == "Fill":
+            return either([*parts, exactly(0.0)] if op == "MatrixBandPart" else parts)
+        if op in kinds.SUMS | kinds.SEGMENT_SUMS:
+            total = parts[0] if op == "Mean" else parts[0] * Range(1, INF)
+            total = replace(total, nonzero=total.nonzero and (total.low >= 0 or total.high <= 0))
+            return total if op in kinds.SUMS else either([total, exactly(0.0)])
+        if op in kinds.CONTRACTIONS:
+            spoilt = any(part.spoilt and not part.mixed for part in parts)
+            return Range(0 if all(part.low >= 0 for part in parts) else -INF, nan=spoilt, mixed=spoilt)
+        if op in ("Exp", "Expm1", "Cosh", "Sinh"):
+            grown = _exponential(parts[0] if op.startswith("Exp") else abs(parts[0]), dtype)
+            return grown if op == "Exp" else grown + -_ONE if op == "Expm1" else made_of([grown])
+        if op == "Pow":
+            return _power(parts[0], parts[1], self.facts[Constants](node.inputs[1]), dtype)
+        if op == "Cast":
+            tiny = dtype == tf.float16 and 0 < abs(parts[0]).low < 6e-8
+            return either([parts[0], exactly(0.0)]) if tiny else parts[0]
+        if op in ("ZerosLike", "OnesLike"):
+            return exactly(float(op == "OnesLike"))
+        if op == "OneHot":
+            return either(parts)
+        if op in ("Shape", "Size", "Prod") and dtype.is_integer:
+            return Range(1, INF)  # an empty tensor has no element to spoil
+        if op.endswith("CandidateSampler") and dtype.is_floating:
+            return Range(0, INF, nonzero=True)  # how often a class is expected to be drawn
+        if op == "EuclideanNorm":
+            return made_of(parts, low=0)
+        if op.startswith(("RandomUniform", "StatelessRandomUniform")) and dtype.is_floating:
+            return Range(0, 1)
+        return Range(raw=True) if op in _INPUTS else made_of(parts)
+
+    def given(self, value: Value, known: Range, predicate: Value, holds: bool, depth: int = 0) -> Range:
+        """The range of a value at the places where a predicate holds, or where it does not."""
+        test = self.facts.root(predicate).node
+        if depth > _DEEPEST_PREDICATE:
+            return known
+        if value.op == "Neg":
+            return -self.given(value.node.inputs[0], -known, predicate, holds, depth + 1)
+        if test.op == "LogicalNot":
+            return self.given(value, known, test.inputs[0], not holds, depth + 1)
+        if test.op == ("LogicalAnd" if holds else "LogicalOr"):
+            for part in test.inputs:
+                known = self.given(value, known, part, holds, depth + 1)
+            return known
+        if test.op == ("IsFinite" if holds else "IsNan") and same(self.facts, test.inputs[0], value):
+            return replace(known, nan=False, inf=known.inf and not holds and not known.raw, raw=False)
+        for index, subject in enumerate(test.inputs if test.op in kinds.COMPARISONS else ()):
+            if same(self.facts, subject, value) and (bound := self._constant(test.inputs[1 - index])) is not None:
+                return _compared(known, test.op, bound, holds, mirrored=index == 1)
+        return known
+
+    def _constant(self, value: Value) -> float | None:
+        """The number that every element is, however large the tensor and whether or not its shape is known."""
+        while (value := self.facts.root(value)).op in kinds.COPIES | {"Fill"}:
+            value = value.node.inputs[value.op == "Fill"]
+        known = self.facts[Constants](value)
+        if known is None or not known.size:
+            return {"ZerosLike": 0.0, "OnesLike": 1.0}.get(value.op)
+        return float(known.flat[0]) if (known == known.flat[0]).all() else None
+
+    def _is_tested(self, value: Value) -> bool:
+        """Data that the code itself tests for NaN is expected to hold some."""
+        return any(
+            user.op in ("IsNan", "IsFinite", "IsInf")
+            or (user.op in ("Equal", "NotEqual") and len(set(user.inputs)) == 1)
+            for user, _ in value.uses
+            if "graphfix/" not in user.name  # a repair tests whatever may come
+        )
+
+
+def _operands(node: Node) -> list[Value]:
+    """The inputs whose elements make the output's."""
+    op, inputs = node.op, node.inputs
+    if op in kinds.SELECTS or op == "Fill":
+        return inputs[1:]
+    if op in kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES or op == "EuclideanNorm":
+        return inputs[:1]
+    if op in kinds.OVERWRITES:
+        return [value for value in inputs if value.dtype == node.output.dtype]
+    if op in ("ConcatV2", "OneHot"):
+        return inputs[:-1] if op == "ConcatV2" else inputs[2:]
+    known = op in _SIMPLE or op in kinds.ELEMENTWISE or op in kinds.CONTRACTIONS or op == "Pack"
+    return inputs if known or op in ("ReciprocalGrad", "RsqrtGrad") else []
+
+
+def _exponential(x: Range, dtype: tf.DType) -> Range:
+    limit = math.log(_LARGEST.get(dtype, 3.4e38))
+    low, high = (0.0 if end < -limit else INF if end > limit else math.exp(end) for end in (x.low, x.high))
+    return replace(x, low=min(low, math.exp(limit)), high=high, nonzero=False, inf=high == INF)
+
+
+def _power(base: Range, power: Range, known: np.ndarray | None, dtype: tf.DType) -> Range:
+    whole = known is not None and not (known % 1).any()
+    even = known is not None and not (known % 2).any()
+    grows = known is None and _exponential(power * _log(abs(base)), dtype).inf and not base.zero
+    low = 0 if even or not whole or base.low >= 0 else -INF
+    found = made_of([base, power], low, nonzero=not base.zero and known is not None, nan=base.low < 0 and not whole)
+    return replace(found, inf=found.inf or grows or (base.zero and power.low < 0))
+
+
+def _compared(known: Range, op: str, bound: float, holds: bool, mirrored: bool) -> Range:
+    if op not in _SIDES:
+        equal = holds == (op == "Equal")
+        return exactly(bound) if equal else replace(known, nonzero=known.nonzero or bound == 0)
+    side, strict = _SIDES[op]
+    above, strict = (side > 0) == (holds != mirrored), strict == holds
+    known = known.within(bound, INF) if above else known.within(-INF, bound)
+    known = replace(known, nan=False, raw=False) if holds else known  # NaN fails every comparison
+    return replace(known, nonzero=known.nonzero or (strict and bound == 0))
+
+
+def is_steep(ranges: Ranges, node: Node) -> bool:
+    """Whether the op's slope may be infinite where its value is finite."""
+    if node.op in ("Sqrt", "Pow"):
+        return ranges(node.inputs[0]).zero and (node.op == "Sqrt" or _below_one(ranges(node.inputs[1])))
+    if node.op in ("Asin", "Acos", "Acosh"):
+        x = ranges(node.inputs[0])
+        return x.includes(1) or (node.op != "Acosh" and x.includes(-1))
+    return False
+
+
+def _below_one(power: Range) -> bool:
+    return power.low < 1 and power.high >= 0

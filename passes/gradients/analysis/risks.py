@@ -1,0 +1,89 @@
+"""Which forward values would put NaN into a gradient if they were left out of the loss."""
+
+import enum
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Analysis
+from graphfix._analysis.links import sources
+from graphfix._ir.graph import Node, Value
+from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
+
+_FARTHEST = 48  # ops between a risky op and its mask
+
+# Ops through which a mask can be carried back: the rest of their inputs are indices, shapes and axes.
+STRUCTURAL = kinds.MOVES | kinds.JOINS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.CONTRACTIONS
+TRANSPARENT = kinds.ELEMENTWISE | kinds.ROW_WISE | STRUCTURAL
+
+
+class Hazard(enum.Flag):
+    NONE = 0
+    STEEP = enum.auto()  # a finite value with an infinite slope
+    INF = enum.auto()
+    NAN = enum.auto()
+    DATA = enum.auto()  # a slope that is NaN if an input is
+
+
+@dataclass(frozen=True)
+class Risk:
+    hazards: Hazard = Hazard.NONE
+    sealed: bool = False  # every gradient that goes on from here meets a gate first
+    distance: int = 0
+
+
+def is_gate(node: Node) -> bool:
+    """`where(keep, x, stop_gradient(x))`: the value of x, with a gradient only where it is kept."""
+    return node.op == "SelectV2" and node.inputs[2].op == "StopGradient"
+
+
+def is_block(node: Node) -> bool:
+    """A gate, or `where(drop, stop_gradient(x), x)`, which closes for one reason and leaves other risks open."""
+    return node.op == "SelectV2" and any(branch.op == "StopGradient" for branch in node.inputs[1:])
+
+
+class Risks(Analysis[Risk]):
+    unknown = Risk()
+
+    def transfer(self, value: Value) -> Generator[Value, Risk, Risk]:
+        node = value.node
+        if is_gate(node) or self.facts[Forms].is_fixed(value):
+            return Risk(sealed=True)
+        copied = sources(self.facts, value)
+        if not copied and node.op not in TRANSPARENT:
+            return Risk()
+        parts = []
+        for operand in copied or node.inputs:
+            parts.append((yield operand))
+        sealed, hazards, distance = all(part.sealed for part in parts), Hazard.NONE, _FARTHEST
+        for part in parts:
+            if part.hazards and part.distance < _FARTHEST:
+                hazards, distance = hazards | part.hazards, min(distance, part.distance + 1)
+        if node.op in kinds.CONTRACTIONS:
+            hazards &= Hazard.NAN | Hazard.INF if self.facts[Ranges](value).nan else Hazard.NONE
+        if not sealed and (own := self.own(node)):
+            hazards, distance = hazards | own, 0
+        return Risk(hazards, sealed, distance)
+
+    def own(self, node: Node) -> Hazard:
+        """What may be wrong with the slope of this one op."""
+        ranges = self.facts[Ranges]
+        if node.op not in kinds.CURVED | kinds.ROW_WISE | kinds.CONTRACTIONS:
+            return Hazard.NONE
+        inputs = node.inputs
+        if node.op in ("Mul", "MulNoNan", *kinds.CONTRACTIONS):  # each is the slope with respect to the other
+            inputs = [x for x, other in zip(inputs, inputs[::-1]) if not self(other).sealed]
+        elif node.op in kinds.DIVISIONS and self(inputs[1]).sealed:
+            inputs = inputs[1:]
+        known = [ranges(value) for value in inputs]
+        found = Hazard.STEEP if is_steep(ranges, node) else Hazard.NONE
+        if node.op in kinds.CONTRACTIONS:
+            return Hazard.NAN if any(part.spoilt for part in known) else found
+        if node.op in kinds.DIVISIONS:
+            known.append(ranges(node.inputs[1]).reciprocal())
+        elif node.op not in ("Mul", "MulNoNan"):
+            known.append(ranges(node.output))
+        for hazard, field in ((Hazard.INF, "inf"), (Hazard.NAN, "nan"), (Hazard.DATA, "raw")):
+            found |= hazard if any(getattr(part, field) for part in known) else Hazard.NONE
+        return found

@@ -1,0 +1,104 @@
+"""A norm has gradient 0 at the origin, and so has an angle."""
+
+import tensorflow as tf
+
+from graphfix._analysis.provenance import Provenance, Step
+from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._ir.edit import replay
+from graphfix._ir.graph import Node
+from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
+from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.analysis.risks import is_block
+from graphfix.passes.gradients.gradient_edits import block, is_zero, number, patch, zero_to_infinity
+
+_NORM_MESSAGE = "This norm had a NaN gradient at the origin. Its gradient there is now 0; no epsilon was added."
+
+
+@rule("safe-norm", on=("Sqrt", "Pow"), promise=Promise.KEEPS_FINITE_VALUES)
+def safe_norm(node: Node, context: Context) -> Outcome | None:
+    """Give a norm, a distance or a standard deviation the gradient 0 at the origin, instead of 0 * inf."""
+    facts = context.facts
+    if not is_root(facts, node) or not (flat := facts[Forms](node.inputs[0]).flat):
+        return None
+    # A weight under the root may be differentiated, and keeps its infinite slope: `masked-gradient` does the rest.
+    patched = flat == Flatness.YES and flatten_gradient(node, context)
+    guarded = (
+        facts[Reach].is_exposed(node) and not _is_weighted_with_gradient(node, context) and guard_root(node, context)
+    )
+    return Repaired(_NORM_MESSAGE) if patched or guarded else None
+
+
+@rule("weighted-norm", on=("Sqrt", "Pow"), promise=Promise.KEEPS_FINITE_VALUES, group="safe-norm")
+def weighted_norm(node: Node, context: Context) -> Outcome | None:
+    """Make a weighted norm safe for an outer tape, where the function also takes its gradient itself.
+
+    This comes after `masked-gradient`, which could not tell what that gradient serves once the root is replaced.
+    """
+    if not (_is_weighted_with_gradient(node, context) and context.facts[Reach].is_exposed(node)):
+        return None
+    guard_root(node, context)
+    return Repaired(_NORM_MESSAGE)
+
+
+def _is_weighted_with_gradient(node: Node, context: Context) -> bool:
+    facts = context.facts
+    weighted = is_root(facts, node) and facts[Forms](node.inputs[0]).flat == Flatness.WEIGHTED
+    return weighted and facts[Reach].is_differentiated(node)
+
+
+def flatten_gradient(root: Node, context: Context) -> bool:
+    """Every order of a root's gradient divides by its value or by its argument. Divide by infinity where that is 0."""
+    provenance, reach = context.facts[Provenance], context.facts[Reach]
+    steps, patched = provenance.steps(root), False
+    for step in steps:
+        divider, position = _divider(step)
+        if divider is not None and reach.is_used(step.node):
+            steps += provenance.steps(divider)
+            patch(context.edit, divider, position, zero_to_infinity)
+            patched = True
+    return patched
+
+
+def _divider(step: Step) -> tuple[Node | None, int]:
+    if step.node.op in ("SqrtGrad", "RealDiv"):
+        return step.node, 1 - step.position
+    return (step.factor.node if step.factor.op == "Pow" and step.parts else None), 0
+
+
+def guard_root(root: Node, context: Context) -> bool:
+    """Keep a gradient that is taken later away from the root of 0."""
+
+    def guarded(energy: tf.Tensor, *exponent: tf.Tensor) -> tf.Tensor:
+        origin = is_zero(energy)
+        return tf.where(
+            origin, number(0, energy), replay(root, [tf.where(origin, number(1, energy), energy), *exponent])[0]
+        )
+
+    context.edit.replace(root.output, context.edit.emit(guarded, *root.inputs, like=root))
+    return True
+
+
+@rule("safe-angle", on=("Atan2", "Angle"), promise=Promise.KEEPS_FINITE_VALUES)
+def safe_angle(node: Node, context: Context) -> Outcome | None:
+    """Give the angle of a vector or of a complex number the gradient 0 at the origin, instead of 0 / 0."""
+    edit, facts = context.edit, context.facts
+    if not all(facts[Ranges](operand).zero for operand in node.inputs):
+        return None
+    steps = [step for step in facts[Provenance].steps(node) if len(step.parts) > 1 and facts[Reach].is_used(step.node)]
+    for step in steps:
+        if node.op == "Atan2":
+            patch(edit, step.node, 1, zero_to_infinity)
+        else:
+            patch(edit, step.node, 1, lambda slope, z: tf.where(is_zero(z), number(0, slope), slope), step.bound["X"])
+    exposed = facts[Reach].is_exposed(node) and not any(is_block(operand.node) for operand in node.inputs)
+    if exposed:
+
+        def gated(*parts: tf.Tensor) -> list[tf.Tensor]:
+            return [block(part, is_zero(parts[0]) & is_zero(parts[-1])) for part in parts]
+
+        for position, value in enumerate(edit.emit(gated, *node.inputs)):
+            edit.set_input(node, position, value)
+    if steps or exposed:
+        return Repaired("This angle had a NaN gradient at the origin. Its gradient there is now 0.")
+    return None

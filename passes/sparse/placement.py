@@ -1,0 +1,45 @@
+"""Where a table lives, and so where the work on its rows belongs."""
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._analysis.base import Facts
+from graphfix._ir.edit import Edit
+from graphfix._ir.graph import Value
+from graphfix.passes.sparse.variables import outermost
+
+
+def is_remote(handle: Value, facts: Facts) -> bool:
+    """Whether a variable is on another machine than the step, so that other workers may use it at any moment."""
+    node = outermost(handle, facts).node
+    if node.binding is None:
+        return tf.DeviceSpec.from_string(node.device).job == "ps"
+    home, here = (tf.DeviceSpec.from_string(device) for device in (node.binding.device, _default_device()))
+    return (home.job, home.task) != (here.job, here.task)
+
+
+def shape_of(handle: Value, facts: Facts) -> tf.TensorShape:
+    """The shape of a captured variable, which a step that only gathers and scatters does not show."""
+    binding = outermost(handle, facts).node.binding
+    known = () if binding is None else _tf.resource_variable_ops.get_eager_safe_handle_data(binding).shape_and_type
+    return tf.TensorShape(known[0].shape if known else None)
+
+
+def colocate(edit: Edit, handle: Value, facts: Facts) -> None:
+    """Put an edit's new ops on the device of their table. TensorFlow does that only for ops that take its handle."""
+    node = outermost(handle, facts).node
+    home = node.device if node.binding is None else node.binding.device
+    if not home or is_remote(handle, facts):
+        return
+    # An op that would run there anyway names no device, so that an exported step can run on another machine.
+    default = "" if node.binding is None else _default_device()
+    for new in edit.created:
+        asked = next((owner.device for owner in (new, *facts.sites.enclosing(new.graph)) if owner.device), default)
+        if asked != home and "_class" not in new.attrs:
+            new.graph.assign(new, "device", home)
+
+
+def _default_device() -> str:
+    """Where this process runs an op that asks for no device."""
+    with tf.init_scope(), _tf.context.eager_mode(), tf.device(None):
+        return tf.raw_ops.ZerosLike(x=0.0).device

@@ -1,0 +1,1 @@
+"""Shims for library code that treats IndexedSlices nonlinearly."""

@@ -1,0 +1,100 @@
+"""Keras optimizers are handed the dense gradient, because their own sparse branches mishandle repeated ids."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix._tracing.shims import Shim, current_session
+from graphfix.passes.sparse.shims.slices import RULE, dense_of_shape, is_slices, merged
+
+_KERAS = "keras.src.backend.tensorflow.optimizer"
+_KERAS_BASE = "keras.src.optimizers.base_optimizer"
+_KERAS_SCALING = "keras.src.optimizers.loss_scale_optimizer"
+
+
+def _has_remote_variables() -> bool:
+    """There a dense gradient would cross the network, and other workers write between a gather and its scatter."""
+    return "ParameterServer" in type(tf.distribute.get_strategy()).__name__
+
+
+def _plain(gradient: Any, variable: Any) -> Any:
+    if not is_slices(gradient):
+        return gradient
+    if (session := current_session()) is not None:
+        message = "The optimizer sees an embedding gradient with its repeated ids summed, as in the dense gradient."
+        session.note(RULE, "repaired", message)
+    shape = tf.TensorShape(variable.shape)
+    if _has_remote_variables() or not shape.is_fully_defined():
+        return merged(gradient)
+    return dense_of_shape(gradient, shape)
+
+
+def _in_this_graph(gradient: Any) -> Any:
+    """The all-reduce of dense gradients refuses a mix of tensors from a branch and from around it."""
+    outside = tf.is_symbolic_tensor(gradient) and gradient.graph is not tf.compat.v1.get_default_graph()
+    return tf.identity(gradient) if outside else gradient
+
+
+def _keras_apply(original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    """With several replicas, gradients stay slices until they have crossed between them."""
+    if trainable_variables is not None:
+        trainable_variables = list(trainable_variables)
+    variables = trainable_variables or getattr(optimizer, "_trainable_variables", ())
+    if tf.distribute.get_strategy().num_replicas_in_sync == 1 and len(variables) == len(grads):
+        grads = [_in_this_graph(_plain(gradient, variable)) for gradient, variable in zip(grads, variables)]
+    return original(optimizer, grads, trainable_variables)
+
+
+def _keras_clip(original: Callable[..., Any], optimizer: Any, grads: Any) -> Any:
+    """Each of Keras's clips keeps zeros, so merged values can stand in for the dense gradient."""
+    if not (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
+        return original(optimizer, grads)
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    if replicas > 1 and any(map(is_slices, grads)) and (session := current_session()):
+        session.note(
+            RULE,
+            "warning",
+            "Keras 3 clips each replica's gradient before the replicas' gradients are added, and graphfix keeps that. "
+            "Where the clip takes effect, the step differs from one on the whole batch.",
+            "To clip the sum, use an optimizer of tf_keras; see docs/distribution.md.",
+        )
+    clipped = original(optimizer, [merged(g).values if is_slices(g) else g for g in grads])
+    return [tf.IndexedSlices(c, g.indices, g.dense_shape) if is_slices(g) else c for g, c in zip(grads, clipped)]
+
+
+def _keras_check_finite(original: Callable[..., Any], optimizer: Any, grads: Any) -> Any:
+    """Keras would spread the answers for slices over a tensor as long as the table."""
+    return original(optimizer, [merged(g).values if is_slices(g) else g for g in grads])
+
+
+def _keras_update(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    update_step, own = optimizer.update_step, vars(optimizer)
+
+    def on_plain_gradient(gradient: Any, variable: Any, learning_rate: Any) -> Any:
+        return update_step(_plain(gradient, variable), variable, learning_rate)
+
+    saved = {name: own[name] for name in ("update_step",) if name in own}
+    own["update_step"] = on_plain_gradient
+    try:
+        return original(optimizer, *args, **kwargs)
+    finally:
+        del own["update_step"]
+        own.update(saved)
+
+
+def _tf_keras_apply(
+    original: Callable[..., Any], optimizer: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
+) -> Any:
+    """This runs after the replicas' gradients have been added up."""
+    return original(optimizer, [(_plain(g, variable), variable) for g, variable in grads_and_vars], *args, **kwargs)
+
+
+SHIMS = (
+    Shim(_KERAS_BASE, "BaseOptimizer.apply", _keras_apply, RULE),
+    Shim(_KERAS_SCALING, "LossScaleOptimizer.apply", _keras_apply, RULE),
+    Shim(_KERAS_SCALING, "LossScaleOptimizer.check_finite", _keras_check_finite, RULE),
+    Shim(_KERAS_BASE, "BaseOptimizer._clip_gradients", _keras_clip, RULE),
+    Shim(_KERAS, "TFOptimizer._distributed_tf_update_step", _keras_update, RULE),
+    Shim("tf_keras.src.optimizers.optimizer", "_BaseOptimizer.apply_gradients", _tf_keras_apply, RULE),
+)

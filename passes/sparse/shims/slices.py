@@ -1,0 +1,53 @@
+"""IndexedSlices mean their dense sum. The shims write that meaning down with these."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix.passes.sparse.merging import sum_at_first_occurrence
+
+RULE = "repeated-ids"
+
+
+def is_slices(item: Any) -> bool:
+    return isinstance(item, tf.IndexedSlices)
+
+
+def dense(item: Any) -> Any:
+    """The plain meaning. The passes make it sparse again."""
+    if not is_slices(item) or item.dense_shape is None:
+        return item
+    shape = tf.get_static_value(item.dense_shape, partial=True)
+    rows = item.dense_shape[0] if shape is None or shape[0] is None else int(shape[0])
+    return tf.math.unsorted_segment_sum(item.values, item.indices, rows)
+
+
+def dense_of_shape(slices: tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
+    """Slices forget their static shape in a conditional, and so when they cross between replicas."""
+    values = slices.values
+    if not values.shape[1:].is_fully_defined():
+        values = tf.ensure_shape(values, slices.indices.shape.concatenate(shape[1:]))
+    whole = tf.math.unsorted_segment_sum(values, slices.indices, shape[0])
+    whole.set_shape(shape)
+    return whole
+
+
+def merged(item: Any) -> Any:
+    """Slices of the same shape on which a function that keeps zeros has its dense meaning."""
+    if not is_slices(item) or getattr(item, "_graphfix_merged", False):
+        return item
+    values = sum_at_first_occurrence(item.values, item.indices)
+    return marked(tf.IndexedSlices(values, item.indices, item.dense_shape))
+
+
+def marked(item: Any) -> Any:
+    """Remember that slices are merged, so that a second clip does not merge them again."""
+    if is_slices(item):
+        item._graphfix_merged = True
+    return item
+
+
+def is_same_for_all_rows(operand: Any, rank: int | None) -> bool:
+    shape = tf.TensorShape(operand.shape if hasattr(operand, "shape") else np.shape(operand))
+    return shape.rank is not None and (shape.rank < (rank or 1) or shape[0] == 1)

@@ -1,0 +1,156 @@
+"""A dense copy of a sparse gradient is not passed into or out of a function, where other rules could not follow it."""
+
+import tensorflow as tf
+
+from graphfix._analysis.base import Facts
+from graphfix._analysis.constants import Constants
+from graphfix._analysis.liveness import reaches_a_result
+from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Stage, rule
+from graphfix._ir import calls
+from graphfix._ir.branching import blank_result
+from graphfix._ir.edit import replay
+from graphfix._ir.graph import ARG, Graph, Node, Value
+from graphfix._ir.ops import CALLS, IFS, is_pure
+from graphfix._ir.paths import walk
+from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, REGROUPING, Rows
+from graphfix.passes.sparse.rowwise import is_worth_rows, region
+
+_SAFE_TO_RUN_IN_VAIN = (
+    ELEMENTWISE | REDUCTIONS | DENSIFIERS | {ARG, "Const", "Fill", "L2Loss", "NoOp", "ReadVariableOp"}
+)
+_SHAPE_ARITHMETIC = {"Shape", "Size", "Pack", "Range", "Rank"}
+
+
+@rule("sparse-branches", on=CALLS | IFS | {"IdentityN"}, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
+def sparse_branches(node: Node, context: Context) -> Outcome | None:
+    """Keep an embedding gradient sparse across calls and scalar conditionals."""
+    if node.op == "IdentityN":
+        return _bypass(node, context)
+    bodies = calls.bodies(node)
+
+    def is_sparse(value: Value) -> bool:
+        sparse = context.facts[Rows](value)
+        return sparse is not None and is_worth_rows(sparse, context.facts, context.options.sparse == "lazy")
+
+    incoming = [index for index, operand in enumerate(calls.operands(node)) if bodies and is_sparse(operand)]
+    outgoing = any(is_sparse(result) for body in bodies for result in body.results)
+    if node.op in CALLS and (incoming or (outgoing and not calls.is_compiled(node))):
+        context.edit.inline_call(node)
+    elif node.op not in IFS or not (incoming or outgoing):
+        return None
+    elif _is_cheap_choice(node, context.facts):
+        _select(node, bodies, context)
+    else:
+        bodies = calls.specialize(node, context.facts.sites)
+        for index in reversed(incoming):
+            _densify_inside(node, index, context)
+        context.facts.forget()
+        sparse = [x for x in node.outputs if x.uses and any(is_sparse(body.results[x.index]) for body in bodies)]
+        outside = [output for output in sparse if _can_be_chosen_outside(output, context.facts)]
+        for output in outside:
+            _choose_outside(output, context)
+        if not (incoming or outside):
+            return None
+    context.facts.forget()
+    return Repaired("")
+
+
+def _bypass(node: Node, context: Context) -> Outcome | None:
+    """The all-reduce of one replica is an IdentityN. Its custom gradient matters only if a result depends on it."""
+    if not any(value.op in DENSIFIERS for value in region(node.inputs, context.facts)):
+        return None
+    if reaches_a_result(*node.outputs):
+        return None
+    for output, operand in zip(node.outputs, node.inputs):
+        context.edit.replace(output, operand)
+    context.facts.forget()
+    return Repaired("")
+
+
+def _is_cheap_choice(node: Node, facts: Facts) -> bool:
+    """Whether both branches can be run whole, and a select choose between their results."""
+    inner = [other for body in calls.bodies(node) for other in body.nodes.values()]
+    return all(_is_harmless(other, facts) for other in inner) and all(_is_selectable(x, facts) for x in node.outputs)
+
+
+def _is_harmless(node: Node, facts: Facts) -> bool:
+    """Whether the op can neither fail nor change anything in a branch that was not taken."""
+    if node.op in REGROUPING:
+        source, *arguments = node.inputs
+        return _shape(source, facts).is_fully_defined() and all(facts[Constants](x) is not None for x in arguments)
+    return node.op in _SAFE_TO_RUN_IN_VAIN or node.op in _SHAPE_ARITHMETIC
+
+
+def _is_selectable(output: Value, facts: Facts) -> bool:
+    test = output.node.inputs[0]
+    first, second = (_shape(body.results[output.index], facts) for body in calls.bodies(output.node))
+    plain = test.dtype == tf.bool and test.shape.rank == 0 and output.dtype not in (tf.resource, tf.variant)
+    return plain and first == second and first.is_fully_defined()
+
+
+def _shape(value: Value, facts: Facts) -> tf.TensorShape:
+    height = facts[Rows].height(value)
+    return tf.TensorShape([height.rows]).concatenate(value.shape[1:]) if height else value.shape
+
+
+def _makers(result: Value) -> list[Node]:
+    """The nodes that a result's data comes from, in running order."""
+    found = set(walk([result.node], lambda node: (value.node for value in node.inputs)))
+    return [node for node in result.node.graph.ordered() if node in found]
+
+
+def _can_be_chosen_outside(output: Value, facts: Facts) -> bool:
+    bodies, operands = calls.bodies(output.node), calls.operands(output.node)
+    makers = {node for body in bodies for node in _makers(body.results[output.index])}
+    handles = [(arg, x) for body in bodies for arg, x in zip(body.args, operands) if x.dtype == tf.resource]
+    written = {x for arg, x in handles if any(user.op != "ReadVariableOp" for user in arg.output.users)}
+    return (
+        _is_selectable(output, facts)
+        and all(_is_harmless(node, facts) for node in makers)
+        and not any(arg in makers and x in written for arg, x in handles)
+    )
+
+
+def _choose_outside(output: Value, context: Context) -> None:
+    """Compute one result of both branches beside the conditional, which keeps its side effects and other results."""
+    edit, node = context.edit, output.node
+    bodies = calls.bodies(node)
+
+    def result(body: Graph) -> tf.Tensor:
+        known = {arg.output: edit.tensor(x) for arg, x in zip(body.args, calls.operands(node))}
+        for maker in _makers(body.results[output.index]):
+            if maker.op != ARG:
+                known[maker.output] = replay(maker, [known[x] for x in maker.inputs])[0]
+                known[maker.output].set_shape(_shape(maker.output, context.facts))
+        return known[body.results[output.index]]
+
+    test = edit.emit(tf.identity, node.inputs[0])
+    if not is_pure(node):  # an assert in a branch must still stop the update
+        node.graph.add_controls(test.node, [node])
+    edit.replace(output, edit.emit(lambda test: tf.where(test, *map(result, bodies)), test, in_place_of=[node]))
+    zeros = {
+        body: edit.emit(lambda: tf.zeros([], output.dtype), like=body.results[output.index].node) for body in bodies
+    }
+    blank_result(output, zeros)
+
+
+def _select(node: Node, bodies: list[Graph], context: Context) -> None:
+    edit = context.edit
+    for output, chosen, other in zip(node.outputs, *[edit.inline(node, body) for body in bodies]):
+        edit.replace(output, edit.emit(tf.where, node.inputs[0], chosen, other))
+    edit.remove(node)
+
+
+def _densify_inside(node: Node, index: int, context: Context) -> None:
+    """Move the table-sized ops behind an operand into each branch, and pass what they take instead."""
+    rows = context.facts[Rows]
+    moved = [value for value in region([calls.operands(node)[index]], context.facts, rows) if rows(value)]
+    for body in dict.fromkeys(calls.bodies(node)):
+        copies: dict[Value, Value] = {}
+        for value in moved:
+            copy = calls.copy_node(value.node, body)
+            body.set_inputs(copy, [copies.get(x) or calls.carry_in(x, body) for x in value.node.inputs])
+            body.module.loosened[copy] = None
+            copies[value] = copy.output
+        context.edit.replace(body.args[index].output, copies[moved[-1]])
+    calls.remove_operand(node, index)

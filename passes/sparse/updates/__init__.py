@@ -1,0 +1,1 @@
+"""An optimizer's dense update, done on the rows of the batch alone."""

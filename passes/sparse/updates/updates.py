@@ -1,0 +1,161 @@
+"""Finds updates: runs of writes to variables of one height that feed each other, row by row."""
+
+from dataclasses import dataclass, field
+
+import networkx as nx
+import tensorflow as tf
+
+from graphfix._analysis.base import Facts
+from graphfix._analysis.liveness import Liveness
+from graphfix._ir.graph import Graph, Node, Value
+from graphfix._ir.ops import skip
+from graphfix.passes.sparse.merging import Ids, ids_of
+from graphfix.passes.sparse.rows import DENSIFIERS, Rows
+from graphfix.passes.sparse.rowwise import region
+from graphfix.passes.sparse.variables import ASSIGNS, READS, SCATTERS, Uses, accesses, handle_of, uses_of
+
+
+@dataclass
+class Update:
+    """Writes that can take place all at once, because nothing else looks at their variables in between."""
+
+    rows: int
+    writes: list[Node] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)  # the table-sized values that go into them, inputs first
+    follows: dict[Node, Node | None] = field(default_factory=dict)  # each read, and the write whose result it sees
+    variables: dict[Value, Value] = field(default_factory=dict)  # each handle, and a value with its shape and dtype
+    stale: Node | None = None  # a read that other writes have overtaken
+
+    @property
+    def sources(self) -> list[Ids]:
+        leaves = [value.node for value in self.values if value.op in DENSIFIERS]
+        return [ids_of(node) for node in (*leaves, *self.writes) if node.op not in ASSIGNS]
+
+    @property
+    def table(self) -> Value:
+        """The handle of the weights: the widest variable, and among those the one that is looked up or written last."""
+        written = list(dict.fromkeys(handle_of(write) for write in reversed(self.writes)))
+
+        def weight(handle: Value) -> tuple[int, bool]:
+            users = [user for access in accesses(handle) for user in (access, *access.successors())]
+            return self.shape(handle).num_elements() or 0, any("Gather" in user.op for user in users)
+
+        return max(filter(self.variables.__contains__, written), key=weight)
+
+    def dense_input(self, facts: Facts) -> Value | None:
+        """A table-sized tensor that is added in and is neither a variable nor sparse, such as a tied gradient."""
+        rows = facts[Rows]
+        leaves = (value for value in self.values if rows.tall_inputs(value.node) is None and not rows(value))
+        return next((leaf for leaf in leaves if leaf.op != "ReadVariableOp" and _reaches_sum(leaf)), None)
+
+    def shape(self, handle: Value) -> tf.TensorShape:
+        return tf.TensorShape([self.rows]).concatenate(self.variables[handle].shape[1:])
+
+
+def _reaches_sum(value: Value) -> bool:
+    while len(value.users) == 1 and value.users[0].op == "Identity":
+        value = value.users[0].output
+    return any(user.op in ("Add", "AddN", "AddV2", "Sub") for user in value.users)
+
+
+def outside_user(uses: Uses, inside: set[Node], facts: Facts) -> Node | None:
+    """A node that needs the whole of a read, or of what is made from it, and is not a row-wise part of an update."""
+    pending = list(uses.others)
+    seen = set(pending)
+    for node in pending:
+        if node not in inside or not (node.op in ASSIGNS or facts[Rows].tall_inputs(node)):
+            return node
+        fresh = [user for value in node.outputs for user in facts[Liveness].users(value) if user not in seen]
+        seen.update(fresh)
+        pending.extend(fresh)
+    return None
+
+
+class Updates:
+    """The updates that a sparse gradient takes part in, found once for each graph."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self._found: dict[Graph, dict[Node, Update]] = {}
+        self._positions: dict[Graph, dict[Node, int]] = {}
+
+    def of(self, write: Node) -> Update | None:
+        if write.graph not in self._found:
+            self._found[write.graph] = {node: update for update in self._find(write.graph) for node in update.writes}
+        return self._found[write.graph].get(write)
+
+    def position(self, node: Node) -> int:
+        """Where a node comes in one order in which its graph can run."""
+        if node not in self._positions.get(node.graph, ()):
+            self._positions[node.graph] = {other: index for index, other in enumerate(node.graph.ordered())}
+        return self._positions[node.graph][node]
+
+    def _find(self, graph: Graph) -> list[Update]:
+        sources = [node for node in graph.nodes.values() if node.op in DENSIFIERS or node.op in SCATTERS]
+        if not sources:
+            return []
+        rows = self.facts[Rows]
+        scatters = any(node.op in SCATTERS for node in sources)  # these do not show the length of their table
+        lengths = {height.rows for node in sources if node.outputs and (height := rows.height(node.output))}
+        regions: dict[Node, list[Value]] = {}
+        related: nx.Graph = nx.Graph()
+        for node in graph.nodes.values():
+            height = rows.height(node.inputs[1]) if node.op in ASSIGNS else None
+            if height and (scatters or height.rows in lengths):
+                regions[node] = region([node.inputs[1]], self.facts)
+                reads = [value.node for value in regions[node] if value.op == "ReadVariableOp"]
+                related.add_edges_from((handle_of(node), handle_of(access)) for access in (node, *reads))
+        updates = []
+        for group in nx.connected_components(related):
+            touching = [access for handle in group for access in accesses(handle) if access is not graph.sink]
+            values = {value for access in touching for value in regions.get(access, ())}
+            if any(access.op in SCATTERS for access in touching) or any(value.op in DENSIFIERS for value in values):
+                updates += self._split(sorted(set(touching), key=self.position), group, regions, values)
+        return [update for update in updates if update.sources]
+
+    def _split(
+        self, touching: list[Node], group: set[Value], regions: dict[Node, list[Value]], values: set[Value]
+    ) -> list[Update]:
+        """Cut the accesses to a group of variables wherever something looks at one that was just written."""
+        runs: list[list[Node]] = [[]]
+        last_write: dict[Value, Node] = {}
+        before: dict[Node, Node | None] = {}
+        inside = {value.node for value in values} | regions.keys()
+        for access in touching:
+            handles = [handle for handle in map(skip, access.inputs) if handle in group]
+            before[access] = last_write.get(handles[0])
+            if access in regions or access.op in SCATTERS:
+                runs[-1].append(access)
+            elif access.op == "ReadVariableOp" and self._stays_inside(access, inside):
+                continue
+            elif access.op not in READS or last_write.get(handles[0]) in runs[-1]:
+                runs.append([])
+            if access.op not in READS:
+                last_write.update(dict.fromkeys(handles, access))
+        return [self._describe(run, before, touching) for run in runs if any(write in regions for write in run)]
+
+    def _stays_inside(self, read: Node, inside: set[Node]) -> bool:
+        uses = uses_of(read, self.facts)
+        return not uses.lookups and outside_user(uses, inside, self.facts) is None
+
+    def _describe(self, writes: list[Node], before: dict[Node, Node | None], touching: list[Node]) -> Update:
+        dense = [write for write in writes if write.op in ASSIGNS]
+        height = self.facts[Rows].height(dense[0].inputs[1])
+        assert height is not None
+        update = Update(height.rows, writes, region([write.inputs[1] for write in dense], self.facts))
+        reads = [value.node for value in update.values if value.op == "ReadVariableOp"]
+        for access in (*reads, *dense):
+            sample = access.output if access.op == "ReadVariableOp" else access.inputs[1]
+            update.variables.setdefault(handle_of(access), sample)
+        for write in writes:  # a variable of the group that this run only scatters into
+            others = (n for n in touching if n.op == "ReadVariableOp" and handle_of(n) is handle_of(write))
+            if handle_of(write) not in update.variables and (read := next(others, None)):
+                update.variables[handle_of(write)] = read.output
+        for read in reads:
+            first = next((write for write in writes if handle_of(write) is handle_of(read)), None)
+            later = [n for n in accesses(handle_of(read)) if n in touching and n.op not in READS and n not in writes]
+            overtaken = any(self.position(read) < self.position(n) < self.position(writes[-1]) for n in later)
+            if before[read] not in writes and (overtaken or (first is not None and before[first] is not before[read])):
+                update.stale = read
+            update.follows[read] = before[read] if before[read] in writes else None
+        return update

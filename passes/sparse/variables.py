@@ -1,0 +1,195 @@
+"""How a graph reads and writes a variable."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix._analysis.base import Facts
+from graphfix._analysis.constants import Constants
+from graphfix._analysis.liveness import Liveness
+from graphfix._ir import calls
+from graphfix._ir.edit import Edit
+from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.ops import WHILES, skip
+from graphfix._runtime.store import Table
+
+ASSIGNS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
+SCATTERS = frozenset({"ResourceScatterAdd", "ResourceScatterSub", "ResourceScatterUpdate"})
+WRITES = ASSIGNS | SCATTERS
+READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
+MEASURES = frozenset({"Shape", "Size", "Rank"})
+
+# A sparse update costs as much as a dense one on this many elements, and on this many rows for each id.
+# `tools/benchmark_overheads.py --crossover` measures both.
+FEWEST_ELEMENTS = 2**16
+ROWS_PER_ID = 2
+
+
+def handle_of(access: Node) -> Value:
+    return skip(access.inputs[0])
+
+
+def is_large(rows: int, shape: tf.TensorShape, ids: int = 0) -> bool:
+    """Whether work on the rows of that many ids beats work on the whole table."""
+    return (rows - ROWS_PER_ID * ids) * (shape[1:].num_elements() or 1) >= FEWEST_ELEMENTS
+
+
+def accesses(handle: Value) -> list[Node]:
+    """The nodes of the handle's own graph that take it."""
+    found, aliases = [], [handle]
+    for alias in aliases:
+        for user in alias.users:
+            if user.op == "Identity":
+                aliases.append(user.output)
+            elif user.op != "VariableShape":
+                found.append(user)
+    return found
+
+
+def outermost(handle: Value, facts: Facts) -> Value:
+    """The handle as the first caller of each enclosing function passes it."""
+    while (handle := skip(handle)).op == ARG and (sites := facts.sites.of(graph := handle.node.graph)):
+        if graph not in calls.bodies(sites[0]):
+            break
+        handle = calls.operands(sites[0])[graph.args.index(handle.node)]
+    return handle
+
+
+def spread(handle: Value, facts: Facts, specialize: bool = False) -> tuple[list[Value], list[Node]]:
+    """The handle and its aliases in the functions that it is passed to, and every other node that takes any of them."""
+    aliases, users = [handle], []
+    for alias in aliases:
+        for user in accesses(alias):
+            graph = user.graph
+            if user is graph.sink and any(site.op in WHILES for site in facts.sites.of(graph)):
+                continue  # a loop hands its handles on to the next round
+            if not calls.bodies(user):
+                users.append(user)
+                continue
+            bodies = calls.specialize(user, facts.sites) if specialize else calls.bodies(user)
+            for index, operand in enumerate(calls.operands(user)):
+                if skip(operand) is not alias:
+                    continue
+                inner = [body.args[index].output for body in bodies]
+                if user.op in WHILES:
+                    if user.outputs[index].uses or not calls.is_loop_invariant(user, index):
+                        users += [node for node in accesses(user.outputs[index]) if node is not graph.sink]
+                    if not calls.is_loop_invariant(user, index):
+                        users.append(user)
+                aliases += [value for value in dict.fromkeys(inner) if value not in aliases]
+    return aliases, users
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Rows of a variable, taken at the moment of `read`, then cast."""
+
+    read: Node
+    gather: Node
+    casts: tuple[tf.DType, ...] = ()
+
+    @property
+    def ids(self) -> Value:
+        return self.gather.inputs[1]
+
+    @property
+    def by_coordinates(self) -> bool:
+        return self.gather.op in ("GatherNd", "ResourceGatherNd")
+
+    def take(self, ids: tf.Tensor, fetch: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """The lookup's result, given a way to fetch whole rows."""
+        if ids.shape.rank is None:
+            rows = fetch(tf.reshape(ids, [-1]))
+            return self.finish(tf.reshape(rows, tf.concat([tf.shape(ids), tf.shape(rows)[1:]], 0)))
+        if not self.by_coordinates:
+            return self.finish(fetch(ids))
+        first = tf.reshape(ids[..., 0], [-1])
+        places = tf.reshape(tf.cast(tf.range(tf.size(first)), ids.dtype), tf.shape(ids[..., :1]))
+        return self.finish(tf.gather_nd(fetch(first), tf.concat([places, ids[..., 1:]], -1)))
+
+    def finish(self, rows: tf.Tensor) -> tf.Tensor:
+        for dtype in self.casts:
+            rows = tf.cast(rows, dtype)
+        return rows
+
+
+@dataclass
+class Uses:
+    """What becomes of one read."""
+
+    lookups: list[Lookup] = field(default_factory=list)
+    measures: list[Node] = field(default_factory=list)
+    others: list[Node] = field(default_factory=list)
+    copies: list[Value] = field(default_factory=list)
+
+
+def is_row_gather(node: Node, facts: Facts) -> bool:
+    if node.attr("batch_dims", 0) or node.attr("bad_indices_policy"):
+        return False
+    if node.op == "GatherV2":
+        axis = facts[Constants](node.inputs[2])
+        return axis is not None and int(axis.flat[0]) == 0
+    if node.op in ("GatherNd", "ResourceGatherNd"):
+        return bool(node.inputs[1].shape.rank and node.inputs[1].shape[-1])
+    return node.op in ("Gather", "ResourceGather")
+
+
+def uses_of(read: Node, facts: Facts) -> Uses:
+    if read.op != "ReadVariableOp":
+        return Uses([Lookup(read, read)]) if is_row_gather(read, facts) else Uses(others=[read])
+    uses = Uses()
+    pending: list[tuple[Value, tuple[tf.DType, ...]]] = [(read.output, ())]
+    for value, casts in pending:
+        uses.copies.append(value)
+        for user, index in value.uses:
+            if not facts[Liveness].is_live(user):
+                continue
+            if user.op == "Identity":
+                pending.append((user.output, casts))
+            elif user.op == "Cast" and not user.attr("Truncate"):
+                pending.append((user.output, (*casts, user.output.dtype)))
+            elif index == 0 and is_row_gather(user, facts):
+                uses.lookups.append(Lookup(read, user, casts))
+            elif user.op in MEASURES and facts[Constants](user.output) is not None:
+                uses.measures.append(user)
+            else:
+                uses.others.append(user)
+    return uses
+
+
+def has_lookups(handle: Value, facts: Facts) -> bool:
+    return any(uses_of(user, facts).lookups for user in accesses(handle) if user.op in READS)
+
+
+def release(uses: Uses, edit: Edit, facts: Facts) -> None:
+    """Free a read of the uses that need none of its values."""
+    facts[Liveness].let_go(uses.copies)
+    for node in uses.measures:
+        known = facts[Constants](node.output)
+        edit.replace(node.output, edit.emit(lambda known=known: tf.constant(known), like=node))
+
+
+def gather_in_place(lookup: Lookup, edit: Edit) -> None:
+    """Take the rows from the variable itself, not from a copy of it."""
+    if lookup.gather is lookup.read:
+        return
+    table = lookup.read.output
+
+    def build(handle: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        return lookup.take(ids, Table(handle, table.dtype, table.shape).gather)
+
+    rows = edit.emit(build, handle_of(lookup.read), lookup.ids, like=lookup.gather, in_place_of=[lookup.read])
+    edit.replace(lookup.gather.output, rows)
+
+
+def describe(handle: Value, shape: tf.TensorShape, facts: Facts) -> str:
+    """A phrase for the log, such as "'words' (1,000 x 64)"."""
+    size = " x ".join("?" if length is None else f"{length:,}" for length in shape)
+    node = outermost(handle, facts).node
+    traced: Any = getattr(facts.module.main.origin, "_cached_graph", None)
+    variables = [reference() for reference in getattr(traced, "_weak_variables", ())]
+    owners = (v for v in variables if node.binding is not None and vars(v).get("_handle") is node.binding)
+    name = next((variable.name.removesuffix(":0") for variable in owners), node.attr("shared_name"))
+    return f"{name!r} ({size})" if name and name != "Variable" else f"a {size} table"
