@@ -1,69 +1,137 @@
-"""The families of floating-point ops that the range and gradient analyses know."""
+"""The one table of what each op is. An op that it does not list is unknown to every analysis.
+
+Each op stands in one row, under its traits. The sets below are read from the table.
+
+    broadcasts   each output element comes from the same place in the inputs, after NumPy's broadcasting
+    aligned      the same, but the op has its own way to line its inputs up
+    zero         gives 0 where all of its float inputs are 0
+    linear       its slope does not depend on the inputs
+    curved       its slope does, and has no jumps except at single points
+    chain        its gradient is written as `upstream * f(x)`, with ordinary ops
+    saturates    can give a finite value for an infinite input, and then has slope 0
+    flat         no gradient passes through it
+    moves        each output element is an element of the first input
+    joins        each output element is an element of some float input, or zero
+    reduces      takes a tensor and axes, and combines the elements along those axes
+
+Any other trait is just the name of a family of ops.
+"""
+
+from collections import defaultdict
 
 from graphfix._ir.graph import Node
 
+_TABLE = {
+    # Elementwise
+    "broadcasts linear zero add": "Add AddV2",
+    "broadcasts linear zero": "AddN Cast Neg Sub",
+    "broadcasts zero": "Complex ComplexAbs Conj Imag LeakyRelu Real",
+    "broadcasts": "Angle ClipByValue",
+    "broadcasts zero clamp saturates": "Maximum Minimum Relu Relu6",
+    "broadcasts curved zero": "DivNoNan Elu Mul MulNoNan Selu Softsign Sqrt SquaredDifference Xdivy Xlog1py Xlogy",
+    "broadcasts curved zero saturates": "Tanh",
+    "broadcasts curved": "Atan2",
+    "broadcasts curved saturates": "Exp Pow Rsqrt Sigmoid Softplus",
+    "broadcasts curved saturates division": "RealDiv",
+    "broadcasts curved saturates division integer-division": "Div",
+    "broadcasts curved saturates reciprocal": "Inv Reciprocal",
+    "broadcasts curved chain zero": "Abs Asin Asinh Atanh Erfinv Sin Sinh Square Tan",
+    "broadcasts curved chain zero saturates": "Atan Erf Expm1",
+    "broadcasts curved chain": "Acos Acosh Cos Cosh Digamma Erfc Lgamma Ndtri",
+    "broadcasts curved chain log": "Log",
+    "broadcasts curved chain log zero": "Log1p",
+    "broadcasts integer-division": "FloorDiv FloorMod Mod TruncateDiv TruncateMod",
+    "broadcasts flat zero": "Ceil Floor Rint Round Sign ZerosLike",
+    "broadcasts flat": "OnesLike",
+    "broadcasts comparison": "Equal Greater GreaterEqual Less LessEqual NotEqual",
+    "broadcasts finiteness": "IsFinite IsInf IsNan",
+    "broadcasts logical": "BitwiseAnd BitwiseOr BitwiseXor LogicalAnd LogicalNot LogicalOr",
+    "broadcasts select": "SelectV2",
+    "aligned select": "Select",
+    "aligned linear zero": "Identity",
+    "aligned zero": "Snapshot",
+    "aligned flat zero": "PreventGradient StopGradient",
+    "linear bias": "BiasAdd",
+    # Rearranging
+    "moves copies reshapes": "ExpandDims Reshape Squeeze Transpose",
+    "moves copies": "BroadcastTo ReverseV2 Roll Tile",
+    "moves picks": "Gather GatherNd GatherV2 Slice StridedSlice",
+    "moves picks diagonal": "DiagPart MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3",
+    "joins": "ConcatV2 Pack",
+    "joins overwrites": "MatrixBandPart MatrixSetDiagV3 TensorScatterUpdate",
+    # Combining elements
+    "reduces zero sum": "Mean Sum",
+    "reduces zero extreme saturates": "Max Min",
+    "reduces zero": "EuclideanNorm",
+    "reduces": "All Any Prod",
+    "segment-sum": "SegmentMean SegmentSum UnsortedSegmentSum",
+    "window": "AvgPool AvgPool3D Cumsum MaxPool MaxPool3D MirrorPad Pad",
+    "row-wise": "LogSoftmax Softmax",
+    "contraction": "BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum MatMul",
+    "convolution": "Conv2D Conv3D DepthwiseConv2dNative",
+    # Making tensors
+    "flat": "Const OneHot",
+}
 
-def _ops(names: str) -> frozenset[str]:
-    return frozenset(names.split())
+_OPS_WITH: dict[str, set[str]] = defaultdict(set)
+for _traits, _ops in _TABLE.items():
+    for _trait in _traits.split():
+        _OPS_WITH[_trait].update(_ops.split())
 
 
-SELECTS = _ops("Select SelectV2")
-ADDS = _ops("Add AddV2")
-DIVISIONS = _ops("RealDiv Div")
-RECIPROCALS = _ops("Reciprocal Inv")
-LOGS = _ops("Log Log1p")
-CLAMPS = _ops("Maximum Minimum Relu Relu6")
-ROW_WISE = _ops("Softmax LogSoftmax")
-CONTRACTIONS = _ops("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum")
-COMPARISONS = _ops("Less LessEqual Greater GreaterEqual Equal NotEqual")
+def _having(*traits: str) -> frozenset[str]:
+    """The ops that have any of the traits."""
+    assert _OPS_WITH.keys() >= set(traits)
+    return frozenset().union(*(_OPS_WITH[trait] for trait in traits))
 
-# Each element of the output is an element of the first input.
-RESHAPES = _ops("Reshape ExpandDims Squeeze Transpose")
-COPIES = RESHAPES | _ops("Tile BroadcastTo ReverseV2 Roll")
-PICKS = _ops("Gather GatherV2 GatherNd StridedSlice Slice DiagPart MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3")
-MOVES = COPIES | PICKS
 
-# Each element of the output is an element of some floating input, or for a band, zero.
-OVERWRITES = _ops("MatrixBandPart MatrixSetDiagV3 TensorScatterUpdate")
-JOINS = OVERWRITES | _ops("Pack ConcatV2")
+BROADCASTING = _having("broadcasts")
+ELEMENTWISE = _having("broadcasts", "aligned")
+KEEPS_ZERO = _having("zero")
+LINEAR = _having("linear")
+CURVED = _having("curved")
+SMOOTH = _having("chain")
+SATURATING = _having("saturates")
+BARRIERS = _having("flat")
 
-SUMS = _ops("Sum Mean")
-SEGMENT_SUMS = _ops("UnsortedSegmentSum SegmentSum SegmentMean")
-EXTREMES = _ops("Max Min")
-WINDOWS = _ops("Cumsum AvgPool AvgPool3D MaxPool MaxPool3D Pad MirrorPad")  # sums or picks among neighbours
-CONVOLUTIONS = _ops("Conv2D Conv3D DepthwiseConv2dNative")
+ADDS = _having("add")
+DIVISIONS = _having("division")
+INTEGER_DIVISIONS = _having("integer-division")  # on integers, these raise an error for a divisor of 0
+RECIPROCALS = _having("reciprocal")
+LOGS = _having("log")
+CLAMPS = _having("clamp")
+SELECTS = _having("select")
+COMPARISONS = _having("comparison")
+FINITENESS_TESTS = _having("finiteness")
 
-# Elementwise, with a slope that does not depend on the input's size.
-LINEAR = ADDS | _ops("Sub Neg AddN Cast BiasAdd Identity")
+# The elementwise ops on real numbers through which a gradient passes.
+DIFFERENTIABLE = LINEAR | CURVED | CLAMPS | SELECTS | {"LeakyRelu"}
 
-# Elementwise, with a gradient of the form `upstream * f(x)`.
-SMOOTH = _ops(
-    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Digamma Erf Erfc Erfinv Expm1 Lgamma Log Log1p Ndtri Sin Sinh "
-    "Square Tan"
-)
-CURVED = (
-    SMOOTH
-    | DIVISIONS
-    | RECIPROCALS
-    | _ops("Mul MulNoNan DivNoNan Pow SquaredDifference Xlogy Xlog1py Xdivy Atan2 Exp Sqrt Rsqrt Sigmoid Tanh")
-    | _ops("Softplus Softsign Elu Selu")
-)
-ELEMENTWISE = LINEAR | CURVED | CLAMPS | SELECTS | _ops("LeakyRelu")
+MOVES = _having("moves")
+COPIES = _having("copies")  # these keep every element
+RESHAPES = _having("reshapes")  # these keep every element once
+PICKS = _having("picks")  # these may leave elements out
+DIAGONALS = _having("diagonal")
+JOINS = _having("joins")
+OVERWRITES = _having("overwrites")
 
-# These can give a finite value for an infinite input, and then have slope 0.
-SATURATING = CLAMPS | EXTREMES | DIVISIONS | RECIPROCALS | _ops("Exp Expm1 Tanh Sigmoid Softplus Atan Erf Rsqrt Pow")
+REDUCTIONS = _having("reduces")
+SUMS = _having("sum")
+EXTREMES = _having("extreme")
+SEGMENT_SUMS = _having("segment-sum")
+WINDOWS = _having("window")  # these sum or pick among neighbours
+ROW_WISE = _having("row-wise")
+CONTRACTIONS = _having("contraction")
+CONVOLUTIONS = _having("convolution")
 
-# These put their values among zeros: they are the gradients of PICKS. The number is the input that holds the values.
+# The gradients of PICKS put values among zeros. The number is the position of the input that holds the values.
 SCATTERS = {"UnsortedSegmentSum": 0, "ScatterNd": 1, "StridedSliceGrad": 4, "Pad": 0, "MatrixDiagV3": 0, "Diag": 0}
-# In a gradient, so do these: they undo an overwrite or a partition.
+# In a gradient these also fill with zeros, to undo an overwrite or a partition.
 ZERO_FILLS = SCATTERS | dict.fromkeys(OVERWRITES, 0) | {"ParallelDynamicStitch": -1}
-
-# No gradient passes through these.
-BARRIERS = _ops("StopGradient PreventGradient ZerosLike OnesLike OneHot Const Sign Floor Ceil Round Rint")
 
 
 def is_reshape(node: Node) -> bool:
-    """Whether every element is kept once, as also in `x[:, None]`."""
+    """Whether the op keeps every element once. A slice such as `x[:, None]` does too."""
     if node.op != "StridedSlice":
         return node.op in RESHAPES
     whole = node.attr("begin_mask", 0) & node.attr("end_mask", 0)

@@ -17,19 +17,6 @@ WHILES = frozenset({"While", "StatelessWhile"})
 VARIABLE_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 IDENTITIES = frozenset({"Identity", "Snapshot", "StopGradient", "PreventGradient"})
-REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"})
-INTEGER_DIVISIONS = frozenset({"Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod"})
-# Each element of the result comes from the same place in the inputs, after broadcasting.
-BROADCASTING = frozenset({
-    "Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Angle", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BitwiseAnd",
-    "BitwiseOr", "BitwiseXor", "Cast", "Ceil", "ClipByValue", "Complex", "ComplexAbs", "Conj", "Cos", "Cosh",
-    "Digamma", "Div", "DivNoNan", "Elu", "Equal", "Erf", "Erfc", "Erfinv", "Exp", "Expm1", "Floor", "FloorDiv",
-    "FloorMod", "Greater", "GreaterEqual", "Imag", "Inv", "IsFinite", "IsInf", "IsNan", "LeakyRelu", "Less",
-    "LessEqual", "Lgamma", "Log", "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mod",
-    "Mul", "MulNoNan", "Neg", "NotEqual", "OnesLike", "Pow", "Real", "RealDiv", "Reciprocal", "Relu", "Relu6", "Rint",
-    "Round", "Rsqrt", "SelectV2", "Selu", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign", "Sqrt", "Square",
-    "SquaredDifference", "Sub", "Tan", "Tanh", "TruncateDiv", "TruncateMod", "Xdivy", "Xlog1py", "Xlogy", "ZerosLike",
-})  # fmt: skip
 
 # Stateless by the registry, but part of a graph's interface or of TF1 control flow.
 _STRUCTURAL = frozenset(

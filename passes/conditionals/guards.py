@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
+from graphfix._analysis.op_kinds import BROADCASTING, INTEGER_DIVISIONS, REDUCTIONS
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import BROADCASTING, IDENTITIES, INTEGER_DIVISIONS, REDUCTIONS
+from graphfix._ir.ops import IDENTITIES
 from graphfix.passes.conditionals.sizes import Sizes, related
 
 # Ops with a pole, a bounded domain or overflow, and the input that decides it. All their derivatives are finite at 0.5.

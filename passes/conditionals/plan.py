@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
+from graphfix._analysis.op_kinds import BROADCASTING, INTEGER_DIVISIONS, REDUCTIONS
 from graphfix._engine.rules import Outcome, Repaired, Warned
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
-from graphfix._ir.ops import BROADCASTING, IDENTITIES, INTEGER_DIVISIONS, REDUCTIONS
+from graphfix._ir.ops import IDENTITIES
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.effects import side_effects
 from graphfix.passes.conditionals.guards import Guard, find_guards

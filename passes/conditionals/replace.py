@@ -7,10 +7,10 @@ import tensorflow as tf
 from graphfix._engine.rules import Context
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
-from graphfix._ir.shapes import ShapeAssumed, replace_and_reshape
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.plan import Alignment, Plan, Reading
 from graphfix.passes.conditionals.select import line_up, select
+from graphfix.passes.conditionals.shapes import ShapeAssumed, replace_and_reshape
 
 
 def replace_by_select(

@@ -5,8 +5,8 @@ from collections.abc import Generator, Iterable
 
 from graphfix._analysis.base import Analysis
 from graphfix._analysis.constants import Constants
+from graphfix._analysis.op_kinds import BROADCASTING, REDUCTIONS
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import BROADCASTING, REDUCTIONS
 
 Symbols = frozenset[tuple[Value, int | None]]  # the broadcast of these axes, or of these whole shapes
 Size = int | Symbols

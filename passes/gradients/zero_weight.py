@@ -90,7 +90,7 @@ def _inputs_behind(facts: Facts, term: Value) -> list[Value]:
     for value in found:
         starts = (
             not facts[Ranges](value).spoilt
-            or value.op not in kinds.ELEMENTWISE | kinds.MOVES | kinds.SUMS | kinds.ROW_WISE
+            or value.op not in kinds.DIFFERENTIABLE | kinds.MOVES | kinds.SUMS | kinds.ROW_WISE
         )
         if starts or len(found) > _NEAREST:
             inputs += [] if facts[Forms].is_fixed(value) else [value]

@@ -15,7 +15,7 @@ from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 
 _NEAREST = 12  # how many ops behind a predicate are searched for a random number
 _HUGE = 1e3  # a Select that fills with more than this is masking scores before a softmax
-_PIECES = kinds.ELEMENTWISE | {"EnsureShape"}
+_PIECES = kinds.DIFFERENTIABLE | {"EnsureShape"}
 
 
 class Zeros(enum.IntEnum):
@@ -46,7 +46,7 @@ class Cotangents(Analysis[Cotangent]):
             parts.append((yield operand))
         found = max(parts, key=lambda part: part.zeros, default=Cotangent())
         found = replace(found, infinite=any(part.infinite for part in parts))
-        aligned = node.op in kinds.ELEMENTWISE or step is not None or node.op.endswith("Grad")
+        aligned = node.op in kinds.DIFFERENTIABLE or step is not None or node.op.endswith("Grad")
         if not aligned or node.op in ("AddN", "StridedSliceGrad", *kinds.CONTRACTIONS):
             found = replace(found, witness=None)
         if node.op in kinds.CONTRACTIONS:

@@ -198,7 +198,7 @@ def _operands(node: Node) -> list[Value]:
         return [value for value in inputs if value.dtype == node.output.dtype]
     if op in ("ConcatV2", "OneHot"):
         return inputs[:-1] if op == "ConcatV2" else inputs[2:]
-    known = op in _SIMPLE or op in kinds.ELEMENTWISE or op in kinds.CONTRACTIONS or op == "Pack"
+    known = op in _SIMPLE or op in kinds.DIFFERENTIABLE or op in kinds.CONTRACTIONS or op == "Pack"
     return inputs if known or op in ("ReciprocalGrad", "RsqrtGrad") else []
 
 

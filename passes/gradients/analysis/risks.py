@@ -15,7 +15,7 @@ _FARTHEST = 48  # ops between a risky op and its mask
 
 # Ops through which a mask can be carried back: the rest of their inputs are indices, shapes and axes.
 STRUCTURAL = kinds.MOVES | kinds.JOINS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.CONTRACTIONS
-TRANSPARENT = kinds.ELEMENTWISE | kinds.ROW_WISE | STRUCTURAL
+TRANSPARENT = kinds.DIFFERENTIABLE | kinds.ROW_WISE | STRUCTURAL
 
 
 class Hazard(enum.Flag):

@@ -6,10 +6,11 @@ import re
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis.op_kinds import BROADCASTING, REDUCTIONS
 from graphfix._ir import calls
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import UNKNOWN_SHAPE, Graph, Node, Value
-from graphfix._ir.ops import BROADCASTING, CASES, IDENTITIES, IFS, REDUCTIONS, WHILES
+from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
 
