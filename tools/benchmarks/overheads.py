@@ -17,7 +17,7 @@ import tensorflow as tf
 import graphfix
 from benchmarks.headline import Workload, with_keras
 from benchmarks.timing import Timing, interleaved
-from graphfix._sparse import variables
+from graphfix.passes.sparse import variables
 
 DECORATORS = {"stock": tf.function, "graphfix": graphfix.optimize}
 
@@ -76,7 +76,7 @@ def tracing(embedded: bool) -> str:
 
 
 def crossover() -> None:
-    """The thresholds in graphfix/_sparse/variables.py come from where these ratios pass 1."""
+    """The thresholds in passes/sparse/variables.py come from where these ratios pass 1."""
     print("the sparse update over the dense one, at width 32")
     for batch, rows in [(16, 2**power) for power in range(8, 14)] + [(1024, 2**power) for power in range(10, 15)]:
         steps = {}
