@@ -145,10 +145,13 @@ def _rules(arguments: argparse.Namespace) -> int:
     _import_tensorflow()
     from graphfix._recipe import make_recipe
 
-    for rule in make_recipe().rules:
+    rules = make_recipe().rules
+    for rule in rules:
         group = f" (also disabled by {rule.group})" if rule.group else ""
         summary = textwrap.fill(rule.summary, 100, initial_indent="    ", subsequent_indent="    ")
         _print(f"{rule.name}: {rule.promise.value}{group}\n{summary}")
+    for name in sorted({rule.group for rule in rules if rule.group} - {rule.name for rule in rules}):
+        _print(f"{name}: a group\n    {', '.join(rule.name for rule in rules if rule.group == name)}")
     return CLEAN
 
 

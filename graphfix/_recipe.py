@@ -6,10 +6,9 @@ from typing import Any
 from graphfix._engine.options import Options, disabled_names
 from graphfix._tracing.rewrite import Recipe
 from graphfix.passes import RULES
-from graphfix.passes.gradients.tapes import NO_GRADIENT
 from graphfix.passes.shims import SHIMS
 
 
 def make_recipe(disable: str | Iterable[str] = (), **options: Any) -> Recipe:
-    known = {name for rule in RULES for name in rule.names} | {shim.rule for shim in SHIMS if shim.rule} | {NO_GRADIENT}
+    known = {name for rule in RULES for name in rule.names}
     return Recipe(RULES, SHIMS, Options(disable=disabled_names(disable, known), **options))

@@ -1,4 +1,4 @@
-"""The repairs, in the order in which they run."""
+"""The one list of rules, in the order in which they run. The rules of a stage repeat until none finds more to do."""
 
 from graphfix._engine.rules import Rule
 from graphfix.passes.conditionals.loop_condition import loop_condition
@@ -14,6 +14,7 @@ from graphfix.passes.gradients.log_formulas import log_across_calls, stable_log
 from graphfix.passes.gradients.masked_branch import masked_branch
 from graphfix.passes.gradients.masked_gradient import masked_gradient
 from graphfix.passes.gradients.safe_norm import safe_angle, safe_norm, weighted_norm
+from graphfix.passes.gradients.tapes import no_gradient
 from graphfix.passes.gradients.unit_vector import inverse_norm, unit_vector
 from graphfix.passes.gradients.zero_factor import zero_factor
 from graphfix.passes.gradients.zero_weight import zero_weight
@@ -25,6 +26,7 @@ from graphfix.passes.sparse.flattened_norm import flattened_norm
 from graphfix.passes.sparse.inner_product import inner_product
 from graphfix.passes.sparse.repeated_ids import repeated_ids
 from graphfix.passes.sparse.scatter_into_zeros import scatter_into_zeros
+from graphfix.passes.sparse.shims.replicas import sparse_all_reduce
 from graphfix.passes.sparse.sparse_bags import sparse_bags
 from graphfix.passes.sparse.sparse_branches import sparse_branches
 from graphfix.passes.sparse.sparse_clipping import sparse_check, sparse_clipping
@@ -34,12 +36,12 @@ from graphfix.passes.sparse.stacked_sum import stacked_sum
 from graphfix.passes.sparse.updates.sparse_apply import sparse_apply
 
 RULES: tuple[Rule, ...] = (
-    # Conditionals
+    # Stage.MEANING: what the step computes
     select_conditional,
     select_switch_merge,
     loop_condition,
 
-    # Gradients
+    no_gradient,
     log_across_calls,
     stable_log,
     expanded_distance,
@@ -55,12 +57,17 @@ RULES: tuple[Rule, ...] = (
     infinite_slope,
     unstable_log,
 
-    # The guard of on_nonfinite, which works on the plain dense update
-    nonfinite_guard,
+    nonfinite_guard,  # it works on the plain dense update
 
-    # Sparse gradients and updates
+    sparse_all_reduce,
     repeated_ids,
     sparse_bags,
+    lazy_update,
+
+    dead_assert,
+    py_func,
+
+    # Stage.SPEED: the same results for less work
     scatter_into_zeros,
     sparse_loops,
     stacked_sum,
@@ -74,16 +81,11 @@ RULES: tuple[Rule, ...] = (
     sparse_lookup,
     dense_copy,
 
-    # Kernels and placement
+    # Stage.TARGET: what a device needs
     missing_kernel,
     missing_gather_kernel,
     missing_bfloat16_kernel,
     known_height,
     current_table,
-    lazy_update,
     host_trip,
-
-    # Warnings
-    dead_assert,
-    py_func,
 )  # fmt: skip

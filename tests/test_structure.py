@@ -84,6 +84,10 @@ assert state() == before
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
 
 
+def test_the_list_of_rules_is_in_the_order_that_runs():
+    assert [rule.stage for rule in RULES] == sorted(rule.stage for rule in RULES)
+
+
 def test_every_rule_is_in_the_manual():
     manual = (ROOT / "docs/rules.md").read_text()
     assert not [rule.name for rule in RULES if f"`{rule.name}`" not in manual]

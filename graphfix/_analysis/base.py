@@ -12,21 +12,33 @@ Kind = TypeVar("Kind")
 
 
 class Facts:
-    """The analyses of one module. The driver makes a new one for each sweep of a rule."""
+    """The analyses of one module: `facts[Constants]` is that analysis, made on first use.
 
-    def __init__(self, module: Module) -> None:
-        self.module = module
+    Rules never invalidate facts. They are dropped as soon as the module is restructured, and by the driver after
+    any repair that may have made them untrue.
+    """
+
+    def __init__(self, module: Module, disabled: frozenset[str] = frozenset()) -> None:
+        self.module, self._disabled = module, disabled
         self._made: dict[Any, Any] = {}
+        self._restructurings = module.restructurings
         self.sites = CallSites(module)
 
     def __getitem__(self, kind: Callable[["Facts"], Kind]) -> Kind:
+        if self._restructurings != self.module.restructurings:
+            self.forget()
         if kind not in self._made:
             self._made[kind] = kind(self)
         return self._made[kind]
 
     def forget(self) -> None:
-        """Drop what was worked out, after a change that does not keep values as they were."""
+        """For the driver: drop all that was worked out."""
         self._made.clear()
+        self._restructurings = self.module.restructurings
+
+    def is_on(self, name: str) -> bool:
+        """Whether the user left this rule's repairs on, for a name that an analysis or another rule acts for."""
+        return name not in self._disabled
 
     def source(self, value: Value) -> Value | None:
         """The value that this one merely passes on: through an identity, into a function or out of a call."""

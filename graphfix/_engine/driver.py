@@ -3,12 +3,13 @@
 import contextlib
 import gc
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from absl import logging
 
 from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
-from graphfix._engine.rules import Context, Decline, Declined, Outcome, Repaired, Rule, Stage
+from graphfix._engine.rules import Context, Decline, Declined, Outcome, Promise, Repaired, Rule, Stage
 from graphfix._errors import GraphfixError
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Module, Node
@@ -32,7 +33,8 @@ def without_collections() -> Iterator[None]:
 
 @without_collections()
 def run(module: Module, rules: Sequence[Rule], options: Options) -> list[Remark]:
-    rules = [rule for rule in rules if not rule.names & options.disable]
+    options = replace(options, disable=options.disable | {rule.name for rule in rules if rule.group in options.disable})
+    rules = [rule for rule in rules if rule.name not in options.disable and rule.ops != frozenset()]
     stages = [[rule for rule in rules if rule.stage is stage] for stage in Stage]
     return [remark for stage in stages if stage for remark in _settle(module, stage, options)]
 
@@ -65,7 +67,7 @@ class _Sweeper:
         self._refresh()
 
     def _refresh(self) -> None:
-        self.facts = Facts(self.module)
+        self.facts = Facts(self.module, self.options.disable)
         self.nodes = [node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink)]
 
     def sweep(self, rule: Rule) -> list[tuple[Remark, bool]]:
@@ -100,12 +102,12 @@ class _Sweeper:
         before, after = (
             draw_edit(node, self.module.rewired) if isinstance(outcome, Repaired) else (draw_place(at), None)
         )
-        words = rule.name, outcome.kind, outcome.message, outcome.advice
+        words = outcome.rule or rule.name, outcome.kind, outcome.message, outcome.advice
         return Remark(*words, file, line, before=before, after=after, skips=outcome.skips)
 
     def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
         module, edit = self.module, Edit(node)
-        mark = len(module.journal)
+        mark, restructurings = len(module.journal), module.restructurings
         module.rewired.clear()
         outcome: Outcome | None
         try:
@@ -113,6 +115,8 @@ class _Sweeper:
             if isinstance(outcome, Repaired):
                 edit.sweep()
                 if not careful or _acyclic(module.graphs()):
+                    if module.restructurings != restructurings or not _keeps_facts(rule, outcome):
+                        self.facts.forget()
                     return outcome
                 outcome = Declined("The repair would have made an op wait for its own result.", at=outcome.at)
         except Decline as decline:
@@ -128,8 +132,15 @@ class _Sweeper:
             )
         if len(module.journal) > mark:
             module.roll_back(mark)
-            self.facts.forget()
         return outcome
+
+
+def _keeps_facts(rule: Rule, repair: Outcome) -> bool:
+    """What is known of a value stays true when an equal value replaces it, so such repairs share one analysis.
+
+    Analysing again after each would take quadratic time. A preparatory step exists to show the analyses more.
+    """
+    return bool(repair.message) and rule.promise in (Promise.SAME_VALUES, Promise.KEEPS_FINITE_VALUES)
 
 
 def _acyclic(graphs: Sequence[Graph]) -> bool:

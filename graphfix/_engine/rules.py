@@ -39,6 +39,7 @@ class Outcome:
     at: Node | None = None
     skips: Callable[[], int] | None = None  # for a guard: reads how many steps it has dropped
     also: tuple["Outcome", ...] = ()  # for a repair: more remarks, which stay in the log as long as it does
+    rule: str | None = None  # the name to log it under, where the rule acts for a `named_repair`
 
 
 class Repaired(Outcome):
@@ -90,6 +91,16 @@ class Rule:
     @property
     def names(self) -> set[str]:
         return {self.name, self.group or self.name}
+
+
+def named_repair(
+    name: str, summary: str, *, promise: Promise, group: str | None = None, stage: Stage = Stage.MEANING
+) -> Rule:
+    """A name that users can list and disable, for work that a shim, an analysis or another rule does.
+
+    Whoever does the work asks `facts.is_on(name)`; a shim gives the name as its `rule`.
+    """
+    return Rule(name, promise, summary, lambda node, context: None, frozenset(), group, stage)
 
 
 def rule(

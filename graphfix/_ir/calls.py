@@ -8,6 +8,7 @@ from graphfix import _tf
 from graphfix._ir.graph import ARG, Graph, Module, Node, Value
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import CALLS, CASES, IFS, WHILES
+from graphfix._ir.paths import walk
 from graphfix._source import Line
 
 
@@ -74,13 +75,7 @@ class CallSites:
 
     def enclosing(self, graph: Graph) -> Iterator[Node]:
         """Every node through which the graph may be reached, innermost first."""
-        pending = list(self.of(graph))
-        seen = set(pending)
-        for site in pending:
-            yield site
-            fresh = [outer for outer in self.of(site.graph) if outer not in seen]
-            seen.update(fresh)
-            pending.extend(fresh)
+        return walk(self.of(graph), lambda site: self.of(site.graph))
 
     def line(self, node: Node) -> Line | None:
         """A function that carries no source borrows the line of its call."""
@@ -157,6 +152,7 @@ def specialize(node: Node, sites: CallSites | None = None) -> list[Graph]:
     sites = sites or CallSites(node.graph.module)
     shared = [body for body in dict.fromkeys(bodies(node)) if sites.only(body) is not node]
     rename_callees(node, {body.name: clone_function(body).name for body in shared})
+    node.graph.module.restructurings += 1
     return bodies(node)
 
 
@@ -190,6 +186,7 @@ def remove_operand(node: Node, index: int) -> None:
     position = index + len(node.inputs) - len(operands(node))
     node.graph.set_inputs(node, node.inputs[:position] + node.inputs[position + 1 :])
     _retype_operands(node)
+    node.graph.module.restructurings += 1
     if read_only := node.attr("_read_only_resource_inputs"):
         shifted = [i - (i > position) for i in read_only if i != position]
         node.graph.set_attr(node, "_read_only_resource_inputs", _tf.AttrValue(list={"i": shifted}))

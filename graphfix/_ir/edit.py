@@ -123,6 +123,7 @@ class Edit:
             graph.remove_control(user, node)
             graph.add_controls(user, earlier)
         graph.remove(node)
+        self.module.restructurings += not is_removable(node)
 
     def inline(self, node: Node, body: Graph | None = None, operands: Sequence[Value] | None = None) -> list[Value]:
         """Copy a function of the node beside it, in the node's place among side effects, and return its results."""
@@ -130,6 +131,7 @@ class Edit:
         graph = node.graph
         copies = calls.copy_body(body, graph, calls.operands(node) if operands is None else operands, f"{node.name}/")
         sink = copies.pop(body.sink)
+        self.module.restructurings += 1
         batch = len(self._batches)
         for copy in copies.values():
             self._batches[copy] = batch

@@ -308,6 +308,9 @@ class Module:
         self.rewired: dict[Node, list[Value] | None] = {}  # inputs before the current edit; None for a new node
         self.mentions: dict[str, dict[Node, None]] = {}  # every node that has ever used each name as a function
         self.call_changes = 0  # goes up whenever the call graph may have changed
+        # Goes up when facts cannot survive an edit: a function is inlined or specialized, an op with a side effect is
+        # removed, or an edit is undone.
+        self.restructurings = 0
         self.deferrals: list[Any] | None = None  # a list where rows may be deferred: in a graph that only we call
         self.applied_by_rows: dict[Value, int] = {}  # the rows of each sparse update's gradient, and its table's length
         self.could_defer = False  # a rule would have deferred rows, had that been allowed
@@ -364,6 +367,7 @@ class Module:
         while len(self.journal) > mark:
             self.journal.pop()()
         self.loosened.clear()
+        self.restructurings += 1
         self.call_changes += 1
 
 

@@ -1,27 +1,59 @@
-"""What waits for what, within one graph."""
+"""The graph walks that rules and analyses share. Each visits an item once, and none uses Python recursion."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
 
-from graphfix._ir.graph import Node
+from graphfix._ir.graph import Node, Value
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+def walk(start: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> Iterator[Item]:
+    """The start items and all that can be reached from them, nearest first. Lazy, so a caller may stop early."""
+    pending = list(dict.fromkeys(start))
+    seen = set(pending)
+    for item in pending:
+        yield item
+        for other in neighbours(item):
+            if other not in seen:
+                seen.add(other)
+                pending.append(other)
+
+
+def postorder(start: Iterable[Item], operands: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """What `walk` would find, with each item after its operands: an order in which they can be computed."""
+    order: list[Item] = []
+    seen: set[Item] = set()
+    path: list[Item] = []
+    unvisited = [iter(start)]
+    while unvisited:
+        item = next((item for item in unvisited[-1] if item not in seen), None)
+        if item is None:
+            unvisited.pop()
+            order += path[-1:]
+            del path[-1:]
+        else:
+            seen.add(item)
+            path.append(item)
+            unvisited.append(iter(operands(item)))
+    return order
 
 
 def upstream(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes, and all that they wait for."""
+    """The nodes, and all that must run before them, by data or control edges."""
     return set(walk(nodes, Node.predecessors))
 
 
 def downstream(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes, and all that waits for them."""
+    """The nodes, and all that must run after them, by data or control edges."""
     return set(walk(nodes, Node.successors))
 
 
-def walk(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    """The nodes and all that can be reached from them, nearest first."""
-    pending = list(nodes)
-    seen = set(pending)
-    for node in pending:
-        yield node
-        for other in neighbours(node):
-            if other not in seen:
-                seen.add(other)
-                pending.append(other)
+def ancestors(values: Iterable[Value], through: Callable[[Node], object] = lambda _: True) -> Iterator[Value]:
+    """The values and what they are computed from. The walk passes only the nodes that `through` accepts."""
+    return walk(values, lambda value: value.node.inputs if through(value.node) else ())
+
+
+def descendants(values: Iterable[Value], through: Callable[[Node], object] = lambda _: True) -> Iterator[Value]:
+    """The values and what is computed from them. The walk passes only the nodes that `through` accepts."""
+    return walk(values, lambda value: (output for user in value.users if through(user) for output in user.outputs))

@@ -36,7 +36,6 @@ def select_conditional(node: Node, context: Context) -> Outcome | None:
         return None
     if _bring_gradients_together(node, context):
         # Go on at once: another rule that edited the backward branches first could hide their upstream gradients.
-        context.facts.forget()
         copies = [node, *(copy for copy in context.edit.created if copy.op in CONDITIONALS)]
         outcomes = [outcome for copy in copies if copy.alive and (outcome := select_conditional.apply(copy, context))]
         return Repaired("", also=tuple(part for outcome in outcomes for part in (outcome, *outcome.also)))
@@ -47,7 +46,6 @@ def select_conditional(node: Node, context: Context) -> Outcome | None:
         repair.finish()
     except Obstacle as obstacle:
         module.roll_back(mark)
-        context.facts.forget()
         return _refuse(node, selector, obstacle, context)
     return dataclasses.replace(repair.remarks[0], also=tuple(repair.remarks[1:]))
 
@@ -105,7 +103,6 @@ class _Repair:
         count = len(self.edit.created)
         self._nested(family.branch_nodes)
         nodes = [inner for inner in (*family.branch_nodes, *self.edit.created[count:]) if inner not in self.replaced]
-        self.context.facts.forget()
         results = {value: family.branch_values(value) for value in family.results}
         plan = make_plan(selector, list(results.values()), nodes, self.context.facts)
         if plan.splits and may_split and not family.gradients:

@@ -32,7 +32,6 @@ def select_switch_merge(node: Node, context: Context) -> Outcome | None:
     branches = _Branches(flags)
     if node not in branches.results or any(merge.outputs[1].uses for merge in branches.merges):
         return None
-    context.facts.forget()
     try:
         plan = make_plan(flags, list(branches.results.values()), branches.nodes, context.facts)
         numbers = all(context.facts[Constants](x) is not None for values in branches.results.values() for x in values)

@@ -8,12 +8,16 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._engine.rules import Promise, named_repair
 from graphfix._ir.ops import CALLS, IFS, WHILES
 from graphfix._source import user_line
 from graphfix._tracing.shims import Session, Shim, current_session
 from graphfix.passes.nonfinite.runtime import GUARD, LOSS, UNSEEN, mark
 
 NO_GRADIENT = "no-gradient"
+no_gradient = named_repair(
+    NO_GRADIENT, "Name the op that cut off a variable whose gradient is None.", promise=Promise.ONLY_WARNS
+)
 
 _NEED_NO_VALUES = ("Shape", "Size", "VariableShape", "ZerosLike", "OnesLike")
 

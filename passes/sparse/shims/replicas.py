@@ -12,11 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._engine.rules import Promise, named_repair
 from graphfix._tracing.shims import Shim, current_session
 from graphfix.passes.sparse.shims.slices import dense_of_shape, is_same_for_all_rows
 from graphfix.passes.sparse.variables import is_large
 
 RULE = "sparse-all-reduce"
+sparse_all_reduce = named_repair(
+    RULE, "Replicas exchange the rows of a sparse gradient, and not a dense table.", promise=Promise.SAME_VALUES
+)
 
 _MODULE = "tensorflow.python.distribute.distribute_lib"
 _KEEP_ZERO = frozenset({"Abs", "Cast", "Identity", "Neg", "Sign", "Sqrt", "Square", "StopGradient", "Tanh"})
