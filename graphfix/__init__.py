@@ -7,11 +7,11 @@ if TYPE_CHECKING:
     from graphfix._api import optimize as optimize
     from graphfix._api import report as report
     from graphfix._api import rewrite_concrete_function as rewrite_concrete_function
+    from graphfix._api import rewrite_graph_def as rewrite_graph_def
+    from graphfix._api import rewrite_saved_model as rewrite_saved_model
     from graphfix._debug.explain import explain as explain
     from graphfix._debug.verify import verify as verify
     from graphfix._log.report import Report as Report
-    from graphfix._offline import rewrite_graph_def as rewrite_graph_def
-    from graphfix._offline import rewrite_saved_model as rewrite_saved_model
     from graphfix._runtime.hooks import flush as flush
 
 # Loaded on first use, so that the command line can answer without importing TensorFlow.
@@ -22,8 +22,8 @@ _HOMES = {
     "optimize": "_api",
     "report": "_api",
     "rewrite_concrete_function": "_api",
-    "rewrite_graph_def": "_offline",
-    "rewrite_saved_model": "_offline",
+    "rewrite_graph_def": "_api",
+    "rewrite_saved_model": "_api",
     "verify": "_debug.verify",
 }
 

@@ -1,4 +1,4 @@
-"""The entry points for Python steps."""
+"""The entry points that rewrite: for Python steps, for Keras models and for exported graphs."""
 
 import copy
 from collections.abc import Iterable
@@ -9,8 +9,13 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._debug.explain import story
+from graphfix._files.destination import check_destination
+from graphfix._files.graph_def import rewrite_bare, rewrite_file
+from graphfix._files.saved_model import rewrite_folder
+from graphfix._files.source import StrPath, locate
 from graphfix._log.report import Report
 from graphfix._recipe import make_recipe
+from graphfix._tf import private
 from graphfix._tracing.function import adopt
 from graphfix._tracing.models import is_model, optimize_model
 from graphfix._tracing.rewrite import REMARKS, rewrite
@@ -48,9 +53,9 @@ def optimize(
         if isinstance(target, _tf.Function):
             inherited = {
                 "input_signature": target.input_signature,
-                "autograph": target._autograph,
-                "jit_compile": target._jit_compile,
-                "reduce_retracing": target._reduce_retracing,
+                "autograph": private.autograph(target),
+                "jit_compile": private.jit_compile(target),
+                "reduce_retracing": private.reduce_retracing(target),
             }
             target, options = target.python_function, inherited | options
         return adopt(tf.function(target, **options), recipe)
@@ -80,3 +85,68 @@ def report(step_or_model: Any) -> Report:
             "it did not come from graphfix.optimize or graphfix.rewrite_concrete_function."
         )
     return Report(remarks)
+
+
+def rewrite_graph_def(
+    graph_def: Any,
+    outputs: Any = None,
+    *,
+    sparse: str = "exact",
+    merge_rows: bool = False,
+    target: str = "auto",
+    disable: Iterable[str] = (),
+) -> tuple[Any, Report]:
+    """A repaired copy of a GraphDef, and the log.
+
+    Args:
+      graph_def: It is not changed.
+      outputs: The tensors and nodes that will be fetched or run, or their names, which they keep. By default,
+        everything that nothing else uses.
+      sparse: "lazy" lets idle rows stand still, which changes training. Otherwise no row is deferred.
+      merge_rows: Sum the repeated rows of a sparse gradient before nonlinear work on them, instead of warning.
+      target: Where the graph will run: "auto", "cpu", "gpu" or "xla".
+      disable: Names of rules to leave out.
+    """
+    if not isinstance(graph_def, _tf.GraphDef):
+        raise TypeError(f"rewrite_graph_def takes a GraphDef, not {type(graph_def).__name__}. Call as_graph_def().")
+    recipe = make_recipe(disable, sparse=sparse, merge_rows=merge_rows, target=target, offline=True)
+    rewritten, remarks = rewrite_bare(graph_def, _names(outputs), recipe)
+    return rewritten, Report(remarks)
+
+
+def rewrite_saved_model(
+    source: StrPath,
+    destination: StrPath | None,
+    *,
+    overwrite: bool = False,
+    outputs: Any = None,
+    sparse: str = "exact",
+    merge_rows: bool = False,
+    target: str = "auto",
+    disable: Iterable[str] = (),
+) -> Report:
+    """Write a repaired copy of a model, which runs without graphfix. The other options are `rewrite_graph_def`'s.
+
+    Args:
+      source: A SavedModel's folder, the saved_model.pb in it, a folder of numbered versions, or a GraphDef file.
+      destination: It appears whole or not at all. With None, only the log is made.
+      overwrite: Replace a destination that exists.
+      outputs: Names to keep, beside those that a SavedModel's signatures, collections and savers use.
+    """
+    recipe = make_recipe(disable, sparse=sparse, merge_rows=merge_rows, target=target, offline=True)
+    found, names, path = locate(source), _names(outputs), None
+    if destination is not None:
+        path = check_destination(destination, found.path, folder=bool(found.models), overwrite=overwrite)
+    if found.models:
+        return Report(rewrite_folder(found, path, overwrite, names or [], recipe))
+    return Report(rewrite_file(found.path, path, overwrite, names, recipe))
+
+
+def _names(outputs: Any) -> list[str] | None:
+    if outputs is None:
+        return None
+    items = [outputs] if isinstance(outputs, str) or hasattr(outputs, "name") else list(outputs)
+    names = [getattr(item, "name", item) for item in items]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"outputs takes tensors, operations or their names, not {outputs!r}.")
+    return names or None

@@ -12,6 +12,7 @@ import networkx as nx
 import pytest
 
 import graphfix
+from graphfix._tf import private
 from graphfix.passes import RULES
 
 ROOT = Path(__file__).parent.parent
@@ -42,24 +43,41 @@ def test_imports_have_no_cycle():
     assert not list(nx.simple_cycles(nx.DiGraph({module: sorted(names) for module, names in IMPORTS.items()})))
 
 
-def test_only_the_entry_points_import_the_passes():
-    outside = {module: names for module, names in IMPORTS.items() if not module.startswith("graphfix.passes")}
-    importers = {module for module, names in outside.items() if any("graphfix.passes" in name for name in names)}
-    assert importers == {"graphfix._recipe", "graphfix._debug.verify", "graphfix._tracing.function"}
+def users_of(package):
+    return {module for module, names in IMPORTS.items() if any(name.startswith(package) for name in names)}
 
 
-def test_the_ir_and_the_analyses_know_nothing_above_them():
-    base = ("graphfix._tf", "graphfix._errors", "graphfix._source", "graphfix._engine.options", "graphfix._ir")
-    for layer, allowed in (("graphfix._ir", base), ("graphfix._analysis", (*base, "graphfix._analysis"))):
-        used = {name for module in IMPORTS if module.startswith(layer) for name in IMPORTS[module]}
-        assert not {name for name in used if name.startswith("graphfix") and not name.startswith(allowed)}
+def test_the_engine_knows_no_law():
+    entry_points = ("graphfix._api", "graphfix._cli", "graphfix._recipe", "graphfix._debug")
+    for package in ("graphfix.passes", "graphfix._recipe"):
+        assert not {module for module in users_of(package) if not module.startswith((*entry_points, "graphfix.passes"))}
 
 
-def test_private_tensorflow_names_are_imported_in_one_module():
-    private = ("tensorflow.python", "tensorflow.core", "tensorflow.compiler")
-    assert [module for module, names in IMPORTS.items() if any(n.startswith(private) for n in names)] == [
-        "graphfix._tf"
-    ]
+BASE = "_tf", "_errors", "_source", "_engine.options"
+
+
+@pytest.mark.parametrize(
+    ("layer", "below"),
+    [
+        ("_tf", ["_errors"]),
+        ("_ir", BASE),
+        ("_analysis", [*BASE, "_ir"]),
+        ("_engine", [*BASE, "_ir", "_analysis", "_log"]),
+    ],
+)
+def test_a_layer_knows_nothing_above_it(layer, below):
+    used = {name for module in IMPORTS if module.startswith(f"graphfix.{layer}") for name in IMPORTS[module]}
+    allowed = tuple(f"graphfix.{name}" for name in (layer, *below))
+    assert not {name for name in used if name.startswith("graphfix") and not name.startswith(allowed)}
+
+
+def test_private_tensorflow_names_are_imported_in_one_folder():
+    importers = users_of(("tensorflow.python", "tensorflow.core", "tensorflow.compiler", "keras.src", "tf_keras.src"))
+    assert importers and all(module.startswith("graphfix._tf") for module in importers)
+
+
+def test_this_release_has_every_private_attribute():
+    assert private.missing() == []
 
 
 def test_the_public_names():

@@ -4,14 +4,19 @@ import copy
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from graphfix import _tf
 from graphfix._engine import driver
 from graphfix._errors import GraphfixError
 from graphfix._files import validate
 from graphfix._files.debug_info import attach_traces
+from graphfix._files.destination import staged
 from graphfix._files.inference import infer_shapes
 from graphfix._files.interface import Interface, leaves
+from graphfix._files.messages import encode, read_message
+from graphfix._files.source import quoted
 from graphfix._ir.graph import ARG, Module, Node
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import default_attrs
@@ -71,6 +76,20 @@ def rewrite_bare(graph_def: Any, outputs: Sequence[str] | None, recipe: Recipe) 
         return copy.deepcopy(graph_def), remarks
     _rename_changed_functions(module)
     return write(module), remarks
+
+
+def rewrite_file(
+    source: Path, destination: Path | None, overwrite: bool, outputs: list[str] | None, recipe: Recipe
+) -> list[Remark]:
+    graph_def, text = read_message(source, _tf.GraphDef)
+    if not graph_def.node:
+        raise GraphfixError(f"{quoted(source)} holds no GraphDef with nodes. For a SavedModel, name its folder.")
+    rewritten, remarks = rewrite_bare(graph_def, outputs, recipe)
+    if destination is not None:
+        data = encode(rewritten, {".pb": False, ".pbtxt": True}.get(destination.suffix, text))
+        with staged(destination, overwrite) as path:
+            path.write_bytes(data)
+    return remarks
 
 
 def _rename_changed_functions(module: Module) -> None:

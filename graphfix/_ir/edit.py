@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._ir import calls
+from graphfix._ir.controls import passed_over
 from graphfix._ir.frames import SWITCHES
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.live import add_live_functions, rename_callees
@@ -15,7 +16,7 @@ from graphfix._ir.ops import is_pure, is_removable
 from graphfix._ir.paths import downstream, upstream
 from graphfix._ir.protos import read_node
 from graphfix._ir.sharing import twin_of
-from graphfix._ir.waits import passed_over
+from graphfix._tf import private
 
 _SMALL_CONSTANT_BYTES = 512
 
@@ -86,7 +87,7 @@ class Edit:
                 small = value.shape.is_fully_defined() and value.shape.num_elements() <= _SMALL_CONSTANT_BYTES
                 if literal is not None and small:  # so that shape inference sees axes and sizes
                     attrs = {"value": literal, "dtype": value.node.attrs["dtype"]}
-                    stand_ins[value] = scratch._create_op_internal("Const", [], [value.dtype], attrs=attrs).outputs[0]
+                    stand_ins[value] = private.create_op(scratch)("Const", [], [value.dtype], attrs=attrs).outputs[0]
                 else:
                     stand_ins[value] = tf.compat.v1.placeholder(value.dtype, value.shape)
         return stand_ins[value]
@@ -191,7 +192,7 @@ class Edit:
 
     def _splice(self, scratch: Any, values: dict[str, Value], like: Node) -> dict[str, Node]:
         graph, batch = like.graph, len(self._batches)
-        renamed = add_live_functions(self.module, scratch._functions.values())
+        renamed = add_live_functions(self.module, private.functions(scratch).values())
         nodes: dict[str, Node] = {}
         operations = [operation for operation in scratch.get_operations() if operation.name not in values]
         for operation in operations:
@@ -270,5 +271,5 @@ def replay(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     dtypes = [value.dtype for value in node.outputs]
     graph = tf.compat.v1.get_default_graph()
     return list(
-        graph._create_op_internal(node.op, [tf.convert_to_tensor(x) for x in inputs], dtypes, attrs=attrs).outputs
+        private.create_op(graph)(node.op, [tf.convert_to_tensor(x) for x in inputs], dtypes, attrs=attrs).outputs
     )

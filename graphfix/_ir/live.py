@@ -5,12 +5,13 @@ from typing import Any
 
 from graphfix._ir.graph import Graph, Module, Node, function_attr
 from graphfix._ir.protos import read_function
+from graphfix._tf import private
 
 
 def read_concrete_function(function: Any) -> Module:
     module = Module()
-    atomic = function._inference_function
-    add_live_functions(module, function.graph._functions.values())
+    atomic = private.inference_function(function)
+    add_live_functions(module, private.functions(function.graph).values())
     module.main = _read(module, atomic)
     for node, tensor in zip(module.main.args, _captures(function, len(module.main.args))):
         node.binding = tensor if hasattr(tensor, "numpy") else None
@@ -20,7 +21,7 @@ def read_concrete_function(function: Any) -> Module:
 
 def _captures(function: Any, count: int) -> list[Any]:
     """For each argument, the tensor that is captured for it, if there is one."""
-    captures = function._captured_inputs
+    captures = private.captured_inputs(function)
     if not any(map(callable, captures)):
         return [None] * (count - len(captures)) + list(captures)
     # A capture by reference, such as the key of a collective, may stand for any number of arguments.
@@ -68,7 +69,7 @@ def rename_callees(node: Node, renamed: dict[str, str]) -> None:
 def _read(module: Module, atomic: Any) -> Graph:
     graph = read_function(module, atomic.cached_definition, _LiveSignatures(atomic))
     graph.origin = atomic
-    source: Any = getattr(atomic, "_cached_graph", None)
+    source: Any = private.cached_graph.get(atomic)
     if not hasattr(source, "inputs"):  # there was none, or it was dismantled with its function
         return graph
     operations = {operation.name: operation for operation in source.get_operations()}

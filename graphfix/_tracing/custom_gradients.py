@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._ir.graph import Node
+from graphfix._tf import private
 
 
 def follow_copies(node: Node) -> None:
     name = node.attr("_gradient_op_type") if node.op == "IdentityN" and node.origin is not None else None
-    entry = _tf.ops.gradient_registry._registry.get(name)
+    entry = private.registry(_tf.ops.gradient_registry).get(name)
     if entry is not None and not hasattr(entry["type"], "graphfix_traced"):
         entry["type"] = _following(entry["type"], node.origin)
 
@@ -61,9 +62,9 @@ class _Counterparts:
         namesakes = [op for op in new.get_operations() if op.name == operation.name and op.type == operation.type]
         if namesakes:
             return namesakes[0].outputs[tensor.value_index]
-        if operation._is_stateful and operation.type != "ReadVariableOp":
+        if private.is_stateful(operation) and operation.type != "ReadVariableOp":
             raise LookupError(f"A custom gradient uses {tensor.name}, which graphfix moved and cannot compute again.")
         with self.backward.as_default():  # a rule replaced it, so compute it again
             inputs, dtypes = [self(x) for x in operation.inputs], [x.dtype for x in operation.outputs]
-            again = self.backward._create_op_internal(operation.type, inputs, dtypes, attrs=operation.node_def.attr)
+            again = private.create_op(self.backward)(operation.type, inputs, dtypes, attrs=operation.node_def.attr)
         return again.outputs[tensor.value_index]

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._log.report import Remark
+from graphfix._tf import private
 from graphfix._tracing.rewrite import REMARKS, Recipe, rewrite
 from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
 from graphfix._tracing.shortcuts import Shortcuts
-from graphfix.passes.nonfinite.runtime import raising
 
 
 class OptimizedFunction(_tf.Function):
@@ -30,7 +30,7 @@ class OptimizedFunction(_tf.Function):
                 return traced(*args, **kwargs)
 
         options.python_function = _tf.tf_decorator.make_decorator(traced, trace)
-        created = self._created_variables if scope_type.name == "VARIABLE_CREATION" else []
+        created = private.created_variables(self) if scope_type.name == "VARIABLE_CREATION" else []
         options.function_cache = _RewritingCache(
             options.function_cache, recipe, self._graphfix_remarks, created, self._shortcuts
         )
@@ -40,15 +40,15 @@ class OptimizedFunction(_tf.Function):
         if tf.config.functions_run_eagerly() and tf.executing_eagerly():
             with shimmed(self._recipe.shims, self._recipe.options):
                 return super().__call__(*args, **kwargs)
-        if self._recipe.options.on_nonfinite == "raise" and tf.executing_eagerly():
-            with raising(self, args, kwargs):
+        if self._recipe.raising and self._recipe.options.on_nonfinite == "raise" and tf.executing_eagerly():
+            with self._recipe.raising(self, args, kwargs):
                 return super().__call__(*args, **kwargs)
         if (outer := current_session()) is not None and outer.options.one_recipe:
             return super()._clone(self.python_function)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or self._created_variables is None:
+        if kwargs or private.created_variables(self) is None:
             return super()._call(*args, **kwargs)
         return self._shortcuts.call(self, args)
 
@@ -65,6 +65,7 @@ class OptimizedFunction(_tf.Function):
 
 def adopt(function: Any, recipe: Recipe, log: list[Remark] | None = None) -> OptimizedFunction:
     """Make a tf.function that has not been traced yet an optimized one."""
+    private.generate_tracing_options(function)  # without it, nothing would be rewritten and no one would know
     function.__class__ = OptimizedFunction
     function._recipe, function._shortcuts = recipe, Shortcuts()
     function._graphfix_remarks = [] if log is None else log

@@ -10,6 +10,7 @@ from graphfix._ir.graph import Graph, Module, Node
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import CALLS
 from graphfix._ir.protos import write_function
+from graphfix._tf import private
 from graphfix._tracing.custom_gradients import follow_copies
 
 
@@ -54,18 +55,18 @@ def _func_graph(graph: Graph) -> Any:
     with _tf.context.eager_mode():
         library = _tf.FuncGraph("library")
         for callee in callees:
-            library._add_function_recursive(callee)
+            private.add_function_recursive(library)(callee)
         with library.as_default():
             lowered = _tf.function_def_to_graph(proto, propagate_device_spec=True)
-    lowered.outer_graph = lowered._fallback_outer_graph
-    lowered._output_names = None
+    lowered.outer_graph = private.fallback_outer_graph(lowered)
+    private.output_names.set(lowered, None)
     for callee in callees:
-        lowered._add_function_recursive(callee)
+        private.add_function_recursive(lowered)(callee)
     for operation in lowered.get_operations():
         node = graph.nodes[operation.name]
         if node.trace is not None:
             # A slice owns its frames, and only a slice has them shown in an error.
-            _tf.TF_SetOpStackTrace(operation._c_op, node.trace.get_user_frames()[:])
+            _tf.TF_SetOpStackTrace(private.c_op(operation), node.trace.get_user_frames()[:])
         _restore_python_state(node, operation)
     return lowered
 
@@ -86,20 +87,20 @@ def _restore_python_state(node: Node, operation: Any) -> None:
             if old.dtype == new.dtype and old.dtype in (tf.resource, tf.variant):
                 _tf.handle_data_util.copy_handle_data(old, new)
     if node.op not in CALLS:
-        operation._gradient_function = getattr(origin, "_gradient_function", None)
+        private.gradient_function.set(operation, private.gradient_function.get(origin))
         return
     callee = node.graph.module.functions[node.attr("f")].origin
-    if origin is not None and origin.get_attr("f").name == node.attr("f") and origin._gradient_function:
-        operation._gradient_function = origin._gradient_function
+    if origin is not None and origin.get_attr("f").name == node.attr("f") and private.gradient_function(origin):
+        private.gradient_function.set(operation, private.gradient_function(origin))
         return
     made: list[Any] = []
 
     def gradient(op: Any, *upstream: Any) -> Any:
         if not made:
             made.append(_tf.ConcreteFunction.from_func_graph(callee.graph, callee.function_type, callee.attributes))
-        return made[0]._get_gradient_function()(op, *upstream)
+        return private.get_gradient_function(made[0])()(op, *upstream)
 
-    operation._gradient_function = gradient
+    private.gradient_function.set(operation, gradient)
 
 
 def rebuild(function: Any, module: Module) -> Any:
@@ -111,14 +112,14 @@ def rebuild(function: Any, module: Module) -> Any:
     outputs = iter(new.outputs)
     flat = [None if item is None else next(outputs) for item in _tf.func_graph.flatten(old.structured_outputs)]
     new.structured_outputs = _tf.func_graph.pack_sequence_as(old.structured_outputs, flat)
-    new._weak_variables = list(old._weak_variables)
+    private.weak_variables.set(new, list(private.weak_variables(old)))
     new.collective_manager_ids_used = getattr(old, "collective_manager_ids_used", [])
     new.function_captures.control = old.function_captures.control
     new._graphfix_traced = function  # it owns py_func callbacks and the tensors that custom gradients use
     if not old.saveable:
         new.mark_as_unsaveable(old.saving_errors)
 
-    count = len(function._inference_function.cached_definition.signature.input_arg)
+    count = len(private.inference_function(function).cached_definition.signature.input_arg)
     placeholders = {id(tensor): placeholder for tensor, placeholder in zip(old.inputs[:count], new.inputs)}
     before, after = old.function_captures, new.function_captures
     for key, internal in before.by_val_internal.items():
@@ -134,8 +135,9 @@ def rebuild(function: Any, module: Module) -> Any:
     rebuilt = _tf.ConcreteFunction.from_func_graph(
         new, _function_type(function, new), function_attrs(module.main), shared_func_graph=False
     )
-    rebuilt._captured_inputs = [*function._captured_inputs, *added]
-    rebuilt._arg_keywords, rebuilt._num_positional_args = function._arg_keywords, function._num_positional_args
+    private.captured_inputs.set(rebuilt, [*private.captured_inputs(function), *added])
+    for attribute in (private.arg_keywords, private.num_positional_args):
+        attribute.set(rebuilt, attribute(function))
     return rebuilt
 
 

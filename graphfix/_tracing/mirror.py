@@ -8,6 +8,7 @@ from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Module, Node, Value, function_names, link_inputs
 from graphfix._ir.live import add_live_functions, rename_callees
 from graphfix._ir.protos import read_node
+from graphfix._tf import private
 
 
 class Mirror:
@@ -47,7 +48,7 @@ class Mirror:
         node.origin, node.trace = operation, operation.traceback
         node.outputs = [Value(node, x.value_index, x.dtype, x.shape, "") for x in operation.outputs]
         self._nodes[operation] = self._module.main.add(node)
-        functions = operation.graph._functions
+        functions = private.functions(operation.graph)
         called = [functions[name] for name in function_names(node) if name in functions]
         rename_callees(node, add_live_functions(self._module, called))
         return node

@@ -1,13 +1,15 @@
 """Makes the step functions of a Keras 3 or tf-keras model optimized ones, whenever Keras builds them."""
 
+import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from graphfix import _tf
+from graphfix._ir.paths import walk
 from graphfix._log.report import Remark
 from graphfix._tracing.function import OptimizedFunction, adopt
 from graphfix._tracing.rewrite import REMARKS, Recipe
@@ -62,14 +64,12 @@ def _run_eagerly(function: Callable[..., Any], recipe: Recipe, *args: Any, **kwa
 
 def _tf_functions(function: Any) -> list[Any]:
     """Keras wraps its tf.functions in closures, differently in each release."""
-    reached = [function]
-    for item in reached:
-        inner = item.python_function if isinstance(item, _tf.Function) else item
-        for cell in getattr(inner, "__closure__", None) or ():
-            try:
-                content = cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
-            if isinstance(content, (types.FunctionType, _tf.Function)) and not any(content is x for x in reached):
-                reached.append(content)
-    return [item for item in reached if isinstance(item, _tf.Function)]
+    return [item for item in walk([function], _enclosed) if isinstance(item, _tf.Function)]
+
+
+def _enclosed(function: Any) -> Iterator[Any]:
+    inner = function.python_function if isinstance(function, _tf.Function) else function
+    for cell in getattr(inner, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # the cell is not assigned yet
+            if isinstance(cell.cell_contents, (types.FunctionType, _tf.Function)):
+                yield cell.cell_contents

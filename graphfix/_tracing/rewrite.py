@@ -30,6 +30,7 @@ class Recipe:
     rules: Sequence[Rule]
     shims: Sequence[Shim]
     options: Options
+    raising: Callable[..., Any] | None = None  # for on_nonfinite="raise": a context around each eager call
     story: Callable[..., str] = lambda *_: ""  # tells where the NaN of a dropped step came from
 
 

@@ -8,6 +8,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import IFS, SHAPES, VARIABLE_READS, is_pure
+from graphfix._ir.paths import walk
 
 _ONLY_LOOKS = VARIABLE_READS | {
     ARG,
@@ -55,13 +56,10 @@ def _rests_on_shapes(condition: Value, facts: Facts) -> bool:
     """Whether no element of any input can change the condition, and it is not plainly false."""
     if (known := facts[Constants](condition)) is not None:
         return bool(known.all())
-    pending, seen = [condition], {condition}
-    for value in pending:
+
+    def operands(value: Value) -> list[Value]:
         node = facts.root(value).node
-        if node.op in SHAPES or node.op == "Const":
-            continue
-        if not node.inputs or not is_pure(node):
-            return False
-        pending += [operand for operand in node.inputs if operand not in seen]
-        seen.update(node.inputs)
-    return True
+        return [] if node.op in SHAPES else node.inputs
+
+    nodes = (facts.root(value).node for value in walk([condition], operands))
+    return all(node.op in SHAPES or node.op == "Const" or (node.inputs and is_pure(node)) for node in nodes)

@@ -8,6 +8,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.op_kinds import BROADCASTING, INTEGER_DIVISIONS, REDUCTIONS
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.paths import walk
 from graphfix.passes.conditionals.sizes import Sizes, related
 
 # Ops with a pole, a bounded domain or overflow, and the input that decides it. All their derivatives are finite at 0.5.
@@ -61,21 +62,19 @@ def _ends_reached(
     start: Value, axes: int, ends: Mapping[Value, tuple[int, int]], inside: set[Node], facts: Facts
 ) -> set[int] | None:
     """The branches whose results a value reaches, or None if on the way it may leave its place on the first axes."""
-    pending, branches = [start], set()
-    for value in pending:
-        if value.shape.rank is None:
+
+    def users(value: Value) -> list[Node]:
+        return [user for user in value.users if user in inside and user.op not in ("Shape", "OptionalFromValue")]
+
+    branches = set()
+    for value in walk([start], lambda value: [user.output for user in users(value)]):
+        if value.shape.rank is None or not all(_keeps_places(user, value, axes, facts) for user in users(value)):
             return None
         if value in ends:
             branch, rank = ends[value]
             if rank != value.shape.rank:
                 return None
             branches.add(branch)
-        for user in value.users:
-            if user.op in ("Shape", "OptionalFromValue") or user not in inside:
-                continue
-            if not _keeps_places(user, value, axes, facts):
-                return None
-            pending += [user.output] if user.output not in pending else []
     return branches
 
 

@@ -13,6 +13,7 @@ from graphfix._engine.rules import Outcome, Repaired, Warned
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.effects import side_effects
 from graphfix.passes.conditionals.guards import Guard, find_guards
@@ -193,10 +194,5 @@ def _summarizes(values: Sequence[Value], facts: Facts) -> bool:
 
 
 def _scalar_ancestors(values: Iterable[Value], facts: Facts) -> Iterable[Node]:
-    pending = list(dict.fromkeys(values))
-    seen = set(pending)
-    for value in pending:
-        yield (node := facts.root(value).node)
-        fresh = [x for x in node.inputs if x.shape.num_elements() == 1 and x not in seen]
-        seen.update(fresh)
-        pending += fresh
+    found = walk(values, lambda value: [x for x in facts.root(value).node.inputs if x.shape.num_elements() == 1])
+    return (facts.root(value).node for value in found)

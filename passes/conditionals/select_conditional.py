@@ -9,6 +9,7 @@ from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir import calls
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import CALLS, IFS
+from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.guards import STEEP
 from graphfix.passes.conditionals.plan import make_plan, may_be_one
@@ -157,10 +158,7 @@ class _Repair:
 
 
 def _optionals_after(nodes: Sequence[Node]) -> list[Node]:
-    found = list(nodes)
-    for node in found:
-        found += [user for user in node.successors() if _is_optional(user) and user not in found]
-    return found[len(nodes) :]
+    return [node for node in walk(nodes, lambda node: filter(_is_optional, node.successors())) if node not in nodes]
 
 
 def _is_optional(node: Node) -> bool:

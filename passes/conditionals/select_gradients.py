@@ -12,6 +12,7 @@ from graphfix._ir.calls import bodies, operands
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import skip
+from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.select import own_share, select
 from graphfix.passes.conditionals.traced import gradients_beside, lineage
@@ -141,10 +142,9 @@ def _seeds(body: Graph) -> dict[int, Node]:
 
 def _reaching_arguments(body: Graph) -> set[int]:
     """The arguments for which differentiating the function gives a gradient."""
-    pending = list(dict.fromkeys(filter(_is_differentiable, body.results)))
-    seen = set(pending)
-    for value in pending:
-        fresh = [x for x in value.node.inputs if value.op not in _NO_GRADIENT and _is_differentiable(x)]
-        pending += [x for x in dict.fromkeys(fresh) if x not in seen]
-        seen.update(fresh)
+
+    def operands(value: Value) -> list[Value]:
+        return [] if value.op in _NO_GRADIENT else list(filter(_is_differentiable, value.node.inputs))
+
+    seen = set(walk(filter(_is_differentiable, body.results), operands))
     return {index for index, argument in enumerate(body.args) if argument.output in seen}

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._engine.rules import Outcome
+from graphfix._tf import private
 from graphfix._tracing.mirror import Mirror
 from graphfix._tracing.shims import current_line, current_session
 from graphfix.passes.conditionals import promotion, wording
@@ -144,7 +145,7 @@ class Conditional:
             elif operation.type in STEEP:
                 continue
             operand = guarded(self.selector, operation.inputs[position], guard, len(self.branches))
-            operation._update_input(position, operand)
+            private.update_input(operation)(position, operand)
         selected, unsettled = [], {result for result, _ in traced.gaps}
         for result, (items, values, alignment) in enumerate(zip(traced.items, traced.values, traced.plan.alignments)):
             selector, values = line_up(self.selector, values, alignment, self.line)

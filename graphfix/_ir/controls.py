@@ -1,4 +1,4 @@
-"""A rewrite reaches past pure ops, and must still wait for what they waited for: an assert, say, or a counter."""
+"""Keeps control dependencies, such as an assert or a counter, when a rewrite bypasses the pure ops that held them."""
 
 import itertools
 from collections.abc import Collection, Container, Iterable
@@ -18,19 +18,20 @@ def passed_over(old: Iterable[Value], new: Collection[Node], fresh: Container[No
     The walk ends where the `fresh` nodes join the old graph, so that a small edit costs little in a large graph.
     """
     kept = set(walk(new, lambda node: node.predecessors() if node in fresh else ()))
-    controls: dict[Node, None] = {}
-    pending = list(dict.fromkeys(old))
-    seen = set(pending)
-    for value in pending:
-        node = value.node
-        if node not in kept and is_pure(node) and is_removable(node) and node.op not in SHAPES and not bodies(node):
-            controls.update({control: None for control in node.controls if not _is_pivot(control)})
-            operands = [node.inputs[value.index]] if node.op == "IdentityN" else node.inputs
-            pending += [operand for operand in operands if operand not in seen]
-            seen.update(operands)
+
+    def is_passed(node: Node) -> bool:
+        return node not in kept and is_pure(node) and is_removable(node) and node.op not in SHAPES and not bodies(node)
+
+    def operands(value: Value) -> list[Value]:
+        inputs = value.node.inputs if is_passed(value.node) else []
+        return inputs[value.index : value.index + 1] if value.op == "IdentityN" else inputs
+
+    passed = [value.node for value in walk(old, operands)]
+    controls = {control: None for node in passed if node.controls and is_passed(node) for control in node.controls}
+    controls = {control: None for control in controls if not _is_pivot(control)}
     if not controls:
         return []
-    waited = set(itertools.islice(walk(new, Node.predecessors), len(kept) + _SEARCHED_PER_VALUE * len(pending)))
+    waited = set(itertools.islice(walk(new, Node.predecessors), len(kept) + _SEARCHED_PER_VALUE * len(passed)))
     return [control for control in controls if control not in waited]
 
 
