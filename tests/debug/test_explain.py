@@ -145,7 +145,7 @@ def only(report):
 )
 def test_names_the_forward_line_and_changes_nothing(forward):
     step, weight = training_step(forward)
-    remark = only(graphfix.explain(step))
+    remark = only(graphfix.explain(step.get_concrete_function()))
     assert (remark.file, remark.line) == (inspect.getfile(forward), line_of(forward, "# here"))
     np.testing.assert_array_equal(weight, [[3, 4], [0, 0]])
     assert not (np.isfinite(step()) and np.isfinite(weight).all())

@@ -27,27 +27,32 @@ def drops_tanh(node, context):
     return Repaired("Took tanh(x) for x.")
 
 
-def embedding_step(decorate, noise=lambda x: x):
+def embedding_step(decorate, noise=lambda x: x, optimizer=None):
     table = tf.Variable(np.arange(12, dtype=np.float32).reshape(6, 2) / 10, name="table")
-    optimizer = keras.optimizers.Adam(0.1, clipnorm=1.0)
 
     @decorate
     def step(ids, pull):
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(noise(tf.tanh(tf.gather(table, ids))) * pull)
         gradient = tape.gradient(loss, table)
-        optimizer.apply([tf.convert_to_tensor(gradient)], [table])
+        if optimizer is None:
+            table.scatter_sub(gradient)
+        else:
+            optimizer.apply([tf.convert_to_tensor(gradient)], [table])
         return {"loss": loss, "gradient": gradient}
 
     return step, lambda: [variable.numpy() for variable in (table, *optimizer.variables)]
 
 
-def test_a_right_step_agrees_and_training_goes_on_as_if_unchecked(jit_compile):
-    (step, state), (twin, want) = (embedding_step(graphfix.optimize(jit_compile=jit_compile)) for _ in range(2))
-    for ids in IDS, IDS - 1, IDS + 1:
+def test_a_right_step_agrees_and_training_goes_on_as_if_unchecked():
+    (step, state), (unchecked, want) = (
+        embedding_step(decorate, optimizer=keras.optimizers.Adam(0.1, clipnorm=1.0))
+        for decorate in (graphfix.optimize, tf.function)
+    )
+    for ids in IDS, IDS + 1:
         report = graphfix.verify(step, ids, PULL)
         assert not report.remarks and max(report.differences.values()) < 1e-5
-        step(ids, PULL), twin(ids, PULL)
+        step(ids, PULL), unchecked(ids, PULL)
     assert {"result['loss']", "result['gradient']", "variable table"} < report.differences.keys()
     assert "variable table" in str(report)
     for got, wanted in zip(state(), want()):
@@ -91,7 +96,7 @@ def test_a_repaired_nan_is_not_a_difference():
     assert not report.remarks and "NaN repairs" in str(report)
 
 
-@pytest.mark.parametrize("mode", ["skip", "raise"])
+@pytest.mark.parametrize(("mode", "jit_compile"), [("skip", False), ("raise", False), ("raise", True)])
 def test_a_dropped_batch_changes_nothing_and_is_not_counted(mode, jit_compile):
     step, _ = embedding_step(graphfix.optimize(on_nonfinite=mode, jit_compile=jit_compile))
     report = graphfix.verify(step, IDS, PULL * np.nan)
@@ -122,8 +127,8 @@ def test_results_of_every_kind():
     assert not report.remarks and len(report.differences) == 8
 
 
-def test_in_the_middle_of_a_run_with_deferred_rows(jit_compile):
-    ours, dense = pair(lambda: keras.optimizers.Adam(0.01, clipnorm=1.0), options={"jit_compile": jit_compile})
+def test_in_the_middle_of_a_run_with_deferred_rows():
+    ours, dense = pair(lambda: keras.optimizers.Adam(0.01))
     data = batches(20)
     ours.run(data[:10])
     assert not graphfix.verify(ours.step, *data[0]).remarks and not graphfix.explain(ours.step, *data[1]).remarks

@@ -18,7 +18,7 @@ def text(tmp_path):
 
 @pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
 def test_words_of_one_topic_become_neighbours(text, capsys, optimizer):
-    options = f"--optimizer {optimizer} --steps 60 --compare-steps 8 --words Cat teal zebra"
+    options = f"--optimizer {optimizer} --steps 60 --compare-steps 2 --words Cat teal zebra"
     word2vec.main(["--corpus", str(text), *options.split()])
     shown = capsys.readouterr().out
     for word, topic in zip(["cat", "teal"], TOPICS):

@@ -51,10 +51,10 @@ def train(decorate, data, make_optimizer):
 
 
 @pytest.mark.parametrize(
-    "make_optimizer",
+    ("make_optimizer", "jit_compile"),
     [
-        lambda: keras.optimizers.Adam(0.1, epsilon=1e-3, clipvalue=1.0),
-        lambda: keras.optimizers.SGD(0.1, momentum=0.9, gradient_accumulation_steps=2, use_ema=True),
+        (lambda: keras.optimizers.Adam(0.1, epsilon=1e-3, clipvalue=1.0), True),
+        (lambda: keras.optimizers.SGD(0.1, momentum=0.9, gradient_accumulation_steps=2, use_ema=True), False),
     ],
     ids=["adam", "accumulating"],
 )
@@ -70,9 +70,10 @@ def test_weights_slots_counters_seeds_and_metrics_never_saw_the_bad_batches(make
     np.testing.assert_allclose(mean, clean_results[1][1], rtol=1e-5)
 
 
-def test_the_same_batches_spoil_an_unguarded_run():
-    step, _, got = train(graphfix.optimize, MIXED, keras.optimizers.SGD)
-    assert np.isnan(got[0]).any() and not remarks(step, "nonfinite-guard")
+def test_a_bad_batch_spoils_an_unguarded_step():
+    weight, step = tf.Variable(ONES), graphfix.optimize(descend)
+    step(weight, NANS)
+    assert np.isnan(weight).any() and not remarks(step, "nonfinite-guard")
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,12 @@ def by_hand(weight, x):
 
 
 @pytest.mark.parametrize(
-    "take", [in_a_call, in_a_compiled_call, in_a_branch, in_a_loop, by_tf_gradients, per_example, by_hand]
+    ("take", "jit_compile"),
+    [
+        *((take, False) for take in (in_a_call, in_a_compiled_call, in_a_branch, in_a_loop)),
+        *((take, False) for take in (by_tf_gradients, per_example, by_hand)),
+        *((take, True) for take in (in_a_compiled_call, in_a_branch, in_a_loop)),  # where compiling changes the guard
+    ],
 )
 def test_wherever_the_gradient_is_taken(take, jit_compile):
     weight, steps = tf.Variable(ONES), tf.Variable(0)
