@@ -98,12 +98,12 @@ class _Sweeper:
         if not outcome.message:
             return Remark(rule.name, outcome.kind, "")
         at = outcome.at or node
-        file, line = self.facts.sites.line(at) or (None, None)
+        file, line = (outcome.table and outcome.table.line) or self.facts.sites.line(at) or (None, None)
         before, after = (
             draw_edit(node, self.module.rewired) if isinstance(outcome, Repaired) else (draw_place(at), None)
         )
         words = outcome.rule or rule.name, outcome.kind, outcome.message, outcome.advice
-        return Remark(*words, file, line, before=before, after=after, skips=outcome.skips)
+        return Remark(*words, file, line, before=before, after=after, skips=outcome.skips, table=outcome.table)
 
     def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
         module, edit = self.module, Edit(node)

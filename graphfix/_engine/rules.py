@@ -10,6 +10,7 @@ from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Node
+from graphfix._log.report import TableRecord
 
 
 class Promise(enum.Enum):
@@ -40,6 +41,7 @@ class Outcome:
     skips: Callable[[], int] | None = None  # for a guard: reads how many steps it has dropped
     also: tuple["Outcome", ...] = ()  # for a repair: more remarks, which stay in the log as long as it does
     rule: str | None = None  # the name to log it under, where the rule acts for a `named_repair`
+    table: TableRecord | None = None  # for the log's summary of tables; its line, if known, comes before `at`
 
 
 class Repaired(Outcome):

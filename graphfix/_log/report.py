@@ -6,7 +6,7 @@ import os
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphfix._log import page
@@ -15,6 +15,25 @@ FORMAT_VERSION = 1
 OUTCOMES = ("repaired", "declined", "warning")
 
 Drawing = dict[str, Any]  # {"nodes": [{"op", "detail", "name", "role"}, ...], "edges": [[from, to], ...]}
+
+
+@dataclass(frozen=True)
+class TableRecord:
+    """How a step updates one embedding table."""
+
+    name: str  # its layer's path; empty where the graph does not say
+    shape: tuple[int | None, ...]
+    method: str = "dense"  # "sparse", "one pass" or "dense"
+    cause: str = ""  # why, as a clause that names no table, so that like tables can share it
+    line: tuple[str, int] | None = None  # the file and line that made its layer
+
+    @property
+    def size(self) -> str:
+        return " x ".join("?" if length is None else f"{length:,}" for length in self.shape)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name!r} ({self.size})" if self.name else f"a {self.size} table"
 
 
 @dataclass(frozen=True)
@@ -29,6 +48,7 @@ class Remark:
     before: Drawing | None = field(default=None, compare=False, repr=False)
     after: Drawing | None = field(default=None, compare=False, repr=False)
     skips: Callable[[], int] | None = field(default=None, repr=False)  # the live count of a guard's skipped steps
+    table: TableRecord | None = None
 
     def __str__(self) -> str:
         place = f" at {self.file}:{self.line}" if self.file else ""
@@ -49,7 +69,7 @@ class Remark:
         return linecache.getline(self.file, self.line).strip()
 
     def as_dict(self) -> dict[str, Any]:
-        data = {item.name: getattr(self, item.name) for item in fields(self) if item.compare and item.name != "skips"}
+        data = {name: getattr(self, name) for name in ("rule", "outcome", "message", "advice", "file", "line")}
         extras = {"source": self.source_text, "before": self.before, "after": self.after}
         return data | {name: extra for name, extra in extras.items() if extra}
 
