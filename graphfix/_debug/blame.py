@@ -6,7 +6,6 @@ any that merely carries it on; a NaN made from it, or a sum over it, is a fault.
 """
 
 import bisect
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._debug.kernels import Kernel
 from graphfix._ir.graph import Node
 
 LAST = 2**62  # the time of an event that is blamed only if nothing else is
 
-_SUMS = re.compile(r"Sum|Mean|Prod|L2Loss|Einsum|.*MatMul.*|Conv\dD.*|.*CrossEntropy.*|.*SegmentSum")
+_SUMS = kinds.SUMS | kinds.SEGMENT_SUMS | kinds.CONTRACTIONS | kinds.CONVOLUTIONS | {"Prod", "L2Loss"}
 
 
 @dataclass(eq=False)
@@ -103,7 +103,7 @@ def _same(part: Seen, tensor: tf.Tensor) -> bool:
 
 def _carries_meant(event: Event, parts: Sequence[Seen], port: int) -> np.ndarray | bool:
     """Where the output would be finite but for meant infinities."""
-    if all(part.meant is None for part in parts) or _SUMS.fullmatch(event.node.op):
+    if all(part.meant is None for part in parts) or event.node.op in _SUMS or "CrossEntropy" in event.node.op:
         return False
     if event.again is None or any(seen.parts for seen in event.inputs):
         return all(part.faulty is None for part in parts)
@@ -119,7 +119,7 @@ def _without(seen: Seen, elements: np.ndarray | None) -> tf.Tensor:
 
 
 def first_fault(seen: Seen) -> Link:
-    """A NaN if there is one, since it has the longer story."""
+    """A NaN if there is one, since it may have begun as an infinity, and so explains more."""
     assert seen.faulty is not None and seen.event is not None
     nans = np.isnan(np.asarray(seen.tensor))
     return Link(seen, int(np.argmax(nans if nans.any() else seen.faulty)), seen.event)

@@ -1,7 +1,6 @@
 """One call of a step, whatever kind of thing the step is, and the state that it can reach."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,8 +14,10 @@ from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import Module, Node, Value
 from graphfix._ir.live import read_concrete_function
 from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.paths import walk
 from graphfix._ir.state import TABLE_WRITES
 from graphfix._runtime.hooks import flush
+from graphfix._tf.steps import flat_arguments, untraced_copy
 from graphfix._tracing.function import adopt
 from graphfix._tracing.models import is_model, recipe_of
 from graphfix._tracing.rewrite import Recipe
@@ -42,7 +43,7 @@ class Input:
         return tf.as_dtype(data[0].dtype) if is_variable else None
 
     def read(self) -> tf.Tensor:
-        flush()  # a bare handle escapes the hooks
+        flush()  # a read through a bare handle would not catch deferred rows up
         return tf.raw_ops.ReadVariableOp(resource=self.tensor, dtype=self.dtype)
 
     def write(self, contents: tf.Tensor) -> None:
@@ -51,13 +52,13 @@ class Input:
 
     def users(self) -> Iterator[Node]:
         """The ops that take it, in any function."""
-        pending = [self.value]
-        for value in pending:
-            for node in value.users:
-                yield node
-                pending += node.outputs if node.op in IDENTITIES else []
-                for body in bodies(node):
-                    pending += [arg.output for arg, operand in zip(body.args, operands(node)) if operand is value]
+        return (node for value in walk([self.value], _aliases) for node in value.users)
+
+
+def _aliases(value: Value) -> Iterator[Value]:
+    for node in value.users:
+        yield from node.outputs if node.op in IDENTITIES else ()
+        yield from (arg.output for body in bodies(node) for arg, x in zip(body.args, operands(node)) if x is value)
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Call:
     def under(self, recipe: Recipe, **options: Any) -> "Call":
         """The same call, traced afresh."""
         self.function.get_concrete_function(*self.args, **self.kwargs)  # the step's own first trace makes its variables
-        clone = _tf.Function._clone(self.function, self.function.python_function)
+        clone = untraced_copy(self.function)
         return replace(self, function=adopt(clone, replace(recipe, options=replace(recipe.options, **options))))
 
     def run(self) -> Any:
@@ -104,9 +105,7 @@ class Call:
 
     @functools.cached_property
     def inputs(self) -> list[Input]:
-        spy = copy.copy(self.concrete)  # to have TensorFlow flatten the arguments as it would for a call
-        spy._call_flat = lambda given, captured_inputs: (list(given), list(captured_inputs))
-        given, captured = spy(*self.args, **self.kwargs)
+        given, captured = flat_arguments(self.concrete, self.args, self.kwargs)
         passed = [item for item in tf.nest.flatten([self.args, self.kwargs]) if isinstance(item, tf.Variable)]
         variables = {id(variable.handle): variable for variable in (*self.concrete.variables, *passed)}
         inputs = []

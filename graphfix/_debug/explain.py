@@ -1,7 +1,6 @@
 """Says where a batch's NaN or infinity comes from."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import Provenance
 from graphfix._debug.blame import Event, Link, Seen, trace_back
@@ -16,6 +16,7 @@ from graphfix._debug.call import Call
 from graphfix._debug.interpreter import faulty_ends
 from graphfix._ir.graph import Node
 from graphfix._ir.ops import VARIABLE_READS
+from graphfix._ir.paths import walk
 from graphfix._log.drawing import draw_path
 from graphfix._log.report import Remark, Report
 from graphfix._recipe import make_recipe
@@ -24,7 +25,7 @@ from graphfix._tracing.models import is_model
 from graphfix._tracing.shims import current_line
 
 _MOST_CHAINS = 12
-_MOVES = re.compile(r"ReadVariableOp|.*Gather.*|Cast|Reshape|ExpandDims|Squeeze|.*Slice|Transpose|TensorList.*")
+_MOVES = kinds.MOVES | VARIABLE_READS | {"Cast"}  # these only hand a bad value on to the op that uses it
 
 _CURES = {
     ("Log", "Log1p", "Xlogy", "Xlog1py"): "Keep the log's argument above zero, or work with logits (log_softmax).",
@@ -79,13 +80,13 @@ def _explain(call: Call, spare_python: bool) -> Remark | None:
     if not chains:
         return None
     end, chain = min(chains, key=lambda item: item[1][0].event.time)
-    teller = _Teller(Facts(call.module), chain)
+    words = _Explanation(Facts(call.module), chain)
     others = f" (and {len(ends) - 1} more results or variables)" if len(ends) > 1 else ""
-    lines = [teller.origin(), teller.values(), *teller.turn(), f"Path: {teller.path()} -> {end}{others}"]
-    advice = teller.cure()
+    lines = [words.origin(), words.values(), *words.turn(), f"Path: {words.path()} -> {end}{others}"]
+    advice = words.cure()
     if recipe is None and call.can_retrace and _optimizing_cures(call):
         advice = f"Use graphfix.optimize in place of tf.function: this batch is then finite. Or by hand: {advice}"
-    file, line = teller.line(teller.culprit) or (None, None)
+    file, line = words.line(words.culprit) or (None, None)
     drawing = draw_path([link.event.node for link in chain])
     return Remark("explain", "warning", "\n".join(lines), advice, file, line, before=drawing)
 
@@ -98,21 +99,18 @@ def _optimizing_cures(call: Call) -> bool:
         return False
 
 
-class _Teller:
-    """Puts a chain into words."""
+class _Explanation:
+    """Puts into words a chain of ops that leads from the origin of a NaN or infinity to a result."""
 
     def __init__(self, facts: Facts, chain: list[Link]) -> None:
         self.facts, self.chain, self.first = facts, chain, chain[0]
-        later = (link.event.node for link in chain[1:] if not _MOVES.fullmatch(link.event.node.op))
-        node = self.first.event.node
-        self.culprit = next(later, chain[-1].event.node) if self.first.event.given else node
+        nodes = [link.event.node for link in chain]
+        users = (node for node in nodes[1:] if node.op not in _MOVES and not node.op.startswith("TensorList"))
+        self.culprit = next(users, nodes[-1]) if self.first.event.given else nodes[0]
 
     def forward(self, node: Node) -> Node:
         """The op itself, or the one that it differentiates, to any order."""
-        served = [node]
-        while (earlier := self.facts[Provenance].forward(served[-1])) and earlier not in served:
-            served.append(earlier)
-        return served[-1]
+        return [*walk([node], lambda later: filter(None, [self.facts[Provenance].forward(later)]))][-1]
 
     def line(self, node: Node) -> Line | None:
         return self.facts.sites.line(self.forward(node))

@@ -4,7 +4,9 @@ The writes go under one scalar If, with the arithmetic that only they need. A wr
 such as a dropout seed's, cannot be held back, so the other branch puts the old value back.
 """
 
+import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -30,7 +32,6 @@ from graphfix._ir.state import (
 )
 from graphfix._source import describe
 from graphfix.passes.nonfinite.checks import (
-    Check,
     all_finite,
     is_mark,
     python_checks,
@@ -130,7 +131,8 @@ def _guard(graph: Graph, context: Context, skips: Skips) -> Iterator[str]:
         graph.add_controls(user, [value.node for handle, value in zip(undone, old) if _takes(user, {handle})])
     raises = context.options.on_nonfinite == "raise"
     skips.needs_raising |= raises and compiled
-    edit.emit(_undo, list(undone), old, finite, _Note(checks, skips, raises and not compiled), like=otherwise.sink)
+    drop = functools.partial(_drop, [check.label for check in checks], skips, raises and not compiled)
+    edit.emit(drop, list(undone), old, finite, like=otherwise.sink)
     restores = [node for node in otherwise.nodes.values() if is_write(node)]
     for reader in readers:
         otherwise.add_controls(reader, restores)
@@ -138,21 +140,6 @@ def _guard(graph: Graph, context: Context, skips: Skips) -> Iterator[str]:
         yield f"The check waits for writes to {len(undone)} of the variables, so these are copied and put back."
     if any(holds(node, lambda inner: inner.op in TABLE_WRITES) for node in early):
         yield "It also waits for a change to a lookup table, which is not undone."
-
-
-class _Note:
-    """What a dropped step leaves behind: its count and, if asked for, the error."""
-
-    def __init__(self, checks: list[Check], skips: Skips, raises: bool) -> None:
-        self.labels, self.skips, self.raises = [check.label for check in checks], skips, raises
-
-    def emit(self, finite: tf.Tensor) -> None:
-        self.skips.record(self.labels, finite)
-        if self.raises:
-            messages = [f"{DROPPED} {label}." for label in self.labels]
-            with tf.control_dependencies(tf.compat.v1.get_default_graph().get_operations()):
-                message = tf.gather(messages, tf.argmin(tf.cast(finite, tf.float32)))
-                tf.raw_ops.Assert(condition=tf.reduce_all(finite), data=[message])
 
 
 def _judge(values: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -164,10 +151,15 @@ def _read(handles: list[tf.Tensor], dtypes: list[tf.DType]) -> list[tf.Tensor]:
     return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in zip(handles, dtypes)]
 
 
-def _undo(handles: list[tf.Tensor], old: list[tf.Tensor], finite: tf.Tensor, note: _Note) -> None:
+def _drop(labels: list[str], skips: Skips, raises: bool, handles: list[Any], old: list[Any], finite: tf.Tensor) -> None:
+    """The branch of a dropped step: put the old values back, count the step and, if asked to, raise the error."""
     for handle, value in zip(handles, old):
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    note.emit(finite)
+    skips.record(labels, finite)
+    if raises:
+        with tf.control_dependencies(tf.compat.v1.get_default_graph().get_operations()):
+            message = tf.gather([f"{DROPPED} {label}." for label in labels], tf.argmin(tf.cast(finite, tf.float32)))
+            tf.raw_ops.Assert(condition=tf.reduce_all(finite), data=[message])
 
 
 def _is_held_back(node: Node) -> bool:
@@ -206,7 +198,7 @@ def _update(graph: Graph, early: set[Node], undone: set[Value]) -> list[Node]:
     needed = upstream(held)
     region = needed & downstream(held)
     for node in reversed(late):
-        # What only waits for the node, and comes after the whole update, can wait for the If instead.
+        # A node that is only ordered after this one, and is no part of the update, can wait for the If instead.
         after = {user for value in node.outputs for user in value.users} | needed.intersection(node.control_users)
         # A dense gradient stays outside as an operand, where the sparse rules know it.
         if is_removable(node) and after <= region and node.op != "UnsortedSegmentSum":

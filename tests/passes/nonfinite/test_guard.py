@@ -32,15 +32,15 @@ def descend(weight, x):
 def train(decorate, data, make_optimizer):
     keras.utils.set_random_seed(0)
     layers = keras.layers
-    model = keras.Sequential([layers.Embedding(12, 3), layers.Dropout(0.3), layers.Dense(1)])
+    model = keras.Sequential([layers.Embedding(12, 3), layers.Dropout(0.3), layers.Dense(1, use_bias=False)])
     optimizer, mean = make_optimizer(), keras.metrics.Mean()
-    normalize = layers.BatchNormalization()
+    normalize = layers.BatchNormalization(center=False, scale=False)
 
     @decorate
     def step(ids, y):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(normalize(model(ids, training=True) - y, training=True) - y))
-        weights = model.trainable_variables + normalize.trainable_variables
+        weights = model.trainable_variables
         optimizer.apply([tf.convert_to_tensor(g) for g in tape.gradient(loss, weights)], weights)
         mean.update_state(loss)
         return loss, mean.result()
