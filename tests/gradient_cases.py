@@ -1,11 +1,20 @@
 """Losses whose gradient TensorFlow loses, with values and gradients worked out by hand."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+import graphfix
+
+# No case has Python control flow, and converting the code would take most of each test's time.
+optimize, function = (
+    functools.partial(graphfix.optimize, autograph=False),
+    functools.partial(tf.function, autograph=False),
+)
 
 NAN, INF = np.nan, np.inf
 log, total, sqrt, square = tf.math.log, tf.reduce_sum, tf.sqrt, tf.square
@@ -190,7 +199,7 @@ FORMULAS = {
     "log softmax, picked": Case(lambda v: log(tf.nn.softmax(v)[1]), FAR, [-1, 1], (), -1000),
     "log softmax, gathered": Case(lambda v: log(tf.gather(tf.nn.softmax(v), [1])), FAR, [-1, 1], (), -1000),
     "log softmax, axis 0": Case(lambda v: log(tf.nn.softmax(v[:, None], 0)), FAR, [-1, 1], (), -1000),
-    "log softmax, called": Case(lambda v: log(tf.function(tf.nn.softmax)(v)), FAR, [-1, 1], (), -1000),
+    "log softmax, called": Case(lambda v: log(function(tf.nn.softmax)(v)), FAR, [-1, 1], (), -1000),
     "log sigmoid": Case(lambda v: log(tf.sigmoid(v)), FAR, [0.5, 1], (), -1000 - np.log(2)),
     "both sigmoids": Case(lambda v: log(s := tf.sigmoid(-v)) + log(1 - s), FAR, [0, 1], (), -1000 - np.log(4)),
     "softplus": Case(lambda v: log(1 + tf.exp(-v)), FAR, [-0.5, -1], (), 1000 + np.log(2)),

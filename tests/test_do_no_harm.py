@@ -47,10 +47,9 @@ def assert_fits_the_same(make_model, inputs, labels):
     ("name", "options"),
     [
         ("MobileNet", {"alpha": 0.25}),
-        ("VGG16", {}),
         *(
             pytest.param(name, {}, marks=long)
-            for name in ("MobileNetV3Small", "ResNet50", "EfficientNetB0", "ConvNeXtTiny")
+            for name in ("VGG16", "MobileNetV3Small", "ResNet50", "EfficientNetB0", "ConvNeXtTiny")
         ),
     ],
 )

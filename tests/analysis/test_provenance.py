@@ -10,7 +10,7 @@ from graphfix._ir.live import read_concrete_function
 def analysed(loss, gradients=None):
     v = tf.Variable([[1.0, 2.0], [3.0, 4.0]])
 
-    @tf.function
+    @tf.function(autograph=False)
     def step():
         with tf.GradientTape() as tape:
             value = tf.reduce_sum(loss(v))

@@ -6,14 +6,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from gradient_cases import FORMULAS, MASKS, NORMS, ROWS, expanded, norm, run, tensors, total
+from gradient_cases import FORMULAS, MASKS, NORMS, ROWS, expanded, function, norm, optimize, run, tensors, total
 from support import line_of, op_types, remarks, with_rules
 
 import graphfix
 from graphfix.passes import RULES
 
 FIRST, LAST = (next(i for i, rule in enumerate(RULES) if rule.name == n) for n in ("log-across-calls", "unstable-log"))
-gradient_rules = with_rules(*RULES[FIRST : LAST + 1])
+gradient_rules = with_rules(*RULES[FIRST : LAST + 1], autograph=False)
 TRAINING_GRAPHS = sorted((pathlib.Path(__file__).parents[4] / "shared/outside/training_graphs").glob("*.pb"))
 SAVED = [NORMS["product"], MASKS["shared scale"], MASKS["boolean_mask"], FORMULAS["log softmax"]]
 
@@ -23,7 +23,7 @@ SAVED = [NORMS["product"], MASKS["shared scale"], MASKS["boolean_mask"], FORMULA
 def test_a_tape_after_export(case, offline, tmp_path):
     model, inputs = tf.Module(), tensors(case, tf.float32)
     model.v = tf.Variable(case.start)
-    model.loss = (tf.function if offline else graphfix.optimize)(lambda *args: total(case.loss(1 * model.v, *args)))
+    model.loss = (function if offline else optimize)(lambda *args: total(case.loss(1 * model.v, *args)))
     model.loss(*inputs)
     tf.saved_model.save(model, str(tmp_path / "saved"))
     if offline:
@@ -85,12 +85,12 @@ CURVATURES = {
 @pytest.mark.parametrize("tapes_inside", [0, 1, 2])
 @pytest.mark.parametrize("name", CURVATURES)
 def test_second_order(name, tapes_inside):
-    function, start, expected = CURVATURES[name]
+    f, start, expected = CURVATURES[name]
     for order in range(3):
-        function = graphfix.optimize(function) if order == tapes_inside else function
+        f = optimize(f) if order == tapes_inside else f
         if order < 2:
-            function = lambda v, inner=function: slope_of(inner, v)  # noqa: E731
-    np.testing.assert_allclose(function(tf.constant(start)), expected, rtol=1e-4, atol=1e-6)
+            f = lambda v, inner=f: slope_of(inner, v)  # noqa: E731
+    np.testing.assert_allclose(f(tf.constant(start)), expected, rtol=1e-4, atol=1e-6)
 
 
 def transformer(x):
@@ -186,14 +186,14 @@ def test_a_stable_cross_entropy_is_left_alone(rows, counts):
 
 
 def test_formulas_can_be_disabled_as_a_group():
-    value, _, step = run(FORMULAS["softplus"], graphfix.optimize(disable=["formulas"]))
+    value, _, step = run(FORMULAS["softplus"], optimize(disable=["formulas"]))
     assert value == np.inf and "Softplus" not in op_types(step.get_concrete_function())
 
 
 def test_remarks_point_at_the_forward_line():
     v = tf.Variable([0.5, 0.0])
 
-    @graphfix.optimize
+    @optimize
     def step():
         with tf.GradientTape() as tape:
             length = tf.sqrt(total(v * v))
@@ -216,14 +216,14 @@ def test_rounding_below_zero_in_an_expanded_distance():
     distances = lambda v: tf.sqrt(expanded(v, v))  # noqa: E731
     assert np.isnan(distances(points)).any()
     exact = np.linalg.norm(points.numpy()[:, None] - points.numpy(), axis=-1)
-    np.testing.assert_allclose(graphfix.optimize(distances)(points), exact, atol=5e-3)  # the root of the rounding
-    assert np.isfinite(graphfix.optimize(lambda v: slope_of(distances, v))(points)).all()
+    np.testing.assert_allclose(optimize(distances)(points), exact, atol=5e-3)  # the root of the rounding
+    assert np.isfinite(optimize(lambda v: slope_of(distances, v))(points)).all()
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_mask_outside_a_call(compiled):
-    inner = tf.function(lambda v: tf.math.log(v), jit_compile=compiled)
-    loss = graphfix.optimize(lambda v: tf.where(v > 0, inner(v), 0))
+    inner = function(lambda v: tf.math.log(v), jit_compile=compiled)
+    loss = optimize(lambda v: tf.where(v > 0, inner(v), 0))
     gradient = slope_of(loss, tf.constant([2.0, 0.0]))
     if compiled:
         assert remarks(loss, "masked-branch", "warning")
@@ -241,7 +241,7 @@ def test_a_long_chain_needs_no_recursion():
 
 
 def test_a_stable_logsumexp_behind_a_mask_gets_no_warning():
-    step = graphfix.optimize(
+    step = optimize(
         lambda x: tf.where(tf.reduce_any(x > 0, 1), tf.reduce_logsumexp(tf.where(x > 0, x, -np.inf), 1), 0.0)
     )
     np.testing.assert_allclose(step(tf.constant([[0.0, 0.0], [1.0, -2.0]])), [0, 1])

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import tensorflow as tf
-from gradient_cases import FORMULAS, MASKS, NORMS, REAL, check, run, tensors, total
+from gradient_cases import FORMULAS, MASKS, NORMS, REAL, check, function, optimize, run, tensors, total
 from support import remarks
 
 import graphfix
@@ -25,7 +25,7 @@ def test_tensorflow_loses_it(name):
 @pytest.mark.parametrize("tape", ["inside", "outside"])
 @pytest.mark.parametrize("name", LOST)
 def test_it_is_repaired(name, tape):
-    step = check(LOST[name], graphfix.optimize, tape)
+    step = check(LOST[name], optimize, tape)
     assert remarks(step, outcome="repaired")
     assert {remark.rule for remark in remarks(step, outcome="declined")} <= {"sparse-apply"}
 
@@ -33,28 +33,28 @@ def test_it_is_repaired(name, tape):
 @pytest.mark.parametrize("tape", ["inside", "outside"])
 @pytest.mark.parametrize("name", REAL)
 def test_nothing_real_is_hidden(name, tape):
-    check(REAL[name], graphfix.optimize, tape)
+    check(REAL[name], optimize, tape)
 
 
 @pytest.mark.parametrize("name", sorted({*SAMPLE, *FINE_WITHOUT_XLA, "root of relu"}))
 def test_under_xla(name):
-    check(LOST[name], graphfix.optimize(jit_compile=True))
+    check(LOST[name], optimize(jit_compile=True))
 
 
 @pytest.mark.parametrize("name", [*SAMPLE, "weighted"])
 def test_in_a_function_that_returns_its_gradient(name):
-    check(LOST[name], graphfix.optimize, "returned")
+    check(LOST[name], optimize, "returned")
 
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_through_tf_gradients(name):
-    check(LOST[name], graphfix.optimize, "tf.gradients")
+    check(LOST[name], optimize, "tf.gradients")
 
 
 @pytest.mark.parametrize("dtype, rtol", [(tf.float16, 1e-2), (tf.bfloat16, 5e-2), (tf.float64, 1e-12)])
 @pytest.mark.parametrize("name", ["power", "exp", "log softmax"])
 def test_in_other_types(name, dtype, rtol):
-    check(LOST[name], graphfix.optimize, "inside", dtype, rtol)
+    check(LOST[name], optimize, "inside", dtype, rtol)
 
 
 def in_branch(loss, v, *inputs):
@@ -66,7 +66,7 @@ def in_loop(loss, v, *inputs):
 
 
 def in_compiled_call(loss, v, *inputs):
-    return tf.function(loss, jit_compile=True)(v, *inputs)
+    return function(loss, jit_compile=True)(v, *inputs)
 
 
 @pytest.mark.parametrize("tape", ["inside", "outside"])
@@ -74,14 +74,14 @@ def in_compiled_call(loss, v, *inputs):
 @pytest.mark.parametrize("name", ["power", "shared scale", "log softmax, reused"])
 def test_inside_control_flow(name, place, tape):
     case = LOST[name]
-    check(dataclasses.replace(case, loss=lambda *args: place(case.loss, *args)), graphfix.optimize, tape)
+    check(dataclasses.replace(case, loss=lambda *args: place(case.loss, *args)), optimize, tape)
 
 
 @pytest.mark.parametrize("tape", ["inside", "outside"])
 @pytest.mark.parametrize("name", [*SAMPLE, "entropy", "attention row", "expanded"])
 def test_a_second_run_changes_nothing(name, tape):
     case = LOST[name]
-    traced = run(case, tf.function, tape)[2].get_concrete_function(*tensors(case, tf.float32))
+    traced = run(case, function, tape)[2].get_concrete_function(*tensors(case, tf.float32))
     once = graphfix.rewrite_concrete_function(traced)
     assert remarks(once, outcome="repaired")
     assert not remarks(graphfix.rewrite_concrete_function(once), outcome="repaired")

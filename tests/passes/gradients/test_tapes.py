@@ -12,7 +12,7 @@ import graphfix
 def warnings_of(forward, make=tf.Variable, **options):
     used, other = make([1.0, 2.0], name="used"), make([3.0, 4.0], name="other")
 
-    @graphfix.optimize(**options)
+    @graphfix.optimize(autograph=False, **options)
     def step():
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(used * forward(other))
