@@ -10,6 +10,7 @@ from graphfix._analysis.base import Analysis
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import CASES, IFS
+from graphfix._tf import private
 
 _MOST_ELEMENTS = 4096
 
@@ -110,7 +111,7 @@ class Constants(Analysis[np.ndarray | None]):
             return _measure(node.op, node.inputs[0].shape, dtype)
         if node.op == "VariableShape":
             variable = self.facts.root(node.inputs[0]).node.binding
-            data: Any = getattr(variable, "_handle_data", None)
+            data = private.handle_data.get(variable)
             known = data is not None and data.shape_and_type
             return _measure("Shape", tf.TensorShape(data.shape_and_type[0].shape), dtype) if known else None
         if node.op not in _ELEMENTWISE and node.op not in _SHAPED:

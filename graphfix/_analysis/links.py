@@ -6,14 +6,17 @@ from graphfix._analysis.base import Analysis, Facts
 from graphfix._ir.calls import bodies, is_loop_invariant, operands
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES, is_pure
+from graphfix._ir.paths import walk
 
 _PASS_ON = IDENTITIES | {"EnsureShape", "CheckNumerics", "Switch", "RefSwitch", "Enter", "Exit", "NextIteration"}
+_STACK_OPS = ("TensorListPushBack", "TensorListPopBack")
+_NEW_CONTAINERS = ("OptionalFromValue", "OptionalNone", "EmptyTensorList")
 _DEEPEST_COMPARISON = 5
 _SMALL_CONSTANT_BYTES = 4096  # a backward function holds its own copy of a constant
 
 
 def sources(facts: Facts, value: Value) -> list[Value]:
-    """The values of which this one is always a copy of one; none if it is computed here or comes from outside."""
+    """The values that this value may be a copy of. Empty if it is computed here or comes from outside."""
     node = value.node
     if node.op in _PASS_ON:
         return node.inputs[:1]
@@ -50,21 +53,20 @@ def _contents(facts: Facts, container: Value, index: int) -> list[Value]:
     graph = container.node.graph
     site = facts.sites.only(graph)
     branch = bodies(site).index(graph) if site is not None and site.op in IFS | CASES else None
-    found, pending, seen = [], [container], {container}
-    for value in pending:
-        earlier = sources(facts, value)
-        if value.op in IFS | CASES and branch is not None and len(earlier) > branch:
-            earlier = [earlier[branch]]  # the branches share their slots, and each is read by its own gradient
-        if value.op == "OptionalFromValue":
-            found.append(value.node.inputs[index])
-        elif value.op in ("TensorListPushBack", "TensorListPopBack") and value.index == 0:
-            earlier = value.node.inputs[:1]
-            found += value.node.inputs[1:] if value.op == "TensorListPushBack" else []
-        elif not earlier and value.op not in ("OptionalNone", "EmptyTensorList"):
-            return []
-        pending += [source for source in earlier if source not in seen]
-        seen.update(earlier)
-    return found
+
+    def earlier(value: Value) -> list[Value]:
+        if value.op in _STACK_OPS and value.index == 0:
+            return value.node.inputs[:1]
+        found = sources(facts, value)
+        if value.op in IFS | CASES and branch is not None and len(found) > branch:
+            return [found[branch]]  # the branches share their slots, and each is read by its own gradient
+        return found
+
+    history = list(walk([container], earlier))
+    if not all(earlier(value) or value.op in _NEW_CONTAINERS for value in history):
+        return []
+    stores = {"OptionalFromValue": index, "TensorListPushBack": 1}
+    return [value.node.inputs[stores[value.op]] for value in history if value.op in stores]
 
 
 class Origins(Analysis[Value | None]):

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable
 from graphfix._analysis.base import Analysis
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import is_removable
+from graphfix._ir.paths import descendants, walk
 
 
 class Liveness(Analysis[bool]):
@@ -27,24 +28,13 @@ class Liveness(Analysis[bool]):
 
     def let_go(self, values: Iterable[Value]) -> None:
         """Have the next sweep take out the dead nodes that would keep these values computed."""
-        loosened = self.facts.module.loosened
-        pending = [user for value in values for user in value.users]
-        seen = set()
-        for node in pending:
-            if node not in seen and not self.is_live(node):
-                seen.add(node)
-                loosened[node] = None
-                pending += [user for value in node.outputs for user in value.users]
+
+        def dead_users(values: Iterable[Value]) -> list[Node]:
+            return [user for value in values for user in value.users if not self.is_live(user)]
+
+        self.facts.module.loosened.update(dict.fromkeys(walk(dead_users(values), lambda n: dead_users(n.outputs))))
 
 
 def reaches_a_result(*values: Value) -> bool:
     """Whether a result of the graph is computed from the values, so that a tape may yet differentiate them."""
-    pending = [user for value in values for user in value.users]
-    seen = set(pending)
-    for node in pending:
-        if node is node.graph.sink:
-            return True
-        fresh = {user for value in node.outputs for user in value.users} - seen
-        seen |= fresh
-        pending += fresh
-    return False
+    return any(value.node.graph.sink in value.users for value in descendants(values))

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
@@ -14,6 +15,7 @@ from graphfix._analysis.op_kinds import CURVED, SELECTS
 from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import SINK, Node, Value
 from graphfix._ir.ops import WHILES, skip
+from graphfix._ir.paths import descendants, walk
 
 SCOPE = "gradient_tape"  # ops that a rule adds to a backward pass go in this name scope
 _AUTODIFF_SCOPE = re.compile(rf"(^|/){SCOPE}(_\d+)?/|[^/]_grad(_\d+)?/")
@@ -191,13 +193,13 @@ class Provenance:
 
     def _forward_leaves(self, node: Node) -> Iterator[Value]:
         """The forward values from which a backward op is computed, nearest first."""
-        pending = [node]
-        for current in pending:
-            for value in map(self.origin, current.inputs):
-                if _AUTODIFF_SCOPE.search(value.node.name) or self.from_gradient(value):
-                    pending += [value.node] if len(pending) < _NEAREST else []
-                elif value.op != "Const" and is_float(value):
-                    yield value
+
+        def in_backward_pass(value: Value) -> bool:
+            return bool(_AUTODIFF_SCOPE.search(value.node.name)) or self.from_gradient(value)
+
+        nearby = walk([node], lambda n: (x.node for x in map(self.origin, n.inputs) if in_backward_pass(x)))
+        operands = (self.origin(value) for current in islice(nearby, _NEAREST) for value in current.inputs)
+        return (value for value in operands if value.op != "Const" and is_float(value) and not in_backward_pass(value))
 
     @functools.cached_property
     def _by_spelling(self) -> dict[str, list[Node]]:
@@ -227,14 +229,8 @@ class Provenance:
     @functools.cached_property
     def _descendants(self) -> set[Value]:
         seeds = (node for node in self._nodes if self._is_seed(node))
-        pending = [value for node in seeds if not bodies(node) for value in node.outputs if is_float(value)]
-        found = set(pending)
-        for value in pending:
-            for user, index in value.uses:
-                fresh = [later for later in self._receivers(user, index) if later not in found and carries(later)]
-                found.update(fresh)
-                pending += fresh
-        return found
+        start = [value for node in seeds if not bodies(node) for value in node.outputs if is_float(value)]
+        return set(walk(start, lambda value: (x for use in value.uses for x in self._receivers(*use) if carries(x))))
 
     def _is_seed(self, node: Node) -> bool:
         if self._named or node.op not in ("Tile", "BroadcastTo") or SCOPE in node.name:
@@ -258,9 +254,7 @@ class Provenance:
         """The marker takes the results and the arguments of the user's function: what lies between is its body."""
         markers = [node for node in self._by_spelling.get("IdentityN", ()) if "_gradient_op_type" in node.attrs]
         found = [node for marker in markers for node in _between(marker)]
-        for node in found:
-            found += [inner for body in bodies(node) for inner in body.nodes.values()]
-        return set(found)
+        return set(walk(found, lambda node: (inner for body in bodies(node) for inner in body.nodes.values())))
 
 
 def _between(marker: Node) -> list[Node]:
@@ -268,19 +262,12 @@ def _between(marker: Node) -> list[Node]:
     used = [i for i, output in enumerate(marker.outputs) if any(u.op not in _SHAPE_ONLY for u in output.users)]
     count = max(used, default=0) + 1
     arguments = set(marker.inputs[count:])
-    before: set[Node] = set()
-    pending = marker.inputs[:count]
-    for value in pending:
-        if value not in arguments and value.node not in before:
-            before.add(value.node)
-            pending += filter(is_float, value.node.inputs)
-    inside, pending = [], list(arguments)  # what the function only closes over is no part of it
-    for value in pending:
-        for user in before.intersection(value.users):
-            before.remove(user)
-            inside.append(user)
-            pending += user.outputs
-    return inside
+    behind = walk(
+        marker.inputs[:count], lambda value: () if value in arguments else filter(is_float, value.node.inputs)
+    )
+    before = {value.node for value in behind if value not in arguments}
+    # What the function only closes over is not computed from its arguments, and so is no part of it.
+    return [value.node for value in descendants(arguments, before.__contains__) if value.node in before]
 
 
 def _mentions_gradient(pattern: Pattern) -> bool:

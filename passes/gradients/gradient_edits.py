@@ -8,6 +8,7 @@ import tensorflow as tf
 from graphfix._analysis.provenance import SCOPE
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Node, Value
+from graphfix._tf import private
 
 FORMULAS = "formulas"  # the group of the rules that restate a value
 
@@ -62,7 +63,7 @@ def in_float32(node: Node) -> Callable[..., tf.Tensor]:
 
     def apply(*inputs: tf.Tensor) -> tf.Tensor:
         graph = tf.compat.v1.get_default_graph()
-        return graph._create_op_internal(node.op, list(inputs), [tf.float32], attrs=attrs).outputs[0]
+        return private.create_op(graph)(node.op, list(inputs), [tf.float32], attrs=attrs).outputs[0]
 
     return apply
 

@@ -6,6 +6,7 @@ gradients only where the mask keeps them.
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 
 import tensorflow as tf
 
@@ -16,6 +17,7 @@ from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import descendants, postorder
 from graphfix.passes.gradients.across_calls import inline_across
 from graphfix.passes.gradients.analysis.cotangents import Zeros, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Forms
@@ -82,30 +84,21 @@ def _region(facts: Facts, masker: Node) -> tuple[list[Node], list[Value]]:
     risks = facts[Risks]
     if masker.op not in _MASKERS or not any(risks(value).hazards for value in masker.inputs):
         return [], []
-    wanted, order, beyond, seen = _wanted(facts, masker), [], [], {masker}
-    stack = [(masker, iter(masker.inputs))]
-    while stack:
-        value = next(stack[-1][1], None)
-        if value is None:
-            order.append(stack.pop()[0])
-        elif value.node not in seen and risks(value).hazards & wanted:
-            if value.op in TRANSPARENT:
-                seen.add(value.node)
-                stack.append((value.node, iter(value.node.inputs)))
-            elif sources(facts, value):
-                beyond.append(value)
+    wanted = _wanted(facts, masker)
+
+    def risky_inputs(node: Node) -> list[Value]:
+        return [value for value in node.inputs if risks(value).hazards & wanted]
+
+    order = postorder([masker], lambda node: (value.node for value in risky_inputs(node) if value.op in TRANSPARENT))
+    beyond = [x for node in order for x in risky_inputs(node) if x.op not in TRANSPARENT and sources(facts, x)]
     return order[::-1], beyond
 
 
 def _is_inside_another(facts: Facts, masker: Node) -> bool:
     """An outer mask goes first, and takes the inner ones with it."""
-    pending = [masker]
-    for node in pending:
-        if node is not masker and facts[Reach].is_exposed(node) and masker in _region(facts, node)[0]:
-            return True
-        users = [user for user in node.output.users if user.op in TRANSPARENT and user not in pending]
-        pending += [user for user in users if is_float(user.output)][: _NEAREST - len(pending)]
-    return False
+    later = descendants([masker.output], lambda user: user.op in TRANSPARENT and is_float(user.output))
+    outer = (value.node for value in islice(later, 1, _NEAREST))
+    return any(facts[Reach].is_exposed(node) and masker in _region(facts, node)[0] for node in outer)
 
 
 @dataclass(frozen=True)

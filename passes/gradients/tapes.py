@@ -11,6 +11,7 @@ from graphfix import _tf
 from graphfix._engine.rules import Promise, named_repair
 from graphfix._ir.ops import CALLS, IFS, WHILES
 from graphfix._source import user_line
+from graphfix._tf import private
 from graphfix._tracing.shims import Session, Shim, current_session
 from graphfix.passes.nonfinite.runtime import GUARD, LOSS, UNSEEN, mark
 
@@ -27,7 +28,7 @@ def _taking_gradients(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     assert session is not None
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     targets, sources = given.get("target", given.get("ys")), given.get("sources", given.get("xs"))
-    variables = [getattr(source, "_value", source) for source in tf.nest.flatten(sources)]  # Keras 3 wraps its own
+    variables = [private.keras_value.get(source, source) for source in tf.nest.flatten(sources)]
     pairs = [pair for pair in zip(variables, tf.nest.flatten(gradients)) if isinstance(pair[0], tf.Variable)]
     losses = [target for target in tf.nest.flatten(targets) if isinstance(target, tf.Tensor)]
     if given.get("output_gradients", given.get("grad_ys")) is not None:
@@ -79,7 +80,7 @@ def _warn_of_missing(session: Session, losses: list[tf.Tensor], variables: list[
 
 def _handles(variable: tf.Variable) -> Iterator[tf.Tensor]:
     """The variable's handles in the graph being traced, found without capturing anything new."""
-    wanted = {id(getattr(part, "_handle", None)) for part in getattr(variable, "_values", [variable])}
+    wanted = {id(private.handle.get(part)) for part in private.replica_values.get(variable, [variable])}
     graph = tf.compat.v1.get_default_graph()
     while hasattr(graph, "captures"):
         for internal in graph.internal_captures:
@@ -119,7 +120,7 @@ def _look_inside(tensor: tf.Tensor, passed: dict[tf.Operation, list[tf.Tensor]])
     operation, results = tensor.op, []
     attrs = operation.node_def.attr if operation.type in CALLS | IFS | WHILES else {}
     for key in {"f", "then_branch", "else_branch", "body"}.intersection(attrs):
-        body = getattr(operation.graph._get_function(attrs[key].func.name), "graph", None)
+        body = getattr(private.functions(operation.graph).get(attrs[key].func.name), "graph", None)
         if body is None or tensor.value_index >= len(body.outputs):
             return []
         for index, (argument, operand) in enumerate(zip(body.inputs, operation.inputs[operation.type in IFS :])):

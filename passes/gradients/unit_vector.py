@@ -1,5 +1,7 @@
 """A vector over its own norm is zero at the origin, and so is its gradient."""
 
+from itertools import islice
+
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
@@ -9,6 +11,7 @@ from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import descendants, walk
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
@@ -77,18 +80,20 @@ def inverse_norm(node: Node, context: Context) -> Outcome | None:
 
 def _products(facts: Facts, inverse: Value) -> list[Value]:
     """What the value is multiplied by; nothing if the forward pass has any other use for it."""
-    found, pending = [], [inverse]
-    for value in pending:
+    found = []
+    for value in descendants([inverse], _only_copies):
         for user, index in value.uses:
             if facts[Provenance].is_backward(user) or user.op in ("Shape", "OptionalFromValue", "TensorListPushBack"):
                 continue
             if user.op == "Mul":
                 found.append(user.inputs[1 - index])
-            elif user.op in kinds.COPIES or kinds.is_reshape(user):
-                pending.append(user.output)
-            elif user is not user.graph.sink or user.graph is user.graph.module.main:
+            elif not _only_copies(user) and (user is not user.graph.sink or user.graph is user.graph.module.main):
                 return []
     return found
+
+
+def _only_copies(node: Node) -> bool:
+    return node.op in kinds.COPIES or kinds.is_reshape(node)
 
 
 def _vanish_together(facts: Facts, numerator: Value, norm: Value, exponent: float) -> bool:
@@ -110,8 +115,8 @@ def _is_guarded(facts: Facts, norm: Value) -> bool:
 
 
 def _near(facts: Facts, value: Value, passes: frozenset[str]) -> list[Value]:
-    found = [value]
-    for current in found:
-        earlier = current.node.inputs if current.op in passes else sources(facts, current)
-        found += [x for x in earlier if not facts[Forms].is_fixed(x)][: _NEAREST - len(found)]
-    return found
+    def earlier(current: Value) -> list[Value]:
+        inputs = current.node.inputs if current.op in passes else sources(facts, current)
+        return [x for x in inputs if not facts[Forms].is_fixed(x)]
+
+    return list(islice(walk([value], earlier), _NEAREST))

@@ -1,5 +1,7 @@
 """A zero weight times a value that an op made infinite is zero."""
 
+from itertools import islice
+
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
@@ -8,12 +10,14 @@ from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.gradient_edits import FORMULAS, block, emit_backward, is_zero, number
 
 _NEAREST = 48  # how many ops behind a factor are looked at
+_FOLLOWED = kinds.DIFFERENTIABLE | kinds.MOVES | kinds.SUMS | kinds.ROW_WISE
 
 
 @rule("zero-weight", on="Mul", promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS)
@@ -77,36 +81,30 @@ def _is_weight(facts: Facts, weight: Value, term: Value) -> bool:
 
 
 def _spoilt_behind(facts: Facts, term: Value) -> list[Value]:
-    found = [term]
-    for value in found:
-        earlier = [x for x in sources(facts, value) or value.node.inputs if facts[Ranges](x).spoilt and x not in found]
-        found += earlier[: _NEAREST - len(found)]
-    return found
+    found = walk([term], lambda value: (x for x in _earlier(facts, value) if facts[Ranges](x).spoilt))
+    return list(islice(found, _NEAREST))
 
 
 def _inputs_behind(facts: Facts, term: Value) -> list[Value]:
     """The values of this graph from which the risky ops behind a term start."""
-    found, inputs = [term], []
-    for value in found:
-        starts = (
-            not facts[Ranges](value).spoilt
-            or value.op not in kinds.DIFFERENTIABLE | kinds.MOVES | kinds.SUMS | kinds.ROW_WISE
-        )
-        if starts or len(found) > _NEAREST:
-            inputs += [] if facts[Forms].is_fixed(value) else [value]
-        else:
-            found += [x for x in dict.fromkeys(value.node.inputs) if is_float(x) and x not in found]
-    return inputs
+
+    def is_risky(value: Value) -> bool:
+        return value.op in _FOLLOWED and facts[Ranges](value).spoilt
+
+    found = walk([term], lambda value: filter(is_float, value.node.inputs) if is_risky(value) else ())
+    return [value for value in found if not is_risky(value) and not facts[Forms].is_fixed(value)]
 
 
 def _tests_for_nan(facts: Facts, weight: Value) -> bool:
     """Whether the weight is made by testing data for NaN, and so is meant to drop it."""
-    found = [weight]
-    for value in found:
-        if value.op in ("IsNan", "IsFinite") or (value.op in kinds.COMPARISONS and len(set(value.node.inputs)) == 1):
-            return True
-        found += (sources(facts, value) or value.node.inputs) if len(found) < _NEAREST // 4 else []
-    return False
+    return any(
+        value.op in ("IsNan", "IsFinite") or (value.op in kinds.COMPARISONS and len(set(value.node.inputs)) == 1)
+        for value in islice(walk([weight], lambda value: _earlier(facts, value)), _NEAREST // 4)
+    )
+
+
+def _earlier(facts: Facts, value: Value) -> list[Value]:
+    return sources(facts, value) or value.node.inputs
 
 
 def _multiplies_once(facts: Facts, weight: Value, *products: Node) -> bool:

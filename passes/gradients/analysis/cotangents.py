@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
@@ -10,6 +11,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import Provenance, Step, is_float
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 
@@ -105,11 +107,11 @@ def _shares_data(facts: Facts, branch: Value, other: Value) -> bool:
     """Whether a branch is an elementwise function of values that the other uses too: two pieces of one function."""
 
     def behind(end: Value, stops: list[Value]) -> list[Value]:
-        found = [facts.root(end)]
-        for value in found:
-            if value not in stops and value.op in _PIECES and len(found) < 2 * _NEAREST:
-                found += [facts.root(x) for x in value.node.inputs if is_float(x) and facts[Constants](x) is None]
-        return found
+        def operands(value: Value) -> list[Value]:
+            inputs = value.node.inputs if value not in stops and value.op in _PIECES else []
+            return [facts.root(x) for x in inputs if is_float(x) and facts[Constants](x) is None]
+
+        return list(islice(walk([facts.root(end)], operands), 2 * _NEAREST))
 
     shared = behind(other, [])
     own = behind(branch, shared)
@@ -123,13 +125,8 @@ def picks_by_mask(facts: Facts, node: Node) -> bool:
 
 def _behind(facts: Facts, value: Value, family: str) -> bool:
     """Whether an op of the family is among the nearest that make the value."""
-    pending = [value]
-    for current in pending:
-        if family in current.op and not current.op.startswith("Logical"):
-            return True
-        if len(pending) < 2 * _NEAREST:
-            pending += sources(facts, current) or [x for x in current.node.inputs if x.op != "Const"]
-    return False
+    found = walk([value], lambda x: sources(facts, x) or [y for y in x.node.inputs if y.op != "Const"])
+    return any(family in x.op and not x.op.startswith("Logical") for x in islice(found, 2 * _NEAREST))
 
 
 def _is_zero(facts: Facts, value: Value) -> bool:

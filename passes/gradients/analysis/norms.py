@@ -13,7 +13,6 @@ from graphfix._ir.graph import Node, Value
 from graphfix.passes.gradients.analysis.ranges import Ranges
 
 _MOST_FACTORS = 8
-_DIAGONALS = frozenset(op for op in kinds.PICKS if "Diag" in op)
 
 
 class Flatness(enum.IntEnum):
@@ -54,7 +53,9 @@ class Forms(Analysis[Form]):
             return Form(Flatness.YES)
         if op in ("Sqrt", "Pow"):
             return (yield from self._power(node))
-        if (op in _DIAGONALS and (gram := self._gram(node.inputs[0], diagonal=True))) or (gram := self._gram(value)):
+        if (op in kinds.DIAGONALS and (gram := self._gram(node.inputs[0], diagonal=True))) or (
+            gram := self._gram(value)
+        ):
             return gram
         if op in kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES or op in ("Cast", "Relu"):
             return (yield node.inputs[0])

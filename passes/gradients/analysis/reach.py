@@ -12,6 +12,7 @@ from graphfix._analysis.provenance import Provenance, Step, carries, is_float
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS, IDENTITIES, WHILES, is_pure, is_reference
+from graphfix._ir.paths import walk
 
 _NORM_TAIL = IDENTITIES | {"Sqrt", "Pow", "Select", "SelectV2", "Squeeze"}
 
@@ -107,15 +108,15 @@ class Reach:
         return self._outside(self._ancestors(roots, lambda value: not _is_variable(value)))
 
     def _ancestors(self, roots: Iterable[Value], passes: Callable[[Value], bool]) -> set[Value]:
-        pending = list(dict.fromkeys(roots))
-        found = set(pending)
-        for value in pending:
-            if passes(value):
-                crossing = value.op in (ARG, "IdentityN") or bodies(value.node)
-                earlier = sources(self.facts, value) if crossing else value.node.inputs
-                pending += [operand for operand in earlier if operand not in found]
-                found.update(earlier)
-        return found
+        """The roots and what they are computed from, across functions. The walk stops where `passes` is false."""
+
+        def earlier(value: Value) -> list[Value]:
+            if not passes(value):
+                return []
+            crossing = value.op in (ARG, "IdentityN") or bodies(value.node)
+            return sources(self.facts, value) if crossing else value.node.inputs
+
+        return set(walk(roots, earlier))
 
     def _outside(self, values: Iterable[Value]) -> set[Node]:
         return set(self._nodes) - {value.node for value in values}
