@@ -21,18 +21,21 @@ from graphfix.passes.gradients.zero_weight import zero_weight
 from graphfix.passes.nonfinite.guard import nonfinite_guard
 from graphfix.passes.nonfinite.side_effect_warnings import dead_assert, py_func
 from graphfix.passes.sparse.dense_copy import dense_copy
-from graphfix.passes.sparse.flattened_clipping import flattened_clipping
-from graphfix.passes.sparse.flattened_norm import flattened_norm
-from graphfix.passes.sparse.inner_product import inner_product
+from graphfix.passes.sparse.joined_gradients import (
+    flattened_clipping,
+    flattened_norm,
+    inner_product,
+    joined_gradients,
+    stacked_sum,
+)
 from graphfix.passes.sparse.repeated_ids import repeated_ids
-from graphfix.passes.sparse.scatter_into_zeros import scatter_into_zeros
+from graphfix.passes.sparse.rows import scatter_into_zeros
 from graphfix.passes.sparse.shims.replicas import sparse_all_reduce
 from graphfix.passes.sparse.sparse_bags import sparse_bags
 from graphfix.passes.sparse.sparse_branches import sparse_branches
 from graphfix.passes.sparse.sparse_clipping import sparse_check, sparse_clipping
 from graphfix.passes.sparse.sparse_lookup import sparse_lookup
 from graphfix.passes.sparse.sparse_loops import sparse_loops
-from graphfix.passes.sparse.stacked_sum import stacked_sum
 from graphfix.passes.sparse.updates.sparse_apply import sparse_apply
 
 RULES: tuple[Rule, ...] = (
@@ -70,6 +73,7 @@ RULES: tuple[Rule, ...] = (
     # Stage.SPEED: the same results for less work
     scatter_into_zeros,
     sparse_loops,
+    joined_gradients,
     stacked_sum,
     inner_product,
     flattened_norm,

@@ -4,7 +4,6 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
-import support  # noqa: F401  (it lowers a threshold for all tests)
 import tensorflow as tf
 
 gc.set_threshold(100_000)  # the heap grows large, and scanning it often would slow every trace
@@ -27,7 +26,7 @@ CORE = (
     "runtime/test_hooks.py",
     "runtime/test_pipelines.py::test_a_pipeline_that_captures",
     "engine/test_driver.py",
-    "passes/sparse/updates/test_sparse_apply.py::test_optimizers_equal_dense[keras-adam",
+    "passes/sparse/updates/test_sparse_apply.py::test_optimizers_equal_dense[keras-clipnorm",
     "passes/sparse/updates/test_sparse_apply.py::test_optimizers_equal_dense[tf-keras-clipnorm",
     "passes/sparse/updates/test_fused_rows.py::test_an_id_out_of_range",
     "passes/sparse/test_sparse_clipping.py",

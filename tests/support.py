@@ -9,10 +9,6 @@ from graphfix._engine.options import Options
 from graphfix._tracing.function import adopt
 from graphfix._tracing.rewrite import Recipe
 from graphfix.passes.shims import SHIMS
-from graphfix.passes.sparse import variables
-
-# The choice between sparse and dense is only about speed, and tests on smaller tables are quicker.
-variables.FEWEST_ELEMENTS //= 4
 
 
 def with_rules(*rules, target="auto", **tf_function_options):

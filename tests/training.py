@@ -9,10 +9,11 @@ import tensorflow as tf
 from support import remarks
 
 import graphfix
+from graphfix import _tf
 from graphfix._runtime import store
 from graphfix.passes.sparse.updates import fusing
 
-ROWS, WIDTH = 4096, 8
+ROWS, WIDTH = 10_000, 8  # a little above the size at which graphfix keeps an update sparse
 
 
 def batches(count, size=24, rows=ROWS, seed=0):
@@ -57,8 +58,8 @@ class Trainer:
 
 def pair(make_optimizer, *, densify=True, options=None, **kwargs):
     """The trainer under test, and its reference."""
-    options = options or {}
-    reference = tf.function(jit_compile=options.get("jit_compile"))
+    options = {"autograph": False, **(options or {})}  # converting takes a quarter of a test's time
+    reference = tf.function(jit_compile=options.get("jit_compile"), autograph=options["autograph"])
     return (
         Trainer(graphfix.optimize(**options), make_optimizer, **kwargs),
         Trainer(reference, make_optimizer, densify=densify, **kwargs),
@@ -100,14 +101,27 @@ def graph_that_runs(step, *args):
 
 
 def whole_table_ops(step, *args, rows=ROWS):
-    """The ops of the step's own graph that give a tensor as long as the table."""
-    operations = graph_that_runs(step, *args).get_operations()
-    return [op.type for op in operations for t in op.outputs if t.shape.rank and t.shape[0] == rows]
+    """The ops that give a tensor as long as the table, in any function but a flush or a fallback."""
+    proto = graph_that_runs(step, *args).as_graph_def(add_shapes=True)
+    bodies = {function.signature.name: function.node_def for function in proto.library.function}
+
+    def look_in(nodes, function=""):
+        for node in nodes:
+            if any(shape.dim and shape.dim[0].size == rows for shape in node.attr["_output_shapes"].list.shape):
+                yield node.op
+            is_sweep = node.op == "While" and "graphfix" in function + node.name  # the flush of a compiled step
+            called = [function.name for attr in node.attr.values() for function in (attr.func, *attr.list.func)]
+            for name in called:
+                if name and not (is_sweep or "graphfix_flush" in name or "graphfix_fallback" in name):
+                    body = bodies.get(name) or _tf.context.context().get_function_def(name).node_def
+                    yield from look_in(body, name if "graphfix_rows" in name else "")
+
+    return list(look_in(proto.node))
 
 
 @contextlib.contextmanager
 def fusing_small_tables():
-    chunk = 1000 * WIDTH  # so that the last one is short
+    chunk = 3000 * WIDTH  # so that the last one is short
     with (
         mock.patch.object(fusing, "_FEWEST_ELEMENTS", 0),
         mock.patch.multiple(store, _COMPILED_FLUSH_ELEMENTS=0, _CHUNK_ELEMENTS=chunk),

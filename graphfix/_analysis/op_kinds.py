@@ -128,6 +128,9 @@ CONVOLUTIONS = _having("convolution")
 SCATTERS = {"UnsortedSegmentSum": 0, "ScatterNd": 1, "StridedSliceGrad": 4, "Pad": 0, "MatrixDiagV3": 0, "Diag": 0}
 # In a gradient these also fill with zeros, to undo an overwrite or a partition.
 ZERO_FILLS = SCATTERS | dict.fromkeys(OVERWRITES, 0) | {"ParallelDynamicStitch": -1}
+# Elementwise gradient ops. The number is the position of the upstream gradient, which the result is a multiple of.
+FUSED_GRADIENTS = {f"{op}Grad": 1 for op in ("Inv", "Reciprocal", "Rsqrt", "Sigmoid", "Sqrt", "Tanh")}
+FUSED_GRADIENTS |= {f"{op}Grad": 0 for op in ("Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Softplus", "Softsign")}
 
 
 def is_reshape(node: Node) -> bool:

@@ -33,7 +33,7 @@ def ids_of(node: Node) -> Ids:
     """The ids that a densifier, a scatter or a gather is given."""
     if node.op == "ScatterNd":
         return Ids(node.inputs[0], coordinates=True)
-    return Ids(node.inputs[1], coordinates=node.op.endswith("GatherNd"))
+    return Ids(node.inputs[1], coordinates=node.op.endswith(("GatherNd", "TensorScatterAdd")))
 
 
 def pieces(ids: Ids, facts: Facts) -> list[Ids]:

@@ -2,15 +2,17 @@
 
 import tensorflow as tf
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES, skip
+from graphfix._ir.paths import descendants
 from graphfix.passes.sparse.merging import sum_at_first_occurrence
 
-_LINEAR = IDENTITIES | {"Cast", "Neg", "Mul", "RealDiv"}
-_NONLINEAR = frozenset(
-    {"Abs", "ClipByValue", "EuclideanNorm", "L2Loss", "Maximum", "Minimum", "Pow", "Sign", "Sqrt", "Square", "Tanh"}
-)
+_COPIES = IDENTITIES | {"Cast"}
+_SCALING = _COPIES | {"Neg", "Mul", "RealDiv"}
+_NONLINEAR = (kinds.CURVED | kinds.CLAMPS | {"ClipByValue", "EuclideanNorm", "L2Loss", "Sign"}) - _SCALING
+_NONLINEAR -= {"Div", "DivNoNan", "MulNoNan"}
 
 
 @rule("repeated-ids", on=["Reshape", "ConcatV2"], promise=Promise.DENSE_RESULT)
@@ -41,7 +43,7 @@ def _ids_beside(node: Node) -> Value | None:
     if node.op == "ConcatV2":
         parts = [_ids_beside(skip(part).node) if skip(part).op == "Reshape" else None for part in node.inputs[:-1]]
         joins = [user for user in _through_casts(parts[0]) if user.op == "ConcatV2"] if parts[0] else []
-        same = (join for join in joins if [skip(x, IDENTITIES | {"Cast"}) for x in join.inputs[:-1]] == parts)
+        same = (join for join in joins if [skip(x, _COPIES) for x in join.inputs[:-1]] == parts)
         return next((join.output for join in same), None)
     shape, dtype = node.inputs[1].node, node.output.dtype
     if shape.op != "ConcatV2" or dtype is None or not dtype.is_floating:
@@ -51,19 +53,10 @@ def _ids_beside(node: Node) -> Value | None:
 
 
 def _through_casts(value: Value) -> list[Node]:
-    users = value.users
-    for user in users:
-        users += user.output.users if user.op == "Cast" or user.op in IDENTITIES else []
-    return users
+    return [user for copy in descendants([value], through=lambda user: user.op in _COPIES) for user in copy.users]
 
 
 def _nonlinear_user(rows: Value) -> Node | None:
-    scaled = [rows]
-    for value in scaled:
-        for user in value.users:
-            twice = sum(operand in scaled for operand in user.inputs) > 1
-            if user.op in _NONLINEAR or (user.op == "Mul" and twice):
-                return user
-            if user.op in _LINEAR and user.output not in scaled:
-                scaled.append(user.output)
-    return None
+    scaled = list(descendants([rows], through=lambda user: user.op in _SCALING))
+    users = (user for value in scaled for user in value.users)
+    return next((x for x in users if x.op in _NONLINEAR or (x.op == "Mul" and set(x.inputs) <= set(scaled))), None)

@@ -1,27 +1,41 @@
-"""Row sparsity: which tensors are the same in every row but those that some ids name."""
+"""Row sparsity: which tensors are the same in every row but those that some ids name.
 
-from collections.abc import Callable, Generator
+A *densifier* adds rows into a table of zeros. An op is *row-wise* if row i of its result needs only row i of its
+*tall* inputs, which are those as long as the table. Its other inputs, such as a scalar, serve every row alike.
+"""
+
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis
 from graphfix._analysis.constants import Constants, fold
-from graphfix._analysis.op_kinds import SCATTERS
+from graphfix._engine.rules import Promise, Stage, named_repair
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.ops import IDENTITIES, op_def
+from graphfix.passes.sparse.axes import MASKS, einsum_labels
 
-DENSIFIERS = frozenset({"UnsortedSegmentSum", "ScatterNd"})
-REDUCTIONS = frozenset({"Sum", "Mean", "Max", "Min", "All", "Any", "EuclideanNorm"})
-REGROUPING = frozenset({"ExpandDims", "Reshape", "Squeeze", "StridedSlice"})
-ZERO_AT_ZERO = frozenset(
-    "Abs Asinh Atan Cast Ceil Erf Expm1 Floor Log1p Relu Round Sign Softsign Sqrt Square Tanh".split()  # noqa: SIM905
+scatter_into_zeros = named_repair(
+    "scatter-into-zeros",
+    "See `tensor_scatter_nd_add(zeros, ids, rows)` as a gradient that was made dense.",
+    promise=Promise.SAME_VALUES,
+    stage=Stage.SPEED,
 )
-ELEMENTWISE = frozenset(
-    """Add AddN AddV2 ClipByValue DivNoNan Equal Exp Greater GreaterEqual Inv IsFinite IsInf IsNan Less LessEqual Log
-    LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal Rsqrt
-    Select SelectV2 Sigmoid SquaredDifference Sub ZerosLike""".split()  # noqa: SIM905
-).union(IDENTITIES, ZERO_AT_ZERO)
+
+# The number is the position of the input that holds the rows.
+_DENSIFIERS = {"UnsortedSegmentSum": 0, "ScatterNd": 1, "TensorScatterAdd": 2}
+DENSIFIERS = frozenset(_DENSIFIERS)
+# An integer division is left out because it could fail on a row that is only padding.
+ELEMENTWISE = (kinds.ELEMENTWISE - kinds.INTEGER_DIVISIONS).union(kinds.FUSED_GRADIENTS)
+REDUCTIONS = kinds.REDUCTIONS - {"Prod"}
+REGROUPING = frozenset({"ExpandDims", "Reshape", "Squeeze", "StridedSlice"})
+ZERO_AT_ZERO = frozenset(op for op in kinds.KEEPS_ZERO - {"AddN"} if len(getattr(op_def(op), "input_arg", ())) == 1)
+
+_KEEP_RANK = kinds.ROW_WISE | {"BroadcastTo", "ConcatV2", "Pad", "Slice", "Tile"}
+_MAYBE_ROW_WISE = ELEMENTWISE | REDUCTIONS | REGROUPING | _KEEP_RANK | kinds.CONTRACTIONS
+_MAYBE_ROW_WISE |= {"BiasAdd", "Pack", "StridedSliceGrad"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Height:
 
 @dataclass(frozen=True)
 class Sparse:
-    """Outside the rows that its `leaves` were given, the tensor holds `fill` (None if that is not known)."""
+    """Every row that no densifier among `leaves` names is the same, and holds `fill` (None if that is not known)."""
 
     height: Height
     leaves: tuple[Node, ...]
@@ -40,7 +54,10 @@ class Sparse:
 
     @property
     def is_zero_elsewhere(self) -> bool:
-        return self.fill is not None and not self.fill.any()
+        return _is_zero(self.fill)
+
+
+HeightOf = Callable[[Value], Height | None]
 
 
 class Rows(Analysis[Sparse | None]):
@@ -53,98 +70,129 @@ class Rows(Analysis[Sparse | None]):
         return sparse.height if sparse else static_height(value)
 
     def tall_inputs(self, node: Node) -> list[Value] | None:
-        """If row i of the node's result needs only row i of some inputs: those. The other inputs are broadcast."""
-        local = self._local(node, self.height)
-        return local and local[1]
+        """The tall inputs of a row-wise op; None for any other op."""
+        row_wise = self._row_wise(node, self.height) if node.op in _MAYBE_ROW_WISE else None
+        return row_wise and row_wise[1]
 
-    def axes(self, reduction: Node, rank: int) -> set[int] | None:
-        axes = self.facts[Constants](reduction.inputs[1])
-        return None if axes is None else {int(axis) % rank for axis in axes.flat}
+    def reduced_inputs(self, node: Node) -> list[Value] | None:
+        """The tall inputs of an op that combines all rows, each of which it could treat on its own first."""
+        if node.op in kinds.CONTRACTIONS:
+            labels = einsum_labels(node)
+            summed = labels and next((own[0] for x, own in zip(node.inputs, labels[0]) if own and self(x)), None)
+            return self._led_by(summed, node, self.height) if labels and summed not in labels[1] else None
+        height = self.height(node.inputs[0]) if node.op in REDUCTIONS | {"BiasAddGrad", "L2Loss"} else None
+        if height and node.op in REDUCTIONS:
+            axes = self.facts[Constants](node.inputs[1])
+            return node.inputs[:1] if axes is not None and 0 in axes.ravel() % height.rank else None
+        return node.inputs[:1] if height else None
 
     def transfer(self, value: Value) -> Generator[Value, Sparse | None, Sparse | None]:
         node = value.node
         if value.shape.rank == 0:
             return None
+        if node.op == "TensorScatterAdd":
+            start = (yield node.inputs[0]) if self.facts.is_on(scatter_into_zeros.name) else None
+            if start is None or start.leaves or not start.is_zero_elsewhere or node.attr("bad_indices_policy"):
+                return None
         if node.op in DENSIFIERS:
             return self._densified(node)
         if node.op == "Fill" and (height := static_height(value)):
             return Sparse(height, (), self._uniform(node.inputs[1]))
-        if node.op not in ELEMENTWISE and node.op not in REDUCTIONS and node.op not in REGROUPING:
+        if node.op not in _MAYBE_ROW_WISE:
             return None
         known = {}
         for operand in node.inputs:
             known[operand] = yield operand
         if not any(known.values()):
             return None
-        local = self._local(node, lambda x: fact.height if (fact := known[x]) else static_height(x))
-        if local is None:
+        row_wise = self._row_wise(node, lambda x: fact.height if (fact := known[x]) else static_height(x))
+        if row_wise is None:
             return None
-        height, tall = local
-        facts = [known[x] if x in tall else None for x in node.inputs]
-        fills = [fact.fill if fact else None if x in tall else self._uniform(x) for x, fact in zip(node.inputs, facts)]
-        fill = _fill(node, fills)
-        if not any(facts) or (fill is None and not all(known[x] for x in tall)):
+        height, tall = row_wise
+        sparse = {x: fact for x in tall if (fact := known[x])}
+        fill = _fill(node, [sparse[x].fill if x in sparse else self._uniform(x) for x in node.inputs])
+        if not sparse or (fill is None and not all(x in sparse for x in tall)):
             return None
-        leaves = dict.fromkeys(leaf for fact in facts if fact for leaf in fact.leaves)
-        return Sparse(height, tuple(leaves), fill)
+        return Sparse(height, tuple(dict.fromkeys(leaf for fact in sparse.values() for leaf in fact.leaves)), fill)
 
     def _uniform(self, value: Value) -> np.ndarray | None:
         known = self.facts[Constants](value)
-        return (
-            np.asarray(known.flat[0]) if known is not None and known.size and (known == known.flat[0]).all() else None
-        )
+        is_uniform = known is not None and known.size and (known == known.flat[0]).all()
+        return np.asarray(known.flat[0]) if known is not None and is_uniform else None
 
     def _densified(self, node: Node) -> Sparse | None:
-        size, rank, dtype = self.facts[Constants](node.inputs[2]), node.output.shape.rank, node.output.dtype
+        shape, dtype = node.output.shape, node.output.dtype
+        rank, size = shape.rank, None if node.op == "TensorScatterAdd" else self.facts[Constants](node.inputs[2])
         if node.op == "UnsortedSegmentSum":
             values, ids = (operand.shape.rank for operand in node.inputs[:2])
             rank = None if values is None or ids is None else values - ids + 1
-        elif not node.inputs[0].shape.rank or not node.inputs[0].shape[-1]:
+        elif not (coordinates := node.inputs[_DENSIFIERS[node.op] - 1].shape).rank or not coordinates[-1]:
             return None
-        rows = int(size.flat[0]) if size is not None and size.size else node.output.shape[0] if rank else None
+        rows = int(size.flat[0]) if size is not None and size.size else shape[0] if shape.rank else None
         if not rows or not rank or dtype is None or not dtype.is_floating:
             return None
         return Sparse(Height(rows, rank), (node,), np.zeros((), dtype.as_numpy_dtype))
 
-    def _local(self, node: Node, height_of: Callable[[Value], Height | None]) -> tuple[Height, list[Value]] | None:
-        if node.op in ELEMENTWISE:
-            heights = [height_of(operand) for operand in node.inputs]
-            ranks = [height.rank if height else x.shape.rank for x, height in zip(node.inputs, heights)]
+    def _row_wise(self, node: Node, height_of: HeightOf) -> tuple[Height, list[Value]] | None:
+        """The height of the result, and the tall inputs."""
+        if node.op in kinds.CONTRACTIONS:
+            labels = einsum_labels(node)
+            tall = self._led_by(labels[1][0], node, height_of) if labels and labels[1] else None
+            height = height_of(tall[0]) if tall else None
+            return (Height(height.rows, node.output.shape.rank), tall) if tall and height else None
+        inputs = _data_inputs(node)
+        heights = [height_of(x) for x in inputs]
+        if node.op in ELEMENTWISE or node.op == "BiasAdd":
+            ranks = [height.rank if height else x.shape.rank for x, height in zip(inputs, heights)]
             if None in ranks or (node.op == "Select" and ranks[0] not in (0, ranks[1])):
                 return None
-            top = [(x, height) for x, height, rank in zip(node.inputs, heights, ranks) if rank == max(ranks)]
-            tall = [(x, height) for x, height in top if height is None or height.rows != 1]
-            found = {height for _, height in tall}
-            only = found.pop() if len(found) == 1 else None
-            return None if only is None else (only, [x for x, _ in tall])
-        if node.op not in REDUCTIONS and node.op not in REGROUPING:
-            return None
-        source, height = node.inputs[0], height_of(node.inputs[0])
+            top = [(x, height) for x, height, rank in zip(inputs, heights, ranks) if rank == max(ranks)]
+            inputs = [x for x, height in top if height is None or height.rows != 1]
+            heights = [height for x, height in top if x in inputs]
+        height = heights[0] if len(set(heights)) == 1 else None
         rank = height and self._rank_if_rows_stay(node, height)
-        return (Height(height.rows, rank), [source]) if height and rank else None
+        return (Height(height.rows, rank), inputs) if height and rank else None
+
+    def _led_by(self, label: str | int | None, node: Node, height_of: HeightOf) -> list[Value] | None:
+        """The inputs of a contraction that have this label first, if no input has it anywhere else."""
+        inputs = list(zip(node.inputs, (einsum_labels(node) or [[]])[0]))
+        tall = [x for x, own in inputs if label in own[:1]]
+        lengths = {height and height.rows for height in map(height_of, tall)}
+        # An input that is needed whole must not look like the table, or its read would pass for a row-wise one.
+        mixed = any(label in own[1:] or (own and own[0] != label and x.shape[0] in lengths) for x, own in inputs)
+        allowed = len(tall) == 1 or self.facts.is_on("inner-product")
+        return tall if len(lengths) == 1 and None not in lengths and allowed and not mixed else None
 
     def _rank_if_rows_stay(self, node: Node, height: Height) -> int | None:
-        if node.op == "Squeeze":  # with no axes named, it would also drop that of a single row
+        op, result = node.op, static_height(node.output)
+        if op in ELEMENTWISE or op == "BiasAdd":
+            return height.rank
+        if op == "Squeeze":  # with no axes named, it would also drop that of a single row
             axes = {axis % height.rank for axis in node.attr("squeeze_dims", [])}
             return height.rank - len(axes) if axes and 0 not in axes else None
+        if op == "Pack":
+            return height.rank + 1 if node.attr("axis", 0) % (height.rank + 1) else None
+        if op in _KEEP_RANK or op in ("Reshape", "StridedSliceGrad"):
+            if result is None or result.rows != height.rows or not node.output.shape.is_fully_defined():
+                return None
+            if op == "StridedSliceGrad":
+                strides = self.facts[Constants](node.inputs[3])
+                return result.rank if strides is not None and _sliced_rank(node, strides, result.rank) else None
+            return result.rank if op == "Reshape" or result.rank == height.rank > (op in kinds.ROW_WISE) else None
         argument = self.facts[Constants](node.inputs[-1])
         if argument is None:
             return None
-        if node.op == "ExpandDims":
+        if op == "ExpandDims":
             return height.rank + 1 if int(argument.flat[0]) % (height.rank + 1) else None
-        if node.op == "Reshape":
-            same_rows = static_height(node.output) == Height(height.rows, argument.size)
-            return argument.size if same_rows and node.output.shape.is_fully_defined() else None
-        if node.op == "StridedSlice":
+        if op == "StridedSlice":
             return _sliced_rank(node, argument, height.rank)
         axes = {int(axis) % height.rank for axis in argument.flat}
         return None if 0 in axes else height.rank if node.attr("keep_dims") else height.rank - len(axes)
 
 
 def _sliced_rank(node: Node, strides: np.ndarray, rank: int) -> int | None:
-    """For a slice that takes all rows in order, as `x[:, None]` and `x[..., 0]` do."""
-    names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
-    begin, end, ellipsis, new, shrunk = (node.attr(f"{name}_mask", 0) for name in names)
+    """The rank of a slice that takes all rows in order, as `x[:, None]` and `x[..., 0]` do."""
+    begin, end, ellipsis, new, shrunk = (node.attr(f"{name}_mask", 0) for name in MASKS)
     if ellipsis & 1:
         whole = strides.size - 1 - new.bit_count() < rank
     else:
@@ -154,7 +202,7 @@ def _sliced_rank(node: Node, strides: np.ndarray, rank: int) -> int | None:
 
 
 def rows_of(densifier: Node) -> Value:
-    return densifier.inputs[SCATTERS[densifier.op]]
+    return densifier.inputs[_DENSIFIERS[densifier.op]]
 
 
 def static_height(value: Value) -> Height | None:
@@ -162,22 +210,42 @@ def static_height(value: Value) -> Height | None:
     return Height(shape[0], shape.rank) if shape.rank and shape[0] else None
 
 
+def _data_inputs(node: Node) -> list[Value]:
+    """The inputs that are neither axes nor sizes."""
+    if node.op in ELEMENTWISE or node.op in ("BiasAdd", "Pack"):
+        return node.inputs
+    return {"ConcatV2": node.inputs[:-1], "StridedSliceGrad": node.inputs[-1:]}.get(node.op, node.inputs[:1])
+
+
+def gives_zero(node: Node, zero: Sequence[bool]) -> bool:
+    """Whether the op gives 0 where the inputs that `zero` marks are 0, whatever the others hold."""
+    op = node.op
+    if op in kinds.CONTRACTIONS or op in ("Mul", "MulNoNan", "DivNoNan"):
+        return any(zero)
+    if op in kinds.FUSED_GRADIENTS:
+        return zero[kinds.FUSED_GRADIENTS[op]]
+    if op in kinds.SELECTS:
+        return zero[1] and zero[2]
+    if op == "RealDiv":
+        return zero[0] and not zero[1]
+    rearranges = op in kinds.MOVES or op in ("ConcatV2", "Pack", "Pad", "StridedSliceGrad", "Unpack")
+    data = _data_inputs(node) if rearranges or op in kinds.KEEPS_ZERO else None
+    return op == "ZerosLike" or (data is not None and all(z for x, z in zip(node.inputs, zero) if x in data))
+
+
+def _is_zero(fill: np.ndarray | None) -> bool:
+    return fill is not None and not fill.any()
+
+
 def _fill(node: Node, fills: list[np.ndarray | None]) -> np.ndarray | None:
     op, dtype = node.op, node.output.dtype
     if dtype is None:
         return None
-    zero = [fill is not None and not fill.any() for fill in fills]
-    if op in IDENTITIES or op in REGROUPING or op in ("Mean", "Max", "Min", "All", "Any"):
-        return fills[0]
-    if (
-        op == "ZerosLike"
-        or (op in ("Mul", "MulNoNan") and any(zero))
-        or ((op in ZERO_AT_ZERO or op in ("DivNoNan", "Sum", "EuclideanNorm")) and zero[0])
-        or (op == "RealDiv" and zero[0] and not zero[1])
-        or (op == "AddN" and all(zero))
-    ):
+    if gives_zero(node, list(map(_is_zero, fills))):
         return np.zeros((), dtype.as_numpy_dtype)
-    if op in ("Select", "SelectV2"):
+    if op in IDENTITIES or op in kinds.MOVES or op in ("Mean", "Max", "Min", "All", "Any"):
+        return fills[0]
+    if op in kinds.SELECTS:
         condition, chosen, other = fills
         if condition is not None:
             return chosen if condition else other

@@ -1,6 +1,6 @@
 """Computes only the touched rows of table-sized tensors, with the ops that the graph already has."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,24 +11,32 @@ from graphfix._engine.rules import Decline
 from graphfix._ir.calls import bodies
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import postorder, walk
 from graphfix.passes.sparse.merging import Merge, batch_size, ids_of
-from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows, Sparse
+from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows, Sparse, rows_of
 from graphfix.passes.sparse.variables import ASSIGNS, MEASURES, is_large
+
+_ROW_CONSUMERS = REDUCTIONS | MEASURES | {"IdentityN"}
+# These ops are told a shape, at this position, and take their rows at that one.
+_SHAPE_AND_ROWS = {"BroadcastTo": (1, 0), "Reshape": (1, 0), "Slice": (2, 0), "StridedSliceGrad": (0, 4)}
 
 
 def region(roots: Iterable[Value], facts: Facts, within: Callable[[Value], object] = bool) -> list[Value]:
     """The table-sized values that the roots are computed from, row by row, each after its inputs."""
-    done: dict[Value, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        value, expanded = pending.pop()
-        if expanded:
-            done[value] = None
-        elif value not in done:
-            pending.append((value, True))
-            inputs = facts[Rows].tall_inputs(value.node) if within(value) else None
-            pending.extend((operand, False) for operand in reversed(inputs or ()))
-    return list(done)
+    rows = facts[Rows]
+    return postorder(roots, lambda value: (rows.tall_inputs(value.node) if within(value) else None) or ())
+
+
+def on_rows(node: Node, operands: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Inside `build`: a row-wise op, given the same few rows of each of its tall inputs."""
+    if node.op not in _SHAPE_AND_ROWS:
+        return replay(node, operands)[0]
+    (position, rows), inputs, width = _SHAPE_AND_ROWS[node.op], list(operands), node.output.shape.as_list()[1:]
+    dtype = inputs[position].dtype
+    inputs[position] = tf.concat([tf.shape(inputs[rows], dtype)[:1], tf.constant(width, dtype)], 0)
+    result = replay(node, inputs)[0]
+    result.set_shape([inputs[rows].shape[0], *width])
+    return result
 
 
 def is_worth_rows(sparse: Sparse, facts: Facts, any_size: bool = False) -> bool:
@@ -45,24 +53,21 @@ def is_long(sparse: Sparse, facts: Facts) -> bool:
 
 
 def whole_user(value: Value, facts: Facts) -> Node | None:
-    """A node that takes this table-sized value, or one made from it, and that no rule can make sparse."""
-    seen = {value: None}
-    pending = [value]
-    for current in pending:
-        for user in facts[Liveness].users(current):
-            if user.op in ELEMENTWISE or user.op == "CheckNumerics" or facts[Rows].tall_inputs(user):
-                if user.output not in seen:
-                    seen[user.output] = None
-                    pending.append(user.output)
-            elif user is user.graph.sink:
-                if user.graph is facts.module.main:
-                    return user
-            elif not (user.op in _ROW_CONSUMERS or bodies(user) or user.op.startswith("ResourceApply")):
-                return user
-    return None
+    """A node that needs all of this table-sized value, or of one made from it, and that no rule can make sparse."""
+    rows, live = facts[Rows], facts[Liveness]
 
+    def passes_on(user: Node, operand: Value) -> bool:
+        return user.op in ELEMENTWISE or user.op == "CheckNumerics" or operand in (rows.tall_inputs(user) or ())
 
-_ROW_CONSUMERS = REDUCTIONS | ASSIGNS | MEASURES | {"IdentityN", "L2Loss"}
+    def takes_rows(user: Node, operand: Value) -> bool:
+        if user is user.graph.sink:
+            return user.graph is not facts.module.main
+        is_update = user.op in ASSIGNS or user.op.startswith("ResourceApply")
+        is_reduced = user.op in _ROW_CONSUMERS or operand in (rows.reduced_inputs(user) or ())
+        return is_update or is_reduced or bool(bodies(user))
+
+    made = walk([value], lambda x: (user.output for user in live.users(x) if passes_on(user, x)))
+    return next((user for x in made for user in live.users(x) if not (passes_on(user, x) or takes_rows(user, x))), None)
 
 
 class RowValues:
@@ -71,7 +76,7 @@ class RowValues:
     def __init__(self, merge: Merge, edit: Edit, facts: Facts) -> None:
         self.merge, self.edit, self.facts = merge, edit, facts
         self.known: dict[Value, tf.Tensor] = {}
-        self.recomputed: dict[Value, tf.Tensor] = {}  # whole values, for which the graph's own are not to be used
+        self.recomputed: dict[Value, tf.Tensor] = {}  # whole values to use in place of the graph's own
 
     def tensor(self, value: Value) -> tf.Tensor:
         return self.recomputed[value] if value in self.recomputed else self.edit.tensor(value)
@@ -98,26 +103,23 @@ class RowValues:
 
     def _compute(self, node: Node) -> tf.Tensor:
         tensor = self.tensor
+        if (tall := self.facts[Rows].tall_inputs(node)) is not None:
+            return on_rows(node, [self.known[x] if x in tall else tensor(x) for x in node.inputs])
         if node.op == "UnsortedSegmentSum":
             return self.summed(node, tensor(node.inputs[0]))
-        if node.op in DENSIFIERS:
-            shape = self._with_row_count(node.inputs[2])
+        if node.op == "Fill":
+            rows = tf.fill(self._with_row_count(tensor(node.inputs[0])), tensor(node.inputs[1]))
+        elif node.op == "ScatterNd" or (node.op in DENSIFIERS and self.facts[Rows](node.output)):
+            whole = tensor(node.inputs[2]) if node.op == "ScatterNd" else tf.shape(tensor(node.inputs[0]))
             indices = self.merge.indices(ids_of(node))
-            rows = tf.scatter_nd(indices, tensor(node.inputs[1]), tf.cast(shape, indices.dtype))
-        elif node.op == "Fill":
-            rows = tf.fill(self._with_row_count(node.inputs[0]), tensor(node.inputs[1]))
-        elif (tall := self.facts[Rows].tall_inputs(node)) is None:
-            return self._gather(node.output)
-        elif node.op == "Reshape":
-            rows = tf.reshape(self.known[node.inputs[0]], self._with_row_count(node.output.shape.as_list()))
+            rows = tf.scatter_nd(indices, tensor(rows_of(node)), tf.cast(self._with_row_count(whole), indices.dtype))
         else:
-            return replay(node, [self.known[x] if x in tall else tensor(x) for x in node.inputs])[0]
+            return self._gather(node.output)
         rows.set_shape([None, *node.output.shape[1:]] if node.output.shape.rank else None)
         return rows
 
-    def _with_row_count(self, shape: Value | list[int]) -> tf.Tensor:
-        whole = self.edit.tensor(shape) if isinstance(shape, Value) else tf.constant(shape)
-        return tf.concat([[self.edit.tensor(self.merge.count)], tf.cast(whole[1:], tf.int32)], 0)
+    def _with_row_count(self, shape: tf.Tensor) -> tf.Tensor:
+        return tf.concat([[self.edit.tensor(self.merge.count)], tf.cast(shape[1:], tf.int32)], 0)
 
 
 def idle_row(root: Value, edit: Edit, facts: Facts) -> tf.Tensor:
@@ -134,8 +136,6 @@ def idle_row(root: Value, edit: Edit, facts: Facts) -> tf.Tensor:
         shape = [1, *value.shape[1:]]
         if fill is not None or node.op == "Fill":
             known[value] = tf.fill(shape, edit.tensor(node.inputs[1]) if fill is None else tf.constant(fill))
-        elif node.op == "Reshape":
-            known[value] = tf.reshape(known[node.inputs[0]], shape)
         else:
-            known[value] = replay(node, [known[x] if x in known else edit.tensor(x) for x in node.inputs])[0]
+            known[value] = on_rows(node, [known[x] if x in known else edit.tensor(x) for x in node.inputs])
     return known[root]

@@ -4,20 +4,22 @@ import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
-from graphfix._analysis.liveness import reaches_a_result
+from graphfix._analysis.liveness import Liveness, reaches_a_result
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._ir import calls
 from graphfix._ir.branching import blank_result
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import ARG, Graph, Node, Value
-from graphfix._ir.ops import CALLS, IFS, is_pure
-from graphfix._ir.paths import walk
+from graphfix._ir.ops import CALLS, IFS, is_pure, skip
+from graphfix._ir.paths import ancestors, descendants
 from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, REGROUPING, Rows
 from graphfix.passes.sparse.rowwise import is_worth_rows, region
+from graphfix.passes.sparse.variables import is_large
 
 _SAFE_TO_RUN_IN_VAIN = (
     ELEMENTWISE | REDUCTIONS | DENSIFIERS | {ARG, "Const", "Fill", "L2Loss", "NoOp", "ReadVariableOp"}
 )
+_COPYING = {"Cast", "ConcatV2", "EnsureShape", "Identity"}
 _SHAPE_ARITHMETIC = {"Shape", "Size", "Pack", "Range", "Rank"}
 
 
@@ -27,6 +29,8 @@ def sparse_branches(node: Node, context: Context) -> Outcome | None:
     if node.op == "IdentityN":
         return _bypass(node, context)
     bodies = calls.bodies(node)
+    if node.op in IFS and _shorten_zeros(node, context):
+        return Repaired("")
 
     def is_sparse(value: Value) -> bool:
         sparse = context.facts[Rows](value)
@@ -44,14 +48,12 @@ def sparse_branches(node: Node, context: Context) -> Outcome | None:
         bodies = calls.specialize(node, context.facts.sites)
         for index in reversed(incoming):
             _densify_inside(node, index, context)
-        context.facts.forget()
         sparse = [x for x in node.outputs if x.uses and any(is_sparse(body.results[x.index]) for body in bodies)]
         outside = [output for output in sparse if _can_be_chosen_outside(output, context.facts)]
         for output in outside:
             _choose_outside(output, context)
         if not (incoming or outside):
             return None
-    context.facts.forget()
     return Repaired("")
 
 
@@ -63,8 +65,44 @@ def _bypass(node: Node, context: Context) -> Outcome | None:
         return None
     for output, operand in zip(node.outputs, node.inputs):
         context.edit.replace(output, operand)
-    context.facts.forget()
     return Repaired("")
+
+
+def _shorten_zeros(node: Node, context: Context) -> bool:
+    """A branch with no lookup gives slices of zeros for every row. One row says the same, if they are only summed."""
+    edit, facts = context.edit, context.facts
+    for side, body in enumerate(calls.bodies(node)):
+        for values, result in zip(node.outputs, body.results):
+            zeros = facts[Rows](result) if values.shape.rank and values.shape[0] is None else None
+            if not (zeros and zeros.is_zero_elsewhere and result.shape.is_fully_defined()) or zeros.leaves:
+                continue
+            if is_large(zeros.height.rows, result.shape) and (ids := _only_summed_by(values, facts)):
+                body = calls.specialize(node, facts.sites)[side]
+                for output, shape in ((values, [1, *result.shape[1:]]), (ids, [1])):
+                    like = body.results[output.index].node
+                    edit.set_input(body.sink, output.index, edit.emit(tf.zeros, shape, output.dtype, like=like))
+                return True
+    return False
+
+
+def _only_summed_by(values: Value, facts: Facts) -> Value | None:
+    """Another result of the same node, if the two are the rows and the ids of densifiers and nothing else."""
+
+    def ends(value: Value) -> set[Node]:
+        copies = descendants([value], through=lambda user: user.op in _COPYING)
+        return {user for copy in copies for user in facts[Liveness].users(copy) if user.op not in _COPYING}
+
+    def parts(value: Value) -> list[Value]:
+        value = skip(value, _COPYING - {"ConcatV2"})
+        joins = value.op == "ConcatV2" and facts[Constants](value.node.inputs[-1]) == 0
+        return [part for x in value.node.inputs[:-1] for part in parts(x)] if joins else [value]
+
+    sums = ends(values)
+    if not all(user.op == "UnsortedSegmentSum" for user in sums):
+        return None
+    beside = {ids for x in sums for rows, ids in zip(parts(x.inputs[0]), parts(x.inputs[1])) if rows is values}
+    ids = beside.pop() if len(beside) == 1 else None
+    return ids if ids and ids.node is values.node and ids.shape.rank == 1 and ends(ids) == sums else None
 
 
 def _is_cheap_choice(node: Node, facts: Facts) -> bool:
@@ -95,7 +133,7 @@ def _shape(value: Value, facts: Facts) -> tf.TensorShape:
 
 def _makers(result: Value) -> list[Node]:
     """The nodes that a result's data comes from, in running order."""
-    found = set(walk([result.node], lambda node: (value.node for value in node.inputs)))
+    found = {value.node for value in ancestors([result])}
     return [node for node in result.node.graph.ordered() if node in found]
 
 

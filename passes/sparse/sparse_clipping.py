@@ -1,46 +1,54 @@
 """A norm, any other reduction or a check of a gradient that was made dense is taken over its touched rows."""
 
+from dataclasses import replace
+
 import tensorflow as tf
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._ir.edit import replay
-from graphfix._ir.graph import Node
+from graphfix._ir.graph import Node, Value
 from graphfix.passes.sparse.merging import Merge, ids_of
 from graphfix.passes.sparse.rows import REDUCTIONS, Rows, Sparse
 from graphfix.passes.sparse.rowwise import RowValues, idle_row, is_worth_rows
 
+_MEASURING = REDUCTIONS | kinds.CONTRACTIONS | {"BiasAddGrad", "L2Loss"}
 _EXTREMES = {"Max": tf.maximum, "Min": tf.minimum, "All": tf.logical_and, "Any": tf.logical_or}
 _COUNTING = (tf.float32, tf.float64)  # half precision cannot hold the number of idle rows
 
 
-@rule("sparse-clipping", on=REDUCTIONS | {"L2Loss"}, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
+@rule("sparse-clipping", on=_MEASURING, promise=Promise.SAME_VALUES, stage=Stage.SPEED)
 def sparse_clipping(node: Node, context: Context) -> Outcome | None:
     """Measure an embedding gradient from its touched rows, with repeated ids summed, instead of from a dense copy."""
-    edit, facts, dense = context.edit, context.facts, node.inputs[0]
-    sparse = facts[Rows](dense)
-    if sparse is None or not (sparse.is_zero_elsewhere or node.op in _EXTREMES or dense.dtype in _COUNTING):
+    edit, facts = context.edit, context.facts
+    tall = facts[Rows].reduced_inputs(node) if any(map(facts[Rows], node.inputs)) else None
+    found = {x: fact for x in tall or () if (fact := facts[Rows](x))}
+    if not tall or not found:
         return None
-    if node.op != "L2Loss" and 0 not in (facts[Rows].axes(node, sparse.height.rank) or ()):
-        return None
-    if not is_worth_rows(sparse, facts):
+    dense = max(found, key=lambda x: found[x].is_zero_elsewhere)
+    sparse = replace(found[dense], leaves=tuple(leaf for fact in found.values() for leaf in fact.leaves))
+    counts_idle_rows = node.op in _EXTREMES or (dense.dtype in _COUNTING and node.op not in kinds.CONTRACTIONS)
+    if not (sparse.is_zero_elsewhere or counts_idle_rows) or not is_worth_rows(sparse, facts):
         return None
     merge = Merge([ids_of(leaf) for leaf in sparse.leaves], sparse.height.rows, node, context)
 
-    def build(*axes: tf.Tensor) -> tf.Tensor:
-        def reduce(rows: tf.Tensor) -> tf.Tensor:
-            return _share_of_mean(node, rows, axes[0], sparse) if node.op == "Mean" else replay(node, [rows, *axes])[0]
+    def reduce(rows: dict[Value, tf.Tensor]) -> tf.Tensor:
+        inputs = [rows[x] if x in rows else edit.tensor(x) for x in node.inputs]
+        return _share_of_mean(node, inputs[0], inputs[1], sparse) if node.op == "Mean" else replay(node, inputs)[0]
 
-        rows = RowValues(merge, edit, facts).of(dense, within=facts[Rows])
-        if node.op in _EXTREMES:
-            idle = reduce(idle_row(dense, edit, facts)) if sparse.fill is None else tf.constant(sparse.fill)
-            return _with_idle_rows(node.op, reduce(rows), idle, sparse.height.rows - edit.tensor(merge.count))
-        if sparse.is_zero_elsewhere:
+    def build() -> tf.Tensor:
+        values = RowValues(merge, edit, facts)
+        rows = {x: values.of(x, within=facts[Rows]) for x in tall}
+        if sparse.is_zero_elsewhere and node.op not in _EXTREMES:
             return reduce(rows)
+        if node.op in _EXTREMES:
+            idle = reduce({dense: idle_row(dense, edit, facts)}) if sparse.fill is None else tf.constant(sparse.fill)
+            return _with_idle_rows(node.op, reduce(rows), idle, sparse.height.rows - edit.tensor(merge.count))
         # Not the merge's count: a fused update may yet pad these rows with idle ones.
-        others = sparse.height.rows - tf.shape(rows)[0]
-        return _with_idle_rows(node.op, reduce(rows), reduce(idle_row(dense, edit, facts)), others)
+        others = sparse.height.rows - tf.shape(rows[dense])[0]
+        return _with_idle_rows(node.op, reduce(rows), reduce({dense: idle_row(dense, edit, facts)}), others)
 
-    edit.replace(node.output, edit.emit(build, *node.inputs[1:], share=True))
+    edit.replace(node.output, edit.emit(build, share=True))
     return Repaired(
         f"A gradient of {sparse.height.rows:,} rows was made dense to be measured. "
         "It is now measured on the rows in the batch, with repeated ids summed first."
@@ -63,7 +71,6 @@ def sparse_check(node: Node, context: Context) -> Outcome | None:
 
     edit.replace(node.output, edit.emit(build, dense, in_place_of=[node], share=True))
     edit.remove(node)
-    facts.forget()
     return Repaired(f"A gradient of {sparse.height.rows:,} rows is now checked for NaN on the rows in the batch.")
 
 

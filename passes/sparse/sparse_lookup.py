@@ -18,7 +18,7 @@ def sparse_lookup(read: Node, context: Context) -> Outcome | None:
     if uses.others:
         return None
     # After one sparse access, every read of a variable is a copy. So make the first only if no whole read is left.
-    users = variables.spread(variables.outermost(read.inputs[0], facts), facts)[1]
+    users = variables.all_accesses(read.inputs[0], facts)
     if not any(user.op.startswith(("ResourceScatter", "ResourceSparseApply")) for user in users):
         whole = any(user.op not in variables.READS or variables.uses_of(user, facts).others for user in users)
         if whole or not variables.is_large(height.rows, table.shape):

@@ -36,7 +36,6 @@ def sparse_loops(loop: Node, context: Context) -> Outcome | None:
             )
         calls.specialize(loop, facts.sites)
         _collect(loop, index, context)
-        facts.forget()
         return Repaired(f"The gradient of a lookup in a loop is collected as rows, not as a sum of {rows:,} rows.")
     return None
 

@@ -1,8 +1,7 @@
 """How a graph reads and writes a variable."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,7 +12,10 @@ from graphfix._ir import calls
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import WHILES, skip
+from graphfix._ir.paths import descendants, walk
+from graphfix._ir.state import is_variable_write
 from graphfix._runtime.store import Table
+from graphfix._tf import private
 
 ASSIGNS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 SCATTERS = frozenset({"ResourceScatterAdd", "ResourceScatterSub", "ResourceScatterUpdate"})
@@ -36,16 +38,15 @@ def is_large(rows: int, shape: tf.TensorShape, ids: int = 0) -> bool:
     return (rows - ROWS_PER_ID * ids) * (shape[1:].num_elements() or 1) >= FEWEST_ELEMENTS
 
 
+def _uses(handle: Value) -> list[tuple[Node, int]]:
+    """The nodes of the handle's own graph that take it, each with the position at which it does."""
+    aliases = descendants([handle], through=lambda user: user.op == "Identity")
+    return [(user, index) for x in aliases for user, index in x.uses if user.op not in ("Identity", "VariableShape")]
+
+
 def accesses(handle: Value) -> list[Node]:
     """The nodes of the handle's own graph that take it."""
-    found, aliases = [], [handle]
-    for alias in aliases:
-        for user in alias.users:
-            if user.op == "Identity":
-                aliases.append(user.output)
-            elif user.op != "VariableShape":
-                found.append(user)
-    return found
+    return list(dict.fromkeys(user for user, _ in _uses(handle)))
 
 
 def outermost(handle: Value, facts: Facts) -> Value:
@@ -59,27 +60,32 @@ def outermost(handle: Value, facts: Facts) -> Value:
 
 def spread(handle: Value, facts: Facts, specialize: bool = False) -> tuple[list[Value], list[Node]]:
     """The handle and its aliases in the functions that it is passed to, and every other node that takes any of them."""
-    aliases, users = [handle], []
-    for alias in aliases:
-        for user in accesses(alias):
+    users: list[Node] = []
+
+    def inner_aliases(alias: Value) -> Iterator[Value]:
+        for user, position in _uses(alias):
             graph = user.graph
-            if user is graph.sink and any(site.op in WHILES for site in facts.sites.of(graph)):
-                continue  # a loop hands its handles on to the next round
             if not calls.bodies(user):
-                users.append(user)
+                hands_on = user is graph.sink and any(site.op in WHILES for site in facts.sites.of(graph))
+                users.extend([] if hands_on else [user])  # a loop's body hands its handles on to the next round
                 continue
+            index = position - (len(user.inputs) - len(calls.operands(user)))
             bodies = calls.specialize(user, facts.sites) if specialize else calls.bodies(user)
-            for index, operand in enumerate(calls.operands(user)):
-                if skip(operand) is not alias:
-                    continue
-                inner = [body.args[index].output for body in bodies]
-                if user.op in WHILES:
-                    if user.outputs[index].uses or not calls.is_loop_invariant(user, index):
-                        users += [node for node in accesses(user.outputs[index]) if node is not graph.sink]
-                    if not calls.is_loop_invariant(user, index):
-                        users.append(user)
-                aliases += [value for value in dict.fromkeys(inner) if value not in aliases]
-    return aliases, users
+            if user.op in WHILES:
+                users.extend(node for node in accesses(user.outputs[index]) if node is not graph.sink)
+                users.extend([] if calls.is_loop_invariant(user, index) else [user])
+            yield from (body.args[index].output for body in bodies)
+
+    return list(walk([handle], inner_aliases)), users
+
+
+def all_accesses(handle: Value, facts: Facts) -> list[Node]:
+    """Every node of the step that takes the variable, in any function."""
+    return spread(outermost(handle, facts), facts)[1]
+
+
+def is_written(handle: Value, facts: Facts) -> bool:
+    return any(map(is_variable_write, all_accesses(handle, facts)))
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,7 @@ class Lookup:
 
 @dataclass
 class Uses:
-    """What becomes of one read."""
+    """What becomes of one read: its `copies`, cast or not, are looked up, asked for their size, or needed whole."""
 
     lookups: list[Lookup] = field(default_factory=list)
     measures: list[Node] = field(default_factory=list)
@@ -139,19 +145,21 @@ def is_row_gather(node: Node, facts: Facts) -> bool:
 def uses_of(read: Node, facts: Facts) -> Uses:
     if read.op != "ReadVariableOp":
         return Uses([Lookup(read, read)]) if is_row_gather(read, facts) else Uses(others=[read])
-    uses = Uses()
-    pending: list[tuple[Value, tuple[tf.DType, ...]]] = [(read.output, ())]
-    for value, casts in pending:
+    uses, live = Uses(), facts[Liveness]
+    casts: dict[Value, tuple[tf.DType, ...]] = {read.output: ()}
+
+    def is_copy(user: Node) -> bool:
+        return user.op in ("Identity", "Cast") and not user.attr("Truncate") and live.is_live(user)
+
+    for value in descendants([read.output], through=is_copy):
         uses.copies.append(value)
         for user, index in value.uses:
-            if not facts[Liveness].is_live(user):
+            if is_copy(user):
+                casts[user.output] = (*casts[value], user.output.dtype) if user.op == "Cast" else casts[value]
+            elif not live.is_live(user):
                 continue
-            if user.op == "Identity":
-                pending.append((user.output, casts))
-            elif user.op == "Cast" and not user.attr("Truncate"):
-                pending.append((user.output, (*casts, user.output.dtype)))
             elif index == 0 and is_row_gather(user, facts):
-                uses.lookups.append(Lookup(read, user, casts))
+                uses.lookups.append(Lookup(read, user, casts[value]))
             elif user.op in MEASURES and facts[Constants](user.output) is not None:
                 uses.measures.append(user)
             else:
@@ -188,8 +196,8 @@ def describe(handle: Value, shape: tf.TensorShape, facts: Facts) -> str:
     """A phrase for the log, such as "'words' (1,000 x 64)"."""
     size = " x ".join("?" if length is None else f"{length:,}" for length in shape)
     node = outermost(handle, facts).node
-    traced: Any = getattr(facts.module.main.origin, "_cached_graph", None)
-    variables = [reference() for reference in getattr(traced, "_weak_variables", ())]
-    owners = (v for v in variables if node.binding is not None and vars(v).get("_handle") is node.binding)
+    traced = private.cached_graph.get(facts.module.main.origin)
+    variables = [reference() for reference in private.weak_variables.get(traced, ())]
+    owners = (v for v in variables if node.binding is not None and vars(v).get(private.handle.name) is node.binding)
     name = next((variable.name.removesuffix(":0") for variable in owners), node.attr("shared_name"))
     return f"{name!r} ({size})" if name and name != "Variable" else f"a {size} table"

@@ -60,8 +60,10 @@ def test_a_parameter_server(tmp_path):
     assert any("parameter server" in message for *_, message in found["adam"]["log"])
 
 
-@pytest.mark.parametrize("sparse", ["exact", "lazy"])
-@pytest.mark.parametrize("name", ["Adadelta", "Adam", "Adamax", "Ftrl", "RMSprop"])
+@pytest.mark.parametrize(
+    ("name", "sparse"),
+    [("Adadelta", "exact"), ("Adam", "lazy"), ("Adamax", "exact"), ("Ftrl", "exact"), ("RMSprop", "lazy")],
+)
 def test_the_optimizers_own_sparse_branch_is_right_for_a_remote_table(monkeypatch, name, sparse):
     monkeypatch.setattr(optimizers, "_has_remote_variables", lambda: True)
     monkeypatch.setattr(placement, "_default_device", lambda: "/job:chief/replica:0/task:0/device:CPU:0")

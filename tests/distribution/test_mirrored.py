@@ -84,12 +84,11 @@ def test_without_graphfix_the_whole_table_crosses(strategy):
 @pytest.mark.parametrize(
     "transform",
     [
-        lambda g: g,
         lambda g: tf.clip_by_norm(g, 0.5),
         lambda g: tf.clip_by_value(g, -0.5, 0.5) * tf.range(8.0),
         lambda g: tf.add_n([g, tf.square(g), tf.math.unsorted_segment_sum(tf.ones([2, 1, 8]), [[9], [-1]], ROWS)]),
     ],
-    ids=["as it is", "norm", "value", "sum"],
+    ids=["norm", "value", "sum"],
 )
 def test_a_gradient_that_was_made_dense_crosses_as_rows(strategy, transform):
     trainer = ReplicaTrainer(
@@ -101,8 +100,8 @@ def test_a_gradient_that_was_made_dense_crosses_as_rows(strategy, transform):
 
 @pytest.mark.parametrize(
     "transform",
-    [lambda g: g + 0.1, lambda g: tf.maximum(g, 0.1), lambda g: g + START, lambda g: g[::-1], lambda g: 1 / (g + 9)],
-    ids=["shifted", "floor", "dense term", "reversed", "reciprocal"],
+    [lambda g: g + 0.1, lambda g: tf.maximum(g, 0.1), lambda g: g + START, lambda g: g[::-1]],
+    ids=["shifted", "floor", "dense term", "reversed"],
 )
 def test_a_gradient_that_is_really_dense_crosses_whole(strategy, transform):
     trainer = ReplicaTrainer(

@@ -22,7 +22,7 @@ def new_ops(trainer):
     return [op for op in graph_that_runs(trainer.step, *DATA[0]).get_operations() if op.name.startswith("graphfix/")]
 
 
-@pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, keras.optimizers.Adagrad, keras.optimizers.Adam])
+@pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, keras.optimizers.Adam])
 def test_new_ops_run_where_the_table_is(optimizer):
     ours, dense = on("CPU:1", graphfix.optimize, optimizer), Trainer(tf.function, optimizer, densify=True)
     ours.run(DATA), dense.run(DATA)

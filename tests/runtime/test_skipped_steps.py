@@ -7,25 +7,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import remarks
-from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs
+from training import Trainer, assert_same_state, assert_sparse, batches, whole_table_ops
 
 import graphfix
 
-ROWS = 50_000
-
-
-def table_sized_ops(step, *args):
-    proto = graph_that_runs(step, *args).as_graph_def(add_shapes=True)
-    nodes = [*proto.node, *(node for function in proto.library.function for node in function.node_def)]
-    shapes = [(node.op, shape) for node in nodes for shape in node.attr["_output_shapes"].list.shape]
-    return [op for op, shape in shapes if len(shape.dim) == 2 and shape.dim[0].size == ROWS]
+ROWS = 20_000
 
 
 @pytest.mark.parametrize(
-    ("make_optimizer", "mode"),
+    ("make_optimizer", "mode", "jit_compile"),
     [
-        (lambda: keras.optimizers.AdamW(0.01, clipnorm=1.0), "skip"),
-        (lambda: keras.optimizers.SGD(0.01, 0.9, global_clipnorm=1.0), "raise"),
+        (lambda: keras.optimizers.AdamW(0.01, clipnorm=1.0), "skip", False),
+        (lambda: keras.optimizers.SGD(0.01, 0.9, global_clipnorm=1.0), "raise", True),
     ],
     ids=["adamw", "momentum"],
 )
@@ -39,7 +32,7 @@ def test_deferred_rows_catch_up_over_the_good_steps_only(make_optimizer, mode, j
         ours.step(ids, targets)
     dense.run(data)
     assert_sparse(ours.step)
-    assert not table_sized_ops(ours.step, *data[0])
+    assert not whole_table_ops(ours.step, *data[0], rows=ROWS)
     assert_same_state(ours, dense)
     assert graphfix.report(ours.step).skipped == 2
 

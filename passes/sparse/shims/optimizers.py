@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
 from graphfix.passes.sparse.shims.slices import RULE, dense_of_shape, is_slices, merged
 
@@ -40,7 +41,7 @@ def _keras_apply(original: Callable[..., Any], optimizer: Any, grads: Any, train
     """With several replicas, gradients stay slices until they have crossed between them."""
     if trainable_variables is not None:
         trainable_variables = list(trainable_variables)
-    variables = trainable_variables or getattr(optimizer, "_trainable_variables", ())
+    variables = trainable_variables or private.keras_trainable_variables.get(optimizer, ())
     if tf.distribute.get_strategy().num_replicas_in_sync == 1 and len(variables) == len(grads):
         grads = [_in_this_graph(_plain(gradient, variable)) for gradient, variable in zip(grads, variables)]
     return original(optimizer, grads, trainable_variables)

@@ -12,7 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis import op_kinds as kinds
 from graphfix._engine.rules import Promise, named_repair
+from graphfix._ir.paths import postorder
+from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
 from graphfix.passes.sparse.shims.slices import dense_of_shape, is_same_for_all_rows
 from graphfix.passes.sparse.variables import is_large
@@ -23,8 +26,6 @@ sparse_all_reduce = named_repair(
 )
 
 _MODULE = "tensorflow.python.distribute.distribute_lib"
-_KEEP_ZERO = frozenset({"Abs", "Cast", "Identity", "Neg", "Sign", "Sqrt", "Square", "StopGradient", "Tanh"})
-_SUMS = frozenset({"Add", "AddN", "AddV2", "Sub"})
 
 
 def _tall_inputs(tensor: tf.Tensor) -> list[tf.Tensor] | None:
@@ -40,23 +41,18 @@ def _tall_inputs(tensor: tf.Tensor) -> list[tf.Tensor] | None:
     elif kind == "RealDiv":
         keeps_zero = len(tall) == 1 and tall[0] is inputs[0]
     else:
-        keeps_zero = kind in _KEEP_ZERO or kind == "Mul" or (kind in _SUMS and not others)
+        keeps_zero = kind == "Mul" or (kind in kinds.KEEPS_ZERO & kinds.ELEMENTWISE and not others)
     return tall if keeps_zero else None
 
 
 def _made_from_rows(tensor: Any) -> list[tf.Operation] | None:
-    """The ops that make a large tensor out of densified slices alone, in the order in which they were traced."""
+    """The ops that make a large tensor out of densified slices alone, each after its inputs."""
     if not (tf.is_symbolic_tensor(tensor) and tensor.dtype.is_floating and tensor.shape.is_fully_defined()):
         return None
     if not tensor.shape.rank or not is_large(tensor.shape[0], tensor.shape):
         return None
-    found = [tensor.op]
-    for op in found:
-        inputs = [] if op.type == "UnsortedSegmentSum" else _tall_inputs(op.outputs[0])
-        if inputs is None:
-            return None
-        found += [x.op for x in inputs if x.op not in found]
-    return sorted(found, key=lambda op: op._id)
+    ops = postorder([tensor.op], lambda op: (x.op for x in _tall_inputs(op.outputs[0]) or ()))
+    return ops if all(op.type == "UnsortedSegmentSum" or _tall_inputs(op.outputs[0]) for op in ops) else None
 
 
 def _as_slices(ops: list[tf.Operation]) -> tf.IndexedSlices:
@@ -75,7 +71,7 @@ def _as_slices(ops: list[tf.Operation]) -> tf.IndexedSlices:
             inputs = [rows.get(x.op, x) for x in op.inputs]
             attrs = {name: attr for name, attr in op.node_def.attr.items() if not name.startswith("_")}
             graph = tf.compat.v1.get_default_graph()
-            rows[op] = graph._create_op_internal(op.type, inputs, [op.outputs[0].dtype], attrs=attrs).outputs[0]
+            rows[op] = private.create_op(graph)(op.type, inputs, [op.outputs[0].dtype], attrs=attrs).outputs[0]
         return tf.IndexedSlices(rows[ops[-1]], ids, tf.constant(whole.shape.as_list(), tf.int64))
 
 
@@ -83,7 +79,7 @@ def _shrunk(extended: Any, value: Any) -> tuple[Any, Callable[[Any], Any]]:
     """What to send in place of a value, and how to get the dense sum from what comes back."""
     copies = value.values if isinstance(value, _tf.PerReplica) else [value]
     # One tensor that stands for several local replicas does not cross at all.
-    crosses = extended._num_replicas_in_sync > 1 and len(copies) == len(extended.worker_devices)
+    crosses = private.replicas_in_sync(extended) > 1 and len(copies) == len(extended.worker_devices)
     recipes = {id(copy): ops for copy in copies if crosses and (ops := _made_from_rows(copy))}
     if len(recipes) < len(copies) or _tf.record.could_possibly_record():
         return value, lambda reduced: reduced
@@ -100,7 +96,7 @@ def _shrunk(extended: Any, value: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 def _for_each_copy(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, tf.distribute.DistributedValues):
-        return type(value)([function(copy) for copy in value._values])
+        return type(value)([function(copy) for copy in private.replica_values(value)])
     return function(value)
 
 

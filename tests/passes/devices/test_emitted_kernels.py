@@ -98,7 +98,7 @@ def switch_and_merge(dtype):
 
 
 def training(make_optimizer, dtype, ids=tf.int64, transform=lambda g: g, lookup=tf.gather, **options):
-    table, optimizer = tf.Variable(tf.zeros([8192, 8], dtype)), make_optimizer()
+    table, optimizer = tf.Variable(tf.zeros([10_000, 8], dtype)), make_optimizer()
     if hasattr(optimizer, "build"):
         optimizer.build([table])
 
@@ -158,7 +158,7 @@ def in_bags(table, ids):
 
 
 def checked_and_flattened(slices):
-    gradient = tf.tensor_scatter_nd_add(tf.zeros([8192, 8], slices.dtype), slices.indices[:, None], slices.values)
+    gradient = tf.tensor_scatter_nd_add(tf.zeros([10_000, 8], slices.dtype), slices.indices[:, None], slices.values)
     return tf.debugging.check_numerics(gradient, "") / tf.reduce_max(tf.reshape(gradient, [-1]))
 
 

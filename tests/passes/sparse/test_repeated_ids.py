@@ -34,9 +34,12 @@ def trained(trainer):
     return trainer.table.numpy()
 
 
-@pytest.mark.parametrize("loss", [lookup_loss, twice])
 @pytest.mark.parametrize(
-    "make", [lambda: keras.optimizers.SGD(0.1, clipnorm=1.0), lambda: keras.optimizers.Adam(0.1, clipvalue=0.5)]
+    ("make", "loss"),
+    [
+        (lambda: keras.optimizers.SGD(0.1, clipnorm=1.0), twice),
+        (lambda: keras.optimizers.Adam(0.1, clipvalue=0.5), lookup_loss),
+    ],
 )
 def test_the_flag_gives_the_dense_result(make, loss, tmp_path):
     stock = Trainer(tf.function, make, loss)

@@ -3,18 +3,9 @@
 import pytest
 import tensorflow as tf
 from support import remarks
-from training import ROWS, adam, assert_same_state, assert_sparse, batches, graph_that_runs, pair
+from training import adam, assert_same_state, assert_sparse, batches, pair, whole_table_ops
 
 DATA = batches(12)
-
-
-def longest_tensor(step):
-    """In the step's own graph and its branches. The loop of a flush works through this small table in one piece."""
-    proto = graph_that_runs(step, *DATA[0]).as_graph_def(add_shapes=True)
-    called = {attr.func.name for node in proto.node if node.op.endswith("If") for attr in node.attr.values()}
-    nodes = [*proto.node, *(n for f in proto.library.function if f.signature.name in called for n in f.node_def)]
-    shapes = (shape for node in nodes for shape in node.attr["_output_shapes"].list.shape if len(shape.dim) == 2)
-    return max(shape.dim[0].size for shape in shapes)
 
 
 def train(clip, **options):
@@ -41,7 +32,7 @@ def counting(g, count, limit):
 def test_a_branch_that_counts_its_clips_stays_sparse(jit_compile):
     step = train(counting, jit_compile=jit_compile)
     assert_sparse(step)
-    assert longest_tensor(step) < ROWS
+    assert not whole_table_ops(step, *DATA[0])
 
 
 def test_a_branch_that_reads_what_it_wrote_stays_dense_and_says_why():
@@ -58,7 +49,8 @@ def test_what_could_fail_is_not_run_for_a_branch_that_is_not_taken():
         factors = tf.boolean_mask([0.5], [large])
         return tf.cond(large, lambda: g * factors[0], lambda: g)
 
-    assert remarks(train(clip), "sparse-apply", "declined")
+    step = train(clip)
+    assert remarks(step, "sparse-apply", "declined") and "Mul" in whole_table_ops(step, *DATA[0])
 
 
 def test_an_assert_in_a_branch_still_stops_the_update():

@@ -123,7 +123,8 @@ CLIPS = {
     ),
     "stacked": (lambda g: tf.reduce_sum(tf.stack([densify(g), densify(2 * g)]), 0), 3 * DENSE),
     "towers": (lambda g: tf.reduce_mean(tf.concat([tf.expand_dims(x, 0) for x in (g, 2 * g)], 0), 0), 1.5 * DENSE),
-    "asinh": (tf.asinh, np.arcsinh(DENSE)),
+    "sin": (tf.sin, np.sin(DENSE)),
+    "sum of all products": (over(lambda g: tf.einsum("ij,ik->", g, g)), DENSE / (DENSE.sum(1) ** 2).sum()),
 }
 
 
@@ -138,17 +139,34 @@ def test_stock_arithmetic_raises(name):
         sgd_move(tf.function, CLIPS[name][0])
 
 
-@pytest.mark.parametrize("name", CLIPS)
+# XLA pads the touched rows to a fixed number, which each of these must leave out in its own way.
+COMPILED = ["norm", "value", "added into zeros", "checked", "root mean square", "smallest entry", "python if", "einsum"]
+COMPILED += ["dot with another", "standard deviation", "farthest from a point", "mask, flattened and back", "towers"]
+
+
+@pytest.mark.parametrize(("name", "jit_compile"), [*((x, False) for x in CLIPS), *((x, True) for x in COMPILED)])
 def test_clipping_is_right_and_sparse(name, jit_compile):
-    if jit_compile and name in ("euclidean, flattened", "norm about a point"):
-        try:
-            tf.function(tf.math.reduce_euclidean_norm, jit_compile=True)(PULL)
-        except tf.errors.InvalidArgumentError:
-            pytest.skip("this TensorFlow has no XLA kernel for the step's own EuclideanNorm")
     transform, want = CLIPS[name]
-    got, step = sgd_move(graphfix.optimize(jit_compile=jit_compile), transform)
+    got, step = sgd_move(graphfix.optimize(jit_compile=jit_compile, autograph=name == "python if"), transform)
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
     assert not whole_table_ops(step, tf.constant(IDS), tf.constant(PULL)) and not remarks(step, "dense-copy")
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        ("stacked-sum", "towers"),
+        ("inner-product", "einsum"),
+        ("inner-product", "tensordot"),
+        ("flattened-norm", "norm of all, flattened"),
+        ("flattened-clipping", "value, flattened and back"),
+        ("scatter-into-zeros", "added into zeros"),
+    ],
+)
+def test_a_repair_that_an_analysis_makes_is_disabled_by_its_name(rule, name):
+    got, step = sgd_move(graphfix.optimize(disable=rule), CLIPS[name][0])
+    np.testing.assert_allclose(got, CLIPS[name][1], rtol=1e-5, atol=1e-6)
+    assert whole_table_ops(step, tf.constant(IDS), tf.constant(PULL))
 
 
 @pytest.mark.parametrize(
@@ -268,7 +286,7 @@ def test_idle_rows_take_no_share_of_a_whole_operand():
         (lambda g: g / tf.reduce_sum(tf.stack([densify(g), densify(g)], 1), 0)[0], DENSE / DENSE.sum(0)),
         (when_flat(lambda x: tf.roll(x, 3, 0) * 2), np.roll(DENSE, 3) * 2),
         (when_flat(lambda x: tf.reshape(x, [-1, 2]) * [1.0, 3.0]), DENSE * np.tile([1, 3], 4)),
-        (over(lambda g: tf.einsum("ij,ik->", g, g)), DENSE / (DENSE.sum(1) ** 2).sum()),
+        (over(lambda g: tf.einsum("ij,kj->", g, g)), DENSE / (DENSE.sum(0) ** 2).sum()),
     ],
 )
 def test_slices_and_products_that_mix_rows_are_left_alone(transform, want):
@@ -277,12 +295,12 @@ def test_slices_and_products_that_mix_rows_are_left_alone(transform, want):
     assert not remarks(step, "sparse-clipping", "repaired")
 
 
-def test_an_op_that_keeps_the_dense_copy_is_pointed_at(jit_compile):
+def test_an_op_that_keeps_the_dense_copy_is_pointed_at():
     def by_second_largest(g):
         second = tf.math.top_k(tf.reduce_max(g, 1), 2).values[-1]
         return g / second
 
-    move, step = sgd_move(graphfix.optimize(jit_compile=jit_compile), by_second_largest)
+    move, step = sgd_move(graphfix.optimize, by_second_largest)
     np.testing.assert_allclose(move, DENSE / 0.3, rtol=1e-5)
     (warning,) = remarks(step, "dense-copy")
     assert "TopKV2" in warning.message and warning.line == line_of(by_second_largest, "top_k(")

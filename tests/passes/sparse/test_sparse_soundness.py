@@ -12,7 +12,7 @@ def train(decorate, update, variants):
     start = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)
     w, m, v = (tf.Variable(value) for value in (start, 0 * start, 0 * start))
 
-    @decorate
+    @decorate(autograph=False)
     def step(ids, targets, *variant):
         with tf.GradientTape() as tape:
             loss = lookup_loss(w, ids, targets)

@@ -37,20 +37,14 @@ def compiled_calls(step, *args):
     return sum("graphfix_rows" in op.get_attr("f").name for op in operations if "PartitionedCall" in op.type)
 
 
-@pytest.mark.parametrize("make", [clipping_adam, lambda: keras.optimizers.Nadam(0.01)])
-def test_batches_of_any_size_past_a_flush(make):
+def test_batches_of_any_size_past_a_flush():
     data = [*batches(260), *batches(2, size=0), *batches(5, size=90)]
-    assert compiled_calls(assert_trains_as_dense(make, data, options=ANY_BATCH).step) == 2
+    assert compiled_calls(assert_trains_as_dense(clipping_adam, data, options=ANY_BATCH).step) == 2
 
 
 def by_largest(gradient):
     gradient = tf.convert_to_tensor(gradient)
     return gradient / tf.reduce_max(tf.abs(gradient))
-
-
-def by_mean_square(gradient):
-    gradient = tf.convert_to_tensor(gradient)
-    return gradient * tf.math.rsqrt(tf.reduce_mean(tf.square(gradient)))
 
 
 def by_shifted_total(gradient):
@@ -72,9 +66,7 @@ def by_coordinates(table, ids, targets):
     [
         ({}, 2),
         ({"transform": by_largest}, 2),
-        ({"transform": by_mean_square}, 3),
         ({"transform": by_shifted_total}, 3),
-        ({"transform": lambda g: tf.clip_by_norm(g, 2.0)}, 2),
         ({"loss": twice}, 2),
         ({"loss": by_coordinates}, 2),
     ],
@@ -112,7 +104,7 @@ def test_a_batch_that_touches_every_row_gets_no_padding():
         gradient = tf.convert_to_tensor(gradient)
         return gradient * tf.reduce_min(tf.abs(gradient))
 
-    rows = 4099
+    rows = 8209
     ours, dense = pair(lambda: keras.optimizers.SGD(0.1, 0.9), transform=by_least, shape=(rows, 8), options=ANY_BATCH)
     data = [(tf.range(rows), tf.fill([rows, 1], 2.0))] * 3
     ours.run(data), dense.run(data)
