@@ -36,7 +36,7 @@ class Ratings:
 def read_ratings(path: Path, columns: Sequence[str] | None = None) -> Ratings:
     """`columns` gives the user, item and rating columns, by heading or by number from 1."""
     try:
-        rows = _rows(read_text(path))
+        rows = _rows(read_text(path), path)
         first, places = _layout(rows, columns)
         users: dict[str, int] = {}
         items: dict[str, int] = {}
@@ -59,20 +59,18 @@ def read_ratings(path: Path, columns: Sequence[str] | None = None) -> Ratings:
     return Ratings(np.array(user_ids), np.array(item_ids), np.array(scores, np.float32), [*users], [*items], skipped)
 
 
-def _rows(text: str) -> list[Row]:
-    """Split by the separator that gives the most lines of three cells or more. Blank lines and comments are dropped."""
+def _rows(text: str, path: Path) -> list[Row]:
+    """The lines that are neither blank nor comments, split into cells."""
+    import clevercsv  # from the `examples` extra, which only a user's own file needs
+
     text = text.replace("::", "\t") if text.count("::") >= 2 * text.strip().count("\n") else text  # MovieLens
-
-    def split(part: str, separator: str) -> list[Row]:
-        reader = csv.reader(io.StringIO(part), delimiter=separator, skipinitialspace=True)
-        rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-        return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
-
-    def fit(separator: str) -> int:
-        return sum(len(cells) >= 3 for _, cells in split(text[:20_000], separator))
-
-    best = max("\t;|,", key=fit)
-    return split(text, best if 2 * fit(best) > fit(" ") else " ")
+    last_lines = "\n".join(text.strip().split("\n")[-200:])  # which a title does not disturb
+    dialect = clevercsv.Detector().detect(last_lines, delimiters=list(",;\t| "))
+    if dialect is None or not dialect.delimiter:
+        raise InputError(f"Cannot tell what separates the cells of {path}. Use commas, semicolons or tabs.")
+    reader = csv.reader(io.StringIO(text), delimiter=dialect.delimiter, skipinitialspace=True)
+    rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
 
 
 def _layout(rows: list[Row], columns: Sequence[str] | None) -> tuple[int, list[int]]:

@@ -25,6 +25,8 @@ def triples(ratings):
         "userId,movieId,rating,timestamp\nann,Heat,4.5,9\n007,Up,3,9\nann,Up,1,9\n",
         "ann\tHeat\t4.5\t9\n007\tUp\t3\t9\nann\tUp\t1\t9",
         "ann::Heat::4.5::9\n007::Up::3::9\nann::Up::1::9\n",
+        "ann;Heat;4,5\n007;Up;3,0\nann;Up;1,0\n",
+        "The films that we saw\n\nuser|item|rating\nann|Heat|4.5\n007|Up|3\nann|Up|1\n",
         "ann Heat 4.5\n007  Up 3\nann Up 1\n",
         'Our ratings;;\n\nRating;"Item ID";User-ID\n4,5;Heat;ann\n;;\n3,0;Up;007\n1;Up; ann \n',
     ],
@@ -59,3 +61,8 @@ def test_incomplete_lines_are_counted(read):
 def test_a_line_that_cannot_be_read_is_named(read, line, cause):
     with pytest.raises(InputError, match=cause):
         read(f"user,item,rating\nann,Heat,4\n{line}\n")
+
+
+def test_a_file_of_one_column_is_named(read):
+    with pytest.raises(InputError, match="what separates the cells"):
+        read("ann\nbob\ncyd\n")

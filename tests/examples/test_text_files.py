@@ -24,6 +24,16 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, data):
     assert read_text(tmp_path / "text") == TEXT
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Сегодня в городе хорошая погода.\n" * 5, "cp1251"), ("plain words\n" * 30_000 + TEXT, "utf-8")],
+    ids=["cyrillic", "accents only at the end"],
+)
+def test_the_whole_file_decides_the_encoding(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "text") == text
+
+
 def test_one_broken_byte_does_not_turn_utf8_into_latin1(tmp_path):
     (tmp_path / "text").write_bytes(TEXT.encode() + b"\xc3")
     assert read_text(tmp_path / "text").startswith(TEXT)
@@ -31,7 +41,12 @@ def test_one_broken_byte_does_not_turn_utf8_into_latin1(tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"", "empty"), (b"\xef\xbb\xbf \r\n", "empty"), (gzip.compress(TEXT.encode(), mtime=0), "not text")],
+    [
+        (b"", "empty"),
+        (b"\xef\xbb\xbf \r\n", "empty"),
+        (gzip.compress(TEXT.encode(), mtime=0), "not text"),
+        (TEXT.encode() * 9 + b"\0.", "not text"),
+    ],
 )
 def test_a_file_without_text_is_named(tmp_path, data, cause):
     (tmp_path / "notes").write_bytes(data)
