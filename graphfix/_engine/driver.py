@@ -1,9 +1,11 @@
 """Runs rules over a module until none finds more to do."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from absl import logging
 
@@ -91,17 +93,16 @@ class _Sweeper:
                 outcome = self._attempt(rule, node, careful)
                 if outcome is not None:
                     repaired = isinstance(outcome, Repaired)
-                    remarks += [(self._remark(rule, node, part), repaired) for part in (outcome, *outcome.also)]
+                    drawn = functools.cache(functools.partial(draw_edit, node, self.module.rewired))
+                    remarks += [(self._remark(rule, node, part, drawn), repaired) for part in (outcome, *outcome.also)]
         return remarks
 
-    def _remark(self, rule: Rule, node: Node, outcome: Outcome) -> Remark:
+    def _remark(self, rule: Rule, node: Node, outcome: Outcome, drawn: Callable[[], Any]) -> Remark:
         if not outcome.message:
             return Remark(rule.name, outcome.kind, "")
         at = outcome.at or node
         file, line = (outcome.table and outcome.table.line) or self.facts.sites.line(at) or (None, None)
-        before, after = (
-            draw_edit(node, self.module.rewired) if isinstance(outcome, Repaired) else (draw_place(at), None)
-        )
+        before, after = drawn() if isinstance(outcome, Repaired) else (draw_place(at), None)
         words = outcome.rule or rule.name, outcome.kind, outcome.message, outcome.advice
         return Remark(*words, file, line, before=before, after=after, skips=outcome.skips, table=outcome.table)
 

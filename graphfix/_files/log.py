@@ -6,14 +6,16 @@ from typing import Any
 
 from graphfix._errors import GraphfixError
 from graphfix._files.source import quoted, read_bytes
-from graphfix._log.report import FORMAT_VERSION, OUTCOMES, Remark, Report
+from graphfix._log.remarks import OUTCOMES, Remark, TableRecord
+from graphfix._log.report import FORMAT_VERSION, Report
 
 _MOST_BYTES = 256 << 20
 _MOST_DEPTH = 32
 _ADVICE = "Write it again with --report or Report.to_json()."
 
 _REQUIRED: dict[str, type] = {"rule": str, "outcome": str, "message": str}
-_OPTIONAL = {"advice": str, "file": str, "line": int, "source": str, "before": dict, "after": dict}
+_OPTIONAL = {"advice": str, "file": str, "line": int, "source": str, "before": dict, "after": dict, "table": dict}
+_TABLE: dict[str, type] = {"name": str, "shape": list, "method": str, "cause": str}
 _TOTALS = {"summary": str, "skipped": int}
 
 
@@ -42,6 +44,10 @@ def _check(data: Any) -> None:
         _check_fields(remark, _REQUIRED, _OPTIONAL, f"remark {number}")
         if remark["outcome"] not in OUTCOMES:
             raise ValueError(f"the outcome of remark {number} is none of {', '.join(OUTCOMES)}")
+        if (table := remark.get("table")) is not None:
+            _check_fields(table, _TABLE, {}, f"the table of remark {number}")
+            if not all(length is None or type(length) is int for length in table["shape"]):
+                raise ValueError(f"the table of remark {number} has a shape that is not whole numbers")
 
 
 def _check_depth(item: Any, room: int) -> None:
@@ -64,6 +70,9 @@ def to_report(data: dict[str, Any]) -> Report:
     """No file that the log names is opened: a line's text comes from the log, or is left out."""
     known = _REQUIRED | _OPTIONAL
     given = [{key: item[key] for key in known if item.get(key) is not None} for item in data["remarks"]]
+    for fields in given:
+        if table := fields.get("table"):
+            fields["table"] = TableRecord(table["name"], tuple(table["shape"]), table["method"], table["cause"])
     report = Report((Remark(**{"source": "", **fields}) for fields in given), data.get("summary") or "")
     report.skipped = data.get("skipped") or 0
     return report

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from graphfix._ir.graph import ARG, SINK, Graph, Module, Node, Value
 from graphfix._ir.protos import read_node
-from graphfix._log.report import Drawing
+from graphfix._log.remarks import Drawing
 from graphfix._source import user_line
 
 _MOST_NODES = 20

@@ -9,11 +9,12 @@ import sys
 
 import pytest
 import tensorflow as tf
+from logs import many_tables
 from support import with_rules
 
 import graphfix
 from graphfix._engine.rules import Declined, Promise, Repaired, rule
-from graphfix._log.report import Remark, Report
+from graphfix._log.report import Remark, Report, TableRecord
 
 MARKUP = '</script><img src=x onerror="document.title=1"> & <b>"bold"</b> <!--'
 
@@ -97,10 +98,10 @@ def test_a_page_is_written_without_tensorflow():
 
 def test_page_shows_the_line_and_draws_both_graphs(show, report):
     browser = show(report.to_html())
-    assert texts(browser, "article code") == ["z = tf.sin(y * y)", "return z * 3.0"]
+    assert texts(browser, "article code") == ["return z * 3.0", "z = tf.sin(y * y)"]
     assert texts(browser, "[data-role=removed] text:not(.detail)") == ["Mul"]
     assert texts(browser, "[data-role=added] text:not(.detail)") == ["Square"]
-    boxes = browser.find_elements("css selector", "article:first-of-type figure:first-child g")
+    boxes = browser.find_elements("css selector", "section:last-of-type figure:first-child g")
     assert [box.text.split()[0] for box in sorted(boxes, key=lambda box: box.rect["y"])] == ["Exp", "Mul", "Sin"]
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
 
@@ -109,26 +110,41 @@ def test_filters_combine_and_a_long_log_draws_only_what_is_in_view(show, report)
     drawn = report.remarks[0]
     outcomes = ("repaired", "declined")
     many = [
-        Remark(f"rule-{i % 5}", outcomes[i % 2], f"Remark {i}", before=drawn.before, after=drawn.after)
+        Remark(f"rule-{i % 5}", outcomes[i % 2], f"Remark{i}", before=drawn.before, after=drawn.after)
         for i in range(1000)
     ]
     browser = show(Report(many).to_html())
     browser.find_element("css selector", "svg")
     assert count(browser, "svg") < 40
     browser.find_element("css selector", "#rule [value=rule-3]").click()
-    assert count(browser, "article:not([hidden])") == 200
+    assert count(browser, "section:not([hidden])") == 200
     browser.find_element("css selector", "#outcome [value=declined]").click()
     assert texts(browser, "#shown") == ["100 of 1000 shown"]
     assert not browser.find_element("css selector", "article").is_displayed()
-    browser.execute_script("document.querySelectorAll('article')[993].scrollIntoView()")
-    assert browser.find_element("css selector", "article:nth-of-type(994) svg")
+    browser.execute_script("document.querySelectorAll('article')[496].scrollIntoView()")
+    assert browser.find_element("css selector", "section:nth-of-type(497) svg")
+
+
+def test_hundreds_of_tables_open_folded_and_unfold(show, report):
+    browser = show(many_tables(600, before=report.remarks[0].before, after=report.remarks[0].after).to_html())
+    browser.find_element("css selector", "svg")
+    visible = "return [...document.querySelectorAll(arguments[0])].filter((x) => x.checkVisibility()).length"
+    assert [browser.execute_script(visible, name) for name in ("li", "article")] == [12, 3]
+    assert count(browser, "svg") <= 6 and count(browser, "li") == count(browser, "article") == 600
+    assert texts(browser, "aside h2")[0] == "200 tables are dense: too small to gain"
+    assert browser.execute_script("return document.body.scrollWidth <= innerWidth && document.body.scrollHeight < 3000")
+    browser.find_element("css selector", "aside summary").click()
+    assert browser.execute_script(visible, "li") == 208
+    browser.execute_script("const x = document.querySelector('section details'); x.open = true; x.scrollIntoView()")
+    assert browser.find_element("css selector", "details svg") and count(browser, "svg") < 40
 
 
 def test_names_and_source_stay_text(show):
     drawing = {"nodes": [{"op": MARKUP, "detail": MARKUP, "name": MARKUP, "role": MARKUP}], "edges": []}
-    remark = Remark(MARKUP, "warning", MARKUP, MARKUP, MARKUP, 3, source=MARKUP, before=drawing)
+    table = TableRecord(MARKUP, (2, 3), MARKUP, MARKUP)
+    remark = Remark(MARKUP, "warning", MARKUP, MARKUP, MARKUP, 3, source=MARKUP, before=drawing, table=table)
     browser = show(Report([remark], summary=f"{MARKUP}\n{MARKUP}").to_html())
-    for selector in ("svg text", "svg title", "code", "article p", "h1 span", "main > pre"):
+    for selector in ("svg text", "svg title", "li code", "pre code", "article p", "h1 span", "main > pre"):
         assert texts(browser, selector)[0] == MARKUP
     assert count(browser, "img") == 0
 
@@ -143,4 +159,4 @@ def test_a_notebook_shows_the_page_in_a_frame(show, report):
     assert html.escape(report.to_html()) in report._repr_html_()
     browser = show(f"<!doctype html><meta charset=utf-8>{report._repr_html_()}")
     browser.switch_to.frame(0)
-    assert texts(browser, "[data-role=added] text:not(.detail)") == ["Square"]
+    assert texts(browser, "[data-role=marked] text:not(.detail)") == ["Mul"]

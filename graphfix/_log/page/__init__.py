@@ -10,12 +10,16 @@ from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from importlib import resources
-from typing import Any
+
+from graphfix._log.outline import TableGroup, remark_groups, table_groups
+from graphfix._log.remarks import Remark
+
+_ROWS_SHOWN = 4  # of a long list of like tables; the others are folded away
 
 
-def page(summary: str, remarks: Sequence[dict[str, Any]]) -> str:
+def page(summary: str, remarks: Sequence[Remark]) -> str:
     script = _asset("page.js")
-    if any("before" in remark or "after" in remark for remark in remarks):
+    if any(remark.before or remark.after for remark in remarks):
         script = _asset("dagre.min.js.LEGAL.txt") + _asset("dagre.min.js") + script
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     headline, _, details = summary.partition("\n")
@@ -34,7 +38,8 @@ def page(summary: str, remarks: Sequence[dict[str, Any]]) -> str:
 <header><h1>graphfix <span>{escape(headline)}</span></h1>{filters if remarks else ""}</header>
 <main>
 {f"<pre>{escape(details)}</pre>" if details else ""}
-{"".join(map(_article, remarks))}
+{"".join(map(_tables, table_groups(remarks)))}
+{"".join(map(_section, remark_groups(remarks)))}
 </main>
 <script>{script}</script>
 </body>
@@ -53,29 +58,51 @@ def _asset(name: str) -> str:
     return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _filter(key: str, remarks: Sequence[dict[str, Any]]) -> str:
-    counts = sorted(Counter(remark[key] for remark in remarks).items())
+def _filter(key: str, remarks: Sequence[Remark]) -> str:
+    counts = sorted(Counter(getattr(remark, key) for remark in remarks).items())
     options = "".join(f'<option value="{escape(name)}">{escape(name)} ({count})</option>' for name, count in counts)
     return f'<label>{key.title()} <select id="{key}"><option value="">all</option>{options}</select></label>'
 
 
-def _article(remark: dict[str, Any]) -> str:
-    rule, outcome = escape(remark["rule"]), escape(remark["outcome"])
-    place = escape(f"{remark['file']}:{remark['line']}" if remark["file"] else "no source line")
-    parts = [f'<h2><b>{outcome}</b> {rule} <span class="place">{place}</span></h2>']
-    if "source" in remark:
-        parts.append(f"<pre><i>{escape(str(remark['line']))}</i><code>{escape(str(remark['source']))}</code></pre>")
-    parts.append(f"<p>{escape(remark['message'])}</p>")
-    if remark["advice"]:
-        parts.append(f'<p class="advice"><b>Advice</b> {escape(remark["advice"])}</p>')
-    captions = {"before": "Before", "after": "After"}
-    if not captions.keys() <= remark.keys():
-        captions = {"before": "Where (the graph is unchanged)", "after": "After (traced this way from the start)"}
+def _tables(group: TableGroup) -> str:
+    rows = [
+        f'<li><code>{escape(table.name or "unnamed")}</code><span class="size">{table.size}</span>'
+        f'<span class="place">{escape(remark.place)}</span></li>'
+        for table, remark in group.members
+    ]
+    shown = _ROWS_SHOWN if len(rows) > 2 * _ROWS_SHOWN else len(rows)
+    rest = _folded(f"{len(rows) - shown:,} more", f"<ul>{''.join(rows[shown:])}</ul>") if rows[shown:] else ""
+    content = f"<h2>{escape(group.heading)}</h2><ul>{''.join(rows[:shown])}</ul>{rest}"
+    return f'<aside data-method="{escape(group.first.method)}">{content}</aside>\n'
+
+
+def _section(group: Sequence[Remark]) -> str:
+    first, *others = map(_article, group)
+    rest = _folded(f"{len(others):,} more like it", "".join(others)) if others else ""
+    kind = f'data-rule="{escape(group[0].rule)}" data-outcome="{escape(group[0].outcome)}"'
+    return f'<section {kind} data-count="{len(group)}">{first}{rest}</section>\n'
+
+
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{summary}</summary>{content}</details>"
+
+
+def _article(remark: Remark) -> str:
+    place = f'<span class="place">{escape(remark.place or "no source line")}</span>'
+    parts = [f"<h2><b>{escape(remark.outcome)}</b> {escape(remark.rule)} {place}</h2>"]
+    if source := remark.source_text:
+        parts.append(f"<pre><i>{escape(str(remark.line))}</i><code>{escape(source)}</code></pre>")
+    parts.append(f"<p>{escape(remark.message)}</p>")
+    if remark.advice:
+        parts.append(f'<p class="advice"><b>Advice</b> {escape(remark.advice)}</p>')
+    captions = ("Before", "After")
+    if not (remark.before and remark.after):
+        captions = ("Where (the graph is unchanged)", "After (traced this way from the start)")
     figures = [
-        f'<figure data-graph="{escape(json.dumps(remark[key]))}"><figcaption>{caption}</figcaption></figure>'
-        for key, caption in captions.items()
-        if key in remark
+        f'<figure data-graph="{escape(json.dumps(drawing))}"><figcaption>{caption}</figcaption></figure>'
+        for drawing, caption in zip((remark.before, remark.after), captions)
+        if drawing
     ]
     if figures:
         parts.append(f'<div class="drawings">{"".join(figures)}</div>')
-    return f'<article data-rule="{rule}" data-outcome="{outcome}">{"".join(parts)}</article>\n'
+    return f"<article>{''.join(parts)}</article>\n"

@@ -2,13 +2,14 @@
   "use strict";
   const CHARACTER = 7; // the width of one character of a label, in pixels
   const articles = [...document.querySelectorAll("article")];
+  const groups = [...document.querySelectorAll("section")]; // of like remarks, which share a rule and an outcome
   const filters = [...document.querySelectorAll("select")];
 
   function filter() {
     let shown = 0;
-    for (const article of articles) {
-      article.hidden = filters.some(({ id, value }) => value && article.dataset[id] !== value);
-      shown += !article.hidden;
+    for (const group of groups) {
+      group.hidden = filters.some(({ id, value }) => value && group.dataset[id] !== value);
+      shown += group.hidden ? 0 : Number(group.dataset.count);
     }
     document.getElementById("shown").textContent = `${shown} of ${articles.length} shown`;
   }

@@ -1,0 +1,35 @@
+"""The log as text: a summary of the tables, then one entry for each group of like remarks."""
+
+from collections.abc import Iterator, Sequence
+
+from graphfix._log.outline import TableGroup, particulars, remark_groups, table_groups
+from graphfix._log.remarks import Remark, indented
+
+_ALL_TABLES = 10  # a model with more shows only the largest few of each group
+_FEW = 3
+_MOST_NAMED = 12  # of a group of declines or warnings, each of which may need the user's attention
+
+
+def lines(remarks: Sequence[Remark]) -> Iterator[str]:
+    yield from _summary(table_groups(remarks))
+    for first, *others in remark_groups(remarks):
+        yield str(first)
+        if others:
+            most = 0 if first.table else _FEW if first.outcome == "repaired" else _MOST_NAMED  # tables are listed above
+            named = [words for other in others[:most] if (words := particulars(other, first))]
+            listing = f": {'; '.join(named)}{'; ...' if others[most:] else '.'}" if named else "."
+            yield from indented(f"And {len(others):,} more like it{listing}")
+
+
+def _summary(groups: Sequence[TableGroup]) -> Iterator[str]:
+    most = _ALL_TABLES if sum(len(group.members) for group in groups) <= _ALL_TABLES else _FEW
+    shown = [table for group in groups for table, _ in group.members[:most]]
+    names = max((len(table.name or "unnamed") for table in shown), default=0)
+    sizes = max((len(table.size) for table in shown), default=0)
+    for group in groups:
+        heading, *rest = indented(group.heading)
+        yield from (heading.lstrip(), *rest)
+        for table, remark in group.members[:most]:
+            yield f"    {table.name or 'unnamed':{names}}  {table.size:>{sizes}}  {remark.place}".rstrip()
+        if smaller := [table.size for table, _ in group.members[most:]]:
+            yield f"    and {len(smaller):,} more, of {' down to '.join(dict.fromkeys([smaller[0], smaller[-1]]))}"
