@@ -14,8 +14,9 @@ from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import WHILES, skip
 from graphfix._ir.paths import descendants, walk
 from graphfix._ir.state import is_variable_write
+from graphfix._log.remarks import TableRecord
 from graphfix._runtime.store import Table
-from graphfix._tf import private
+from graphfix.passes.sparse.origins import Origin, Origins
 
 ASSIGNS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 SCATTERS = frozenset({"ResourceScatterAdd", "ResourceScatterSub", "ResourceScatterUpdate"})
@@ -192,12 +193,16 @@ def gather_in_place(lookup: Lookup, edit: Edit) -> None:
     edit.replace(lookup.gather.output, rows)
 
 
+def origin(handle: Value, facts: Facts) -> Origin:
+    return facts[Origins].of(outermost(handle, facts).node)
+
+
+def table_record(handle: Value, shape: tf.TensorShape, facts: Facts) -> TableRecord:
+    """A table's name, size and line for the log. The caller adds its method and the cause."""
+    found = origin(handle, facts)
+    return TableRecord(found.name, tuple(shape), line=found.line)
+
+
 def describe(handle: Value, shape: tf.TensorShape, facts: Facts) -> str:
     """A phrase for the log, such as "'words' (1,000 x 64)"."""
-    size = " x ".join("?" if length is None else f"{length:,}" for length in shape)
-    node = outermost(handle, facts).node
-    traced = private.cached_graph.get(facts.module.main.origin)
-    variables = [reference() for reference in private.weak_variables.get(traced, ())]
-    owners = (v for v in variables if node.binding is not None and vars(v).get(private.handle.name) is node.binding)
-    name = next((variable.name.removesuffix(":0") for variable in owners), node.attr("shared_name"))
-    return f"{name!r} ({size})" if name and name != "Variable" else f"a {size} table"
+    return table_record(handle, shape, facts).label
