@@ -1,38 +1,43 @@
 """What on_nonfinite costs: a guarded step over the same step unguarded, on finite batches.
 
+The ids change from step to step, so that the cost of catching idle rows up is counted on both sides.
+
 python tools/benchmark.py nonfinite [--rows 1000000]
 """
 
 import argparse
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 import graphfix
+from benchmarks import headline
 from benchmarks.timing import interleaved
 
-Workload = tuple[Any, Any, tf.Tensor, tf.Tensor]  # a model, an optimizer, a batch and its targets
+BATCHES = 200
+
+Workload = tuple[Any, Any, list[Any]]  # a model, an optimizer, and batches with their targets
 
 
 def embedding(rows: int, optimizer: Any) -> Workload:
-    random = np.random.default_rng(0)
-    ids = np.floor(np.exp(random.uniform(size=(1024, 4)) * np.log(rows))).astype(np.int32) - 1
     total = keras.layers.Lambda(lambda x: tf.reduce_sum(tf.tanh(x), axis=[1, 2]))
     model = keras.Sequential([keras.layers.Embedding(rows, 64), total])
-    return model, optimizer, tf.constant(ids), tf.random.normal([1024])
+    return model, optimizer, headline.Workload(rows).tensors(BATCHES)
 
 
 def perceptron() -> Workload:
     layers = [keras.layers.Dense(256, "relu"), keras.layers.Dense(256, "relu"), keras.layers.Dense(1)]
-    return keras.Sequential(layers), keras.optimizers.Adam(), tf.random.normal([256, 128]), tf.random.normal([256, 1])
+    batches = [(tf.random.normal([256, 128]), tf.random.normal([256, 1])) for _ in range(BATCHES)]
+    return keras.Sequential(layers), keras.optimizers.Adam(), batches
 
 
 def make_step(workload: Workload, **options: Any) -> Callable[[], object]:
-    model, optimizer, x, y = workload
-    model(x)
+    model, optimizer, batches = workload
+    model(batches[0][0])
+    stream = itertools.cycle(batches)
 
     @graphfix.optimize(**options)
     def step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -41,7 +46,7 @@ def make_step(workload: Workload, **options: Any) -> Callable[[], object]:
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
         return loss
 
-    return lambda: step(x, y).numpy()
+    return lambda: step(*next(stream)).numpy()
 
 
 def main() -> None:
@@ -57,6 +62,6 @@ def main() -> None:
         for xla in False, True:
             modes = "allow", "skip", "raise"
             steps = {mode: make_step(workload(), on_nonfinite=mode, jit_compile=xla) for mode in modes}
-            allow, *guarded = interleaved(steps, rounds=41, seconds=0.04).values()
+            allow, *guarded = interleaved(steps, rounds=41, seconds=0.04, warm_up=BATCHES).values()
             cells = [name, "yes" if xla else "no", f"{allow.median * 1e3:.2f}", *(t.over(allow) for t in guarded)]
             print(f"| {' | '.join(cells)} |", flush=True)
