@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from graphfix._api import rewrite_concrete_function as rewrite_concrete_function
     from graphfix._api import rewrite_graph_def as rewrite_graph_def
     from graphfix._api import rewrite_saved_model as rewrite_saved_model
+    from graphfix._debug.benchmark import benchmark as benchmark
     from graphfix._debug.explain import explain as explain
     from graphfix._debug.verify import verify as verify
     from graphfix._log.report import Report as Report
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that the command line can answer without importing TensorFlow.
 _HOMES = {
     "Report": "_log.report",
+    "benchmark": "_debug.benchmark",
     "explain": "_debug.explain",
     "flush": "_runtime.hooks",
     "optimize": "_api",

@@ -81,7 +81,7 @@ def test_this_release_has_every_private_attribute():
 
 
 def test_the_public_names():
-    functions = ["explain", "flush", "optimize", "report", "verify"]
+    functions = ["benchmark", "explain", "flush", "optimize", "report", "verify"]
     rewriters = [f"rewrite_{kind}" for kind in ("concrete_function", "graph_def", "saved_model")]
     assert sorted(graphfix.__all__) == sorted(["Report", *functions, *rewriters])
 

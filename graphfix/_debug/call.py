@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import inspect
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis.base import Facts
+from graphfix._debug.models import as_arguments, fit_batches, step_of
 from graphfix._errors import GraphfixError
 from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import Module, Node, Value
@@ -19,8 +24,9 @@ from graphfix._ir.state import TABLE_WRITES
 from graphfix._runtime.hooks import flush
 from graphfix._tf.steps import flat_arguments, untraced_copy
 from graphfix._tracing.function import adopt
-from graphfix._tracing.models import is_model, recipe_of
+from graphfix._tracing.models import is_model
 from graphfix._tracing.rewrite import Recipe
+from graphfix.passes.sparse.origins import Origins
 
 
 @dataclass
@@ -68,15 +74,28 @@ class Call:
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+    def over(
+        cls, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], most: int, takes_dataset: bool = True
+    ) -> list["Call"]:
+        """A call for each of the first batches. `takes_dataset`: a step of one parameter wants the dataset itself."""
         if not callable(step):
             raise TypeError(f"The step must be a function or a Keras model, not {type(step).__name__}.")
         if not tf.executing_eagerly():
-            raise GraphfixError("explain and verify run a batch at once, so they cannot be called inside a graph.")
+            raise GraphfixError("benchmark, explain and verify run a batch at once, so a graph cannot call them.")
         if is_model(step):
-            return cls(_model_step(step, args), tf.nest.map_structure(_as_tensor, args), kwargs)
-        is_function = isinstance(step, (_tf.Function, _tf.ConcreteFunction))
-        return cls(step if is_function else tf.function(step), args, kwargs)
+            batches = fit_batches(step, args, kwargs, most)
+            function = step_of(step, batches[0])
+            return [cls(function, as_arguments(batch), {}) for batch in batches]
+        function = step if isinstance(step, (_tf.Function, _tf.ConcreteFunction)) else tf.function(step)
+        if len(args) != 1 or not isinstance(args[0], tf.data.Dataset):
+            return [cls(function, args, kwargs)]
+        takes_one = _accepts(function, args, kwargs)
+        if takes_one and takes_dataset:
+            return [cls(function, args, kwargs)]
+        if not (batches := list(args[0].take(most))):
+            raise GraphfixError("The data has no batch in it.")
+        spreads = type(batches[0]) is tuple and (not takes_one or _accepts(function, batches[0], kwargs))
+        return [cls(function, batch if spreads else (batch,), kwargs) for batch in batches]
 
     @property
     def recipe(self) -> Recipe | None:
@@ -88,7 +107,6 @@ class Call:
 
     def under(self, recipe: Recipe, **options: Any) -> "Call":
         """The same call, traced afresh."""
-        self.function.get_concrete_function(*self.args, **self.kwargs)  # the step's own first trace makes its variables
         clone = untraced_copy(self.function)
         return replace(self, function=adopt(clone, replace(recipe, options=replace(recipe.options, **options))))
 
@@ -105,26 +123,56 @@ class Call:
 
     @functools.cached_property
     def inputs(self) -> list[Input]:
-        given, captured = flat_arguments(self.concrete, self.args, self.kwargs)
+        args, kwargs = self.args, self.kwargs
+        if self.can_retrace:  # a ConcreteFunction wants the defaults too, unless every argument is a plain tensor
+            bound = inspect.signature(self.function.python_function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        given, captured = flat_arguments(self.concrete, args, kwargs)
         passed = [item for item in tf.nest.flatten([self.args, self.kwargs]) if isinstance(item, tf.Variable)]
         variables = {id(variable.handle): variable for variable in (*self.concrete.variables, *passed)}
-        inputs = []
+        inputs, origins = [], Origins(Facts(self.module))
         for index, (node, tensor) in enumerate(zip(self.module.main.args, [*given, *captured])):
             tensor = tensor.handle if isinstance(tensor, tf.Variable) else tf.convert_to_tensor(tensor)
             variable = variables.get(id(tensor))
-            name = node.attr("_user_specified_name", node.name) if variable is None else variable.name
+            name = (
+                node.attr("_user_specified_name", node.name)
+                if variable is None
+                else origins.path(tensor) or variable.name
+            )
             trainable = variable is not None and variable.trainable
             inputs.append(Input(node.output, tensor, name.removesuffix(":0"), index >= len(given), trainable))
         return inputs
 
     @contextlib.contextmanager
     def rewinding(self) -> Iterator[None]:
-        """Put the step's iterators and lookup tables back afterwards."""
+        """Put the step's iterators and lookup tables back afterwards, and the generators that a py_func may use."""
         with contextlib.ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
             for item in self.inputs:
                 if item.tensor.dtype == tf.resource and (restore := _saved(item)):
                     stack.callback(restore)
             yield
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """As `rewinding`, and put its variables back too."""
+        saved = [(item, item.read()) for item in self.inputs if item.dtype is not None]
+        try:
+            with self.rewinding():
+                yield
+        finally:
+            for item, contents in saved:
+                item.write(contents)
+
+
+def _accepts(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(getattr(function, "python_function", function)).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def named_results(structure: Any) -> list[tuple[str, Any]]:
@@ -146,24 +194,3 @@ def _saved(item: Input) -> Callable[[], object] | None:
             keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=node.attr("Tin"), Tvalues=dtype)
             return lambda: tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
     return None
-
-
-def _as_tensor(item: Any) -> Any:
-    if item is None or tf.is_tensor(item):
-        return item
-    tensor = tf.convert_to_tensor(item)
-    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.float64 else tensor  # as `fit` does
-
-
-def _model_step(model: Any, batch: tuple[Any, ...]) -> Any:
-    """A compiled model's training step, given labels or not; otherwise its forward pass."""
-    trains = getattr(model, "optimizer", None) is not None and (len(batch) > 1 or not getattr(model, "loss", None))
-
-    def step(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        if not trains:
-            return model(x)
-        return model.train_step(x if y is None else (x, y) if sample_weight is None else (x, y, sample_weight))
-
-    function = tf.function(step, jit_compile=getattr(model, "jit_compile", None) is True)
-    recipe = recipe_of(model)
-    return function if recipe is None else adopt(function, recipe)

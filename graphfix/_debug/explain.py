@@ -24,6 +24,7 @@ from graphfix._source import Line
 from graphfix._tracing.models import is_model
 from graphfix._tracing.shims import current_line
 
+_MOST_BATCHES = 10
 _MOST_CHAINS = 12
 _MOVES = kinds.MOVES | VARIABLE_READS | {"Cast"}  # these only hand a bad value on to the op that uses it
 
@@ -47,33 +48,40 @@ def explain(step: Any, *args: Any, **kwargs: Any) -> Report:
 
     Args:
       step: A `tf.function`, optimized or not, a ConcreteFunction, a Python function or a Keras model.
-      *args: The step's arguments. For a model: `x`, or `x, y` and perhaps `sample_weight` for a training step.
+      *args: The step's arguments. For a model: whatever `fit` takes, or `x` alone for the forward pass. Of several
+        batches the first ten are tried, each from the present state.
     """
-    call = Call.of(step, args, kwargs)
-    remark = _explain(call, spare_python=False)
-    if remark is None:
-        return Report(summary="every result and variable of this batch is finite, apart from intended masks")
-    if is_model(step) and (remark.file, remark.line) == current_line():  # the fault is inside a built-in layer
-        remark = replace(remark, file=None, line=None)
-    return Report([remark], summary=f"this batch is not finite: `{remark.source_text}`".removesuffix(": ``"))
+    calls = Call.over(step, args, kwargs, _MOST_BATCHES)
+    function = _unguarded(calls[0]).function
+    for number, call in enumerate(calls, 1):
+        if remark := _explain(replace(call, function=function), spare_python=False):
+            if is_model(step) and (remark.file, remark.line) == current_line():  # the fault is in a built-in layer
+                remark = replace(remark, file=None, line=None)
+            batch = f"batch {number}" if calls[1:] else "this batch"
+            return Report([remark], summary=f"{batch} is not finite: `{remark.source_text}`".removesuffix(": ``"))
+    batch = f"the first {len(calls)} batches" if calls[1:] else "this batch"
+    return Report(summary=f"every result and variable of {batch} is finite, apart from intended masks")
 
 
 def story(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The explanation for the error of a dropped step, if its batch can be run again."""
     try:
-        call = Call.of(step, args, kwargs)
+        call = Call(step, args, kwargs)
         if any(node.op.startswith("IteratorGetNext") for item in call.inputs for node in item.users()):
             return ""
-        return str(_explain(call, spare_python=True) or "")
+        return str(_explain(_unguarded(call), spare_python=True) or "")
     except Exception:  # the error that is about to be raised matters more
         logging.vlog(1, "graphfix: could not explain a dropped step", exc_info=True)
         return ""
 
 
-def _explain(call: Call, spare_python: bool) -> Remark | None:
+def _unguarded(call: Call) -> Call:
+    """An optimized step keeps its repairs, but holds back no write and defers no row."""
     recipe = call.recipe
-    if recipe is not None:  # with its repairs, but with nothing held back
-        call = call.under(recipe, on_nonfinite="allow", sparse="immediate", one_recipe=True)
+    return call.under(recipe, on_nonfinite="allow", sparse="immediate", one_recipe=True) if recipe else call
+
+
+def _explain(call: Call, spare_python: bool) -> Remark | None:
     ends = sorted(faulty_ends(call, spare_python), key=lambda end: end[1].since)
     visited: set[Event] = set()
     chains = [(name, chain) for name, seen in ends[:_MOST_CHAINS] if (chain := trace_back(seen, visited))]
@@ -84,7 +92,7 @@ def _explain(call: Call, spare_python: bool) -> Remark | None:
     others = f" (and {len(ends) - 1} more results or variables)" if len(ends) > 1 else ""
     lines = [words.origin(), words.values(), *words.turn(), f"Path: {words.path()} -> {end}{others}"]
     advice = words.cure()
-    if recipe is None and call.can_retrace and _optimizing_cures(call):
+    if call.recipe is None and call.can_retrace and _optimizing_cures(call):
         advice = f"Use graphfix.optimize in place of tf.function: this batch is then finite. Or by hand: {advice}"
     file, line = words.line(words.culprit) or (None, None)
     drawing = draw_path([link.event.node for link in chain])

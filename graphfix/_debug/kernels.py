@@ -19,10 +19,15 @@ _BACKENDS_DIFFER = frozenset(
 )
 
 
-def kernel(node: Node, variables: Sequence[int], xla: bool) -> Kernel:
+def widened(dtype: tf.DType) -> tf.DType:
+    return tf.float64 if dtype.is_floating else tf.complex128 if dtype.is_complex else dtype
+
+
+def kernel(node: Node, variables: Sequence[int], xla: bool, wide: bool = False) -> Kernel:
     """`variables` are the positions of the inputs that are variables. Their new contents follow the node's outputs."""
     if node.op == "Const":
         constant = tf.io.parse_tensor(node.attrs["value"].tensor.SerializeToString(), node.output.dtype)
+        constant = tf.cast(constant, widened(constant.dtype)) if wide else constant
         return lambda inputs: [constant]
     if node.op == "ReadVariableOp" and variables:
         return list
@@ -30,7 +35,7 @@ def kernel(node: Node, variables: Sequence[int], xla: bool) -> Kernel:
         compiled = tf.function(lambda inputs: replay(node, inputs), jit_compile=True, autograph=False)
         return lambda inputs: compiled.get_concrete_function(inputs)(inputs)  # a plain call would warn of retracing
     declared = {attr.name for attr in getattr(op_def(node.op), "attr", ())}
-    attrs = tuple(item for name in declared & node.attrs.keys() for item in (name, _python(node.attrs[name])))
+    attrs = tuple(item for name in declared & node.attrs.keys() for item in (name, _python(node.attrs[name], wide)))
 
     def run(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         copies = {i: _tf.resource_variable_ops.ResourceVariable(values[i], trainable=False) for i in variables}
@@ -41,15 +46,17 @@ def kernel(node: Node, variables: Sequence[int], xla: bool) -> Kernel:
     return run
 
 
-def _python(attr: Any) -> Any:
+def _python(attr: Any, wide: bool) -> Any:
     """An attribute in the form that an eager op takes."""
     kind = attr.WhichOneof("value")
     if kind == "list":
-        return [_item(field.name, item) for field, items in attr.list.ListFields() for item in items]
-    return _item(kind, getattr(attr, kind))
+        return [_item(field.name, item, wide) for field, items in attr.list.ListFields() for item in items]
+    return _item(kind, getattr(attr, kind), wide)
 
 
-def _item(kind: str, item: Any) -> Any:
+def _item(kind: str, item: Any, wide: bool) -> Any:
+    if kind == "type" and wide:
+        return widened(tf.as_dtype(item)).as_datatype_enum
     if kind == "shape":
         return None if item.unknown_rank else tf.TensorShape(item).as_list()
     return item.name if kind == "func" else item

@@ -9,20 +9,26 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from graphfix import _tf
 from graphfix._debug.call import Call, Input, named_results
+from graphfix._debug.differences import Arrays, at, beyond_rounding, gaps, is_inexact
+from graphfix._debug.findings import FIND_THE_RULE, Findings
+from graphfix._debug.float64 import check_repairs
+from graphfix._debug.numpy_meaning import ConditionalCheck
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Rule, rule
 from graphfix._ir.calls import must_compile
 from graphfix._ir.graph import SINK, Node
 from graphfix._ir.ops import CALLS, is_pure
 from graphfix._ir.state import written_variables
-from graphfix._log.report import Remark, Report
+from graphfix._log.remarks import Remark, counted
+from graphfix._log.report import Report
 from graphfix._recipe import make_recipe
 from graphfix._tracing.rewrite import REMARKS, Recipe
-from graphfix.passes.nonfinite.runtime import Skips
+from graphfix.passes.nonfinite.runtime import GUARD, Skips
 
-Arrays = dict[str, np.ndarray]
+_MOST_LINES = 10  # of each list in the text
 
 _STATELESS: dict[str, Callable[..., tf.Tensor]] = {
     "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(shape, seed, dtype=dtype),
@@ -37,9 +43,14 @@ def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
     """Run the rewritten step and its plain dense meaning from the same state, and leave the state as it was.
 
     The report lists the largest difference in each result and variable, and warns of each that is beyond rounding.
-    A step that is not optimized is checked as `graphfix.optimize` would rewrite it.
+    Conditionals are also checked against NumPy, and repaired formulas and gradients against float64. What cannot be
+    checked is listed as unchecked. A step that is not optimized is checked as `graphfix.optimize` would rewrite it.
+
+    Args:
+      step: A `tf.function`, optimized or not, a Python function or a Keras model.
+      *args: The step's arguments. For a model: whatever `fit` takes, of which the first batch is used.
     """
-    call = Call.of(step, args, kwargs)
+    (call,) = Call.over(step, args, kwargs, most=1)
     if not call.can_retrace:
         raise TypeError("verify traces the step again for its plain meaning, so it needs the tf.function itself.")
     recipe = call.recipe or make_recipe()
@@ -51,26 +62,64 @@ def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
     state = _State(plain)
     got, skipped = state.after(call)
     if skipped:
-        want = {name: state.was(name) for name in state.before}
         headline = "on_nonfinite dropped this batch, so every variable should be as it was"
-    else:
+        return _compare(got, state.before, state, headline, recipe, [])
+
+    def dense(*rules: Rule) -> Arrays:
         try:
-            want, _ = state.after(plain)
+            return state.after(_meaning(call, recipe, *rules) if rules else plain)[0]
         except tf.errors.InvalidArgumentError:  # XLA may lack a kernel that a rule did away with
-            want, _ = state.after(_meaning(call, recipe, _uncompiled))
-        headline = "the largest differences from the plain dense step"
-        if any(_rescued(got[name], want[name]).any() for name in want.keys() & got.keys()):
-            repairs = (rule for rule in recipe.rules if rule.promise is Promise.KEEPS_FINITE_VALUES)
-            repaired, _ = state.after(_meaning(call, recipe, *repairs))
-            want = {name: np.where(_rescued(got.get(name, x), x), repaired[name], x) for name, x in want.items()}
-            headline += ";\n  where that is not finite, from the dense step with its NaN repairs"
-    return _compare(got, want, state, headline, recipe)
+            return state.after(_meaning(call, recipe, *rules, _uncompiled))[0]
+
+    want, headline = dense(), "the largest differences from the plain dense step"
+    findings = [_check_conditionals(call, recipe, state)]
+    repairs = [rule for rule in recipe.rules if rule.promise is Promise.KEEPS_FINITE_VALUES]
+    logged = {remark.rule for remark in getattr(call.concrete, REMARKS, ()) if remark.outcome == "repaired"}
+    if repairs and state.differ(got, want) and state.differ(repaired := dense(*repairs), want):
+        found, is_judged = _check_repairs(call, recipe, repairs)
+        findings.append(found)
+        want = repaired if is_judged else {name: _mended(x, repaired.get(name, x)) for name, x in want.items()}
+        headline = "the largest differences from the dense step with its NaN repairs"
+    elif idle := sorted(logged & {rule.name for rule in repairs}):
+        findings.append(Findings(unchecked=[f"{', '.join(idle)}: this batch meets no point that needs the repair"]))
+    return _compare(got, want, state, headline, recipe, findings)
 
 
-def _meaning(call: Call, recipe: Recipe, *more: Rule) -> Call:
+def _meaning(call: Call, recipe: Recipe, *more: Rule, on_nonfinite: str = "allow") -> Call:
     """The shims write the plain meaning down. It needs only the rules without which the graph would not run."""
     rules = (_same_noise, *(rule for rule in recipe.rules if rule.promise is Promise.WAS_AN_ERROR), *more)
-    return call.under(replace(recipe, rules=rules), on_nonfinite="allow", sparse="immediate", one_recipe=True)
+    return call.under(replace(recipe, rules=rules), on_nonfinite=on_nonfinite, sparse="immediate", one_recipe=True)
+
+
+def _check_conditionals(call: Call, recipe: Recipe, state: "_State") -> Findings:
+    remarks = [
+        r for r in getattr(state.plain.concrete, REMARKS) if r.outcome == "repaired" and r.rule.startswith("select")
+    ]
+    if not remarks:
+        return Findings()
+    check, failure = ConditionalCheck(), ""
+    try:
+        state.after(_meaning(call, replace(recipe, shims=(*recipe.shims, *check.shims())), _uncompiled))
+    except Exception as error:  # such as a lookup that is out of range for the elements that take another branch
+        logging.vlog(1, "graphfix: could not check the conditionals", exc_info=True)
+        failure = f"the branches cannot be run on every element ({type(error).__name__})"
+    return check.findings({(r.file, r.line) if r.file and r.line else None for r in remarks}, failure)
+
+
+def _check_repairs(call: Call, recipe: Recipe, repairs: list[Rule]) -> tuple[Findings, bool]:
+    """The findings, and whether float64 could be asked. With "skip" but no guard, the gradients keep their marks."""
+    recipe = replace(recipe, options=replace(recipe.options, disable=recipe.options.disable - {GUARD}))
+    try:
+        return check_repairs(*(_meaning(call, recipe, *rules, on_nonfinite="skip") for rules in (repairs, ()))), True
+    except Exception as error:  # such as an op without a float64 kernel
+        logging.vlog(1, "graphfix: could not run the step in float64", exc_info=True)
+        reason = f"the step cannot be run op by op in float64 ({type(error).__name__})"
+        return Findings(unchecked=[f"the repairs of formulas and gradients: {reason}"]), False
+
+
+def _mended(plain: np.ndarray, repaired: np.ndarray) -> np.ndarray:
+    comparable = is_inexact(plain) and plain.shape == repaired.shape
+    return np.where(np.isfinite(plain), plain, repaired) if comparable else plain
 
 
 @rule("same-noise", on=None, promise=Promise.CHANGES_TRAINING)
@@ -117,19 +166,20 @@ class _State:
         self.written = {name for name, item in self.variables.items() if item.value in handles}
         self.before = self._read()
 
-    def _read(self) -> dict[str, tf.Tensor]:
-        return {name: item.read() for name, item in self.variables.items()}
+    def _read(self) -> Arrays:
+        return {name: np.asarray(item.read()) for name, item in self.variables.items()}
 
-    def was(self, name: str) -> np.ndarray:
-        return np.asarray(self.before[name])
+    def differ(self, got: Arrays, want: Arrays) -> bool:
+        return any(
+            name not in got or beyond_rounding(got[name], x, self.before.get(name)).any() for name, x in want.items()
+        )
 
     def after(self, call: Call) -> tuple[Arrays, bool]:
         """The results and variables after one call, and whether the call was dropped."""
         counts = [r.skips for r in getattr(call.concrete, REMARKS, ()) if isinstance(r.skips, Skips)]
         before = sum(count() for count in counts)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self.plain.rewinding())
-            stack.callback(self._restore)
+            stack.enter_context(self.plain.restoring())
             for count in counts:
                 stack.enter_context(count.uncounted())
             try:
@@ -138,12 +188,7 @@ class _State:
                 results = None
                 if sum(count() for count in counts) == before:
                     raise
-            arrays = dict(_arrays(results)) | {name: np.asarray(value) for name, value in self._read().items()}
-            return arrays, sum(count() for count in counts) > before
-
-    def _restore(self) -> None:
-        for name, item in self.variables.items():
-            item.write(self.before[name])
+            return dict(_arrays(results)) | self._read(), sum(count() for count in counts) > before
 
 
 def _arrays(results: Any) -> Iterator[tuple[str, np.ndarray]]:
@@ -156,59 +201,35 @@ def _arrays(results: Any) -> Iterator[tuple[str, np.ndarray]]:
                 yield name + f" part {index}" * (len(parts) > 1), np.asarray(part)
 
 
-def _is_inexact(array: np.ndarray) -> bool:
-    return array.dtype != object and not np.can_cast(array.dtype, np.int64) and array.dtype != np.uint64
-
-
-def _rescued(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    comparable = _is_inexact(want) and got.shape == want.shape
-    return np.isfinite(got) & ~np.isfinite(want) if comparable else np.asarray(False)
-
-
-def _gaps(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    """The difference in each element. It is infinite where only one side is a number, or the shapes differ."""
-    if got.shape != want.shape:
-        return np.asarray(np.inf)
-    if want.dtype == object:
-        return np.where(got == want, 0.0, np.inf)
-    wide = np.result_type(want.dtype, np.float32) if want.dtype.kind in "fc" else np.float64
-    with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(got.astype(wide) - want.astype(wide)), nan=np.inf, posinf=np.inf)
-        return np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0.0, gaps)
-
-
-def _largest(array: np.ndarray) -> float:
-    return float(np.max(np.abs(array), initial=0, where=np.isfinite(array)))
-
-
-def _compare(got: Arrays, want: Arrays, state: _State, headline: str, recipe: Recipe) -> Report:
-    differences, remarks = {}, []
-    advice = "Find the rule at fault by passing names from graphfix.report(step) to disable=, and report it as a bug."
+def _compare(got: Arrays, want: Arrays, state: _State, headline: str, recipe: Recipe, checks: list[Findings]) -> Report:
+    differences, remarks, advice = {}, [], FIND_THE_RULE
     if recipe.options.sparse == "lazy":
         advice = f'sparse="lazy" leaves idle rows standing, so tables and slots do differ. For anything else: {advice}'
     for name, wanted in want.items():
-        gaps = _gaps(got[name], wanted) if name in got else np.asarray(np.inf)
-        largest = float(gaps.max(initial=0))
-        if largest or name not in state.before or name in state.written or _gaps(wanted, state.was(name)).any():
-            differences[name] = largest
-        if largest and (largest == np.inf or (gaps > _allowed(wanted, state.before.get(name))).any()):
-            message = f"{name} differs from the plain dense step by {largest:.3g}"
+        apart, before = gaps(got[name], wanted) if name in got else np.asarray(np.inf), state.before.get(name)
+        most = float(apart.max(initial=0))
+        if most or before is None or name in state.written or gaps(wanted, before).any():
+            differences[name] = most
+        if most and state.differ(got, {name: wanted}):
+            message = f"{name} differs from the plain dense step by {most:.3g}"
             if name in got and got[name].shape == wanted.shape:
-                index = tuple(int(i) for i in np.unravel_index(np.argmax(gaps), gaps.shape))
-                message += f": {f'at {list(index)} ' if index else ''}it is {got[name][index]}, not {wanted[index]}"
+                index, place = at(int(np.argmax(apart)), apart.shape)
+                message += f": {place}it is {got[name][index]}, not {wanted[index]}"
             remarks.append(Remark("verify", "warning", f"{message}.", advice))
+    wrong, unchecked = [r for found in checks for r in found.wrong], [x for found in checks for x in found.unchecked]
     verdict = f"{len(remarks)} of {len(differences)} differ" if remarks else f"all {len(differences)} agree"
-    table = [f"  {largest:<9.3g} {name}" for name, largest in differences.items()]
-    return Report(
-        remarks, "\n".join([f"of the results and variables, {verdict}", f"  {headline}:", *table]), differences
-    )
+    verdict += f"; {counted(len(wrong), 'repair')} failed an independent check" if wrong else ""
+    verdict += f"; {counted(len(unchecked), 'item')} unchecked" if unchecked else ""
+    ranked = sorted(differences.items(), key=lambda item: -item[1])
+    lines = [f"of the results and variables, {verdict}", f"  {headline}:"]
+    lines += _first([f"{most:<9.3g} {name}" for name, most in ranked])
+    for title, items in (("confirmed", [x for found in checks for x in found.confirmed]), ("unchecked", unchecked)):
+        lines += [f"  {title}:", *_first(items)] if items else []
+    report = Report([*wrong, *remarks], "\n".join(lines), differences)
+    report.unchecked = unchecked
+    return report
 
 
-def _allowed(want: np.ndarray, before: tf.Tensor | None) -> np.ndarray | float:
-    """Rounding: a thousandth of a variable's farthest move, or a ten-thousandth of a result's largest element."""
-    if not _is_inexact(want):
-        return 0.0
-    epsilon = float(np.finfo(want.dtype).eps) if want.dtype.kind in "fc" else 2**-7  # bfloat16
-    if before is None or before.shape != want.shape:
-        return max(1e-4, 4 * epsilon) * _largest(want)
-    return max(1e-3, 4 * epsilon) * _largest(_gaps(want, np.asarray(before))) + 2 * epsilon * np.abs(want)
+def _first(items: list[str]) -> list[str]:
+    rest = [f"and {len(items) - _MOST_LINES:,} more"] if items[_MOST_LINES:] else []
+    return [f"    {item}" for item in (*items[:_MOST_LINES], *rest)]

@@ -3,16 +3,16 @@
 import copy
 from typing import Any
 
-from graphfix._tf import Function
+from graphfix._tf import Function, private
 
 
 def untraced_copy(function: Any) -> Any:
     """A plain tf.function with the same code and options."""
-    return Function._clone(function, function.python_function)
+    return private.clone(Function)(function, function.python_function)
 
 
 def flat_arguments(concrete: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """The tensors that a call would pass to the graph: those made from the arguments, and the captured ones."""
     spy = copy.copy(concrete)
-    spy._call_flat = lambda given, captured_inputs: (list(given), list(captured_inputs))
+    private.call_flat.set(spy, lambda given, captured_inputs: (list(given), list(captured_inputs)))
     return spy(*args, **kwargs)
