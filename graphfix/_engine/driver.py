@@ -88,7 +88,7 @@ class _Sweeper:
     def _offer(self, rule: Rule, careful: bool) -> list[tuple[Remark, bool]]:
         """Each remark, and whether it came with a repair."""
         remarks: list[tuple[Remark, bool]] = []
-        for node in self.nodes:
+        for node in self._users_first() if rule.users_first else self.nodes:
             if (rule.ops is None or node.op in rule.ops) and (node.alive or node is node.graph.sink):
                 outcome = self._attempt(rule, node, careful)
                 if outcome is not None:
@@ -96,6 +96,9 @@ class _Sweeper:
                     drawn = functools.cache(functools.partial(draw_edit, node, self.module.rewired))
                     remarks += [(self._remark(rule, node, part, drawn), repaired) for part in (outcome, *outcome.also)]
         return remarks
+
+    def _users_first(self) -> list[Node]:
+        return [node for graph in self.module.graphs() for node in reversed(graph.ordered())]
 
     def _remark(self, rule: Rule, node: Node, outcome: Outcome, drawn: Callable[[], Any]) -> Remark:
         if not outcome.message:

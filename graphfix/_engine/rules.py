@@ -89,6 +89,7 @@ class Rule:
     ops: frozenset[str] | None = None  # None: every node. The op SINK gives one visit to each graph.
     group: str | None = None  # another name by which `disable` can leave it out
     stage: Stage = Stage.MEANING
+    users_first: bool = False  # it is offered each node before the nodes that compute its inputs
 
     @property
     def names(self) -> set[str]:
@@ -106,13 +107,19 @@ def named_repair(
 
 
 def rule(
-    name: str, *, on: Iterable[str] | None, promise: Promise, group: str | None = None, stage: Stage = Stage.MEANING
+    name: str,
+    *,
+    on: Iterable[str] | None,
+    promise: Promise,
+    group: str | None = None,
+    stage: Stage = Stage.MEANING,
+    users_first: bool = False,
 ) -> Callable[[Apply], Rule]:
     """Make a rule of a function. The first paragraph of its docstring is shown to users."""
 
     def make(apply: Apply) -> Rule:
         summary = " ".join((inspect.getdoc(apply) or "").split("\n\n")[0].split())
         ops = None if on is None else frozenset([on] if isinstance(on, str) else on)
-        return Rule(name, promise, summary, apply, ops, group, stage)
+        return Rule(name, promise, summary, apply, ops, group, stage, users_first)
 
     return make
