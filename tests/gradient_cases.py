@@ -146,7 +146,10 @@ MASKS = {
     "sinc": Case(lambda v: tf.where(v == 0, tf.ones_like(v), tf.sin(v) / v), [0.0, np.pi], [0, -1 / np.pi]),
     "exp": Case(lambda v: tf.where(v > 0, v, tf.exp(v) - 1), [0.0, 1000.0], [1, 1]),
     "asin": Case(lambda v: tf.where(tf.abs(v) < 1, tf.asin(v), 0), [0.6, 1.0, 3.0], [1.25, 0, 0]),
-    "acos squared": Case(lambda v: square(tf.acos(v)), [0.0, 1.0], [-np.pi, 0]),
+    "far": Case(lambda v: tf.where(v > 0, functools.reduce(lambda y, _: -y, range(60), log(v)), 0), X, [0.5, 0, 0]),
+    "diagonal": Case(lambda v: tf.linalg.diag_part(log(v)), [[1.0, 0.0], [0.0, 2.0]], [[1, 0], [0, 0.5]]),
+    "weighted sum": Case(lambda v, w: w * (1 + v**0.5), [4.0, 0.0], [0.25, 0], ([1.0, 0.0],)),
+    "constant zero": Case(lambda v: 0 * v**0.5 + v, [0.0], [1]),
     "shared scale": Case(lambda k, x: tf.where(x > 0, k * log(x), 0), 1.5, np.log(2), (X,)),
     "finite results": Case(lambda v: tf.where(tf.math.is_finite(y := log(v)), y * y, 0), X, [np.log(2), 0, 0]),
     "nested": Case(lambda v, m: tf.where(m, tf.where(v < 5, log(v), 0), 0), X, [0.5, 0, 0], (KEEP,)),
@@ -226,6 +229,10 @@ FORMULAS = {
     "cosine": Case(
         lambda v, y: total(v * y, 1, True) / (norm(v) * norm(y)), ROWS, [[0.128, -0.096], [0, 0]], ([[2.0, 0.0]],), 0.6
     ),
+    "capsule": Case(lambda v: (e := total(v * v)) / (1 + e) * v / sqrt(e), [0.0, 0.0], [0, 0], (), 0),
+    "standard score": Case(lambda v: ((v - tf.reduce_mean(v)) / tf.math.reduce_std(v))[0], [2.0, 2.0], [0, 0], (), 0),
+    "share": Case(lambda v: (v / total(tf.abs(v)))[0], [0.0, 0.0], [0, 0], (), 0),
+    "spline": Case(lambda v, w: w * v**2 * log(v), [1.0, 0.0], [3, 0], ([3.0, 3.0],), 0),
     "expanded": Case(lambda v, y: sqrt(expanded(v, y)), ROWS, UNITS, ([[0.0, 0.0]],), 5),
     "expanded, clamped": Case(lambda v, y: sqrt(tf.maximum(expanded(v, y), 0)), ROWS, UNITS, ([[0.0, 0.0]],), 5),
     "expanded, power": Case(lambda v, y: (v * v - 2 * v * y + y * y) ** 0.5, [1.0, 3.0], [0, 1], ([1.0, 1.0],), 2),
@@ -267,6 +274,8 @@ REAL = {
     "NaN with zero weight": Case(lambda v, y, w: w * log(v * y), [1.0, 1.0], [1, NAN], ([1.0, NAN], [1.0, 0.0]), NAN),
     "over another's norm": Case(lambda v, y: v / norm(y), [1.0, 0.0], [INF, INF], ([0.0, 0.0],), NAN),
     "negative, not by rounding": Case(lambda v: sqrt(total(v * v) - square(total(v))), [1.0, 1.0], [NAN, NAN], (), NAN),
+    "over the smallest": Case(lambda v: (v / tf.reduce_min(tf.abs(v)))[1], [0.0, 2.0], [NAN, NAN], (), INF),
+    "weight under a root": Case(lambda v, x: sqrt(total(v * x * x)), [0.0, 0.0], [INF, 0], ([1.0, 0.0],)),
     "custom gradient": Case(own_root, [0.0, 0.0], [NAN, NAN]),
     "custom formula": Case(own_softplus, [1.0], [7]),
 }

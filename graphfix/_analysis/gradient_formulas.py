@@ -6,15 +6,16 @@ input and the output of the forward op; ANY is anything. Earlier entries win.
 
 from typing import Any
 
-from graphfix._analysis.op_kinds import CONTRACTIONS, LOGS, SELECTS, SMOOTH
+from graphfix._analysis.op_kinds import CONTRACTIONS, LOGS, SELECTS, SMOOTH, SPECIAL
 
 Pattern = Any
 G, X, Y, OUT, ANY = "G", "X", "Y", "OUT", "ANY"
-OF_X = "OF_X"  # any backward expression of X
+SLOPE = "SLOPE"  # any backward expression of the forward op's inputs and output
 
 SPELLINGS = {"AddV2": "Add", "Div": "RealDiv", "Inv": "Reciprocal", "SelectV2": "Select", "MulNoNan": "Mul"}
 SPELLINGS |= dict.fromkeys(CONTRACTIONS, "MatMul")
 
+_OTHERS = SMOOTH - LOGS - {"Square", "Acos", "Asin"}  # those that have no pattern of their own
 _ARC = ("Reciprocal", ("Sqrt", ("Sub", ANY, ("Square", X))))
 
 FORMULAS: list[tuple[frozenset[str] | set[str], Pattern]] = [
@@ -39,6 +40,11 @@ FORMULAS: list[tuple[frozenset[str] | set[str], Pattern]] = [
     ({"Xlogy"}, ("Mul", ("Log", Y), G)),
     ({"Xlogy"}, ("Mul", ("Xlogy", ANY, Y), G)),
     ({"Xlogy"}, ("Mul", ("Xdivy", X, Y), G)),
+    ({"Xlog1py"}, ("Mul", ("Log1p", Y), G)),
+    ({"Xlog1py"}, ("Mul", ("Xlog1py", ANY, Y), G)),
+    ({"Xlog1py"}, ("Mul", ("Xdivy", X, ("Add", Y, ANY)), G)),
+    ({"Xdivy"}, ("Mul", ("Xdivy", ("Neg", X), ("Pow", Y, ANY)), G)),
+    ({"Xdivy"}, ("Mul", ("Xdivy", ("Cast", ("NotEqual", X, ANY)), Y), G)),
     ({"Softmax"}, ("Mul", ("Sub", G, ANY), OUT)),
     ({"LogSoftmax"}, ("Mul", G, ("Exp", OUT))),
     ({"Max", "Min"}, ("Mul", ("RealDiv", ("Cast", ("Equal", ANY, X)), ANY), G)),
@@ -52,6 +58,7 @@ FORMULAS: list[tuple[frozenset[str] | set[str], Pattern]] = [
     ({"RsqrtGrad", "ReciprocalGrad"}, ("Mul", G, Y)),
     ({"ReciprocalGrad"}, ("Mul", G, X)),
     ({"RealDiv"}, ("RealDiv", G, Y)),
+    ({"Expint"}, ("RealDiv", G, X)),
     *(
         ({op}, ("Select", (test, X, Y), *branches))
         for op, test in (("Maximum", "GreaterEqual"), ("Minimum", "LessEqual"))
@@ -63,5 +70,6 @@ FORMULAS: list[tuple[frozenset[str] | set[str], Pattern]] = [
     *(({"MatMul"}, ("MatMul", *pair)) for pair in ((G, Y), (X, G), (G, X), (Y, G))),
     ({"Atan2"}, ("Mul", Y, G)),
     ({"Atan2"}, ("Mul", ("Neg", X), G)),
-    (SMOOTH - LOGS - {"Square", "Acos", "Asin"}, ("Mul", G, OF_X)),
+    (_OTHERS, ("Mul", G, SLOPE)),
+    (SPECIAL | {"Tan"}, ("Mul", SLOPE, G)),
 ]

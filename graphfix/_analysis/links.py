@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 from graphfix._analysis.base import Analysis, Facts
 from graphfix._ir.calls import bodies, is_loop_invariant, operands
-from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.graph import ARG, SINK, Node, Value
 from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES, is_pure
 from graphfix._ir.paths import walk
 
@@ -39,6 +39,18 @@ def sources(facts: Facts, value: Value) -> list[Value]:
         results = [body.results[value.index] for body in called if value.index < len(body.results)]
         return [result for result in results if result.op != "FakeParam"]
     return []
+
+
+def receivers(facts: Facts, user: Node, index: int) -> list[Value]:
+    """The values that an op's input goes on to: its outputs, or the input's copies in other functions."""
+    if user.op == SINK:
+        sites = [site for site in facts.sites.of(user.graph) if index < len(site.outputs)]
+        again = [user.graph.args[index].output for site in sites if site.op in WHILES]
+        return [site.outputs[index] for site in sites] + again
+    if called := bodies(user):
+        position = index - len(user.inputs) + len(operands(user))
+        return [body.args[position].output for body in called if position >= 0]
+    return user.outputs
 
 
 def _entering(site: Node, index: int) -> list[Value]:

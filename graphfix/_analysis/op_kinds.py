@@ -9,6 +9,7 @@ Each op stands in one row, under its traits. The sets below are read from the ta
     curved       its slope does, and has no jumps except at single points
     chain        its gradient is written as `upstream * f(x)`, with ordinary ops
     saturates    can give a finite value for an infinite input, and then has slope 0
+    special      has poles or a limited domain, which the analyses know in no more detail
     flat         no gradient passes through it
     moves        each output element is an element of the first input
     joins        each output element is an element of some float input, or zero
@@ -35,12 +36,20 @@ _TABLE = {
     "broadcasts curved saturates division": "RealDiv",
     "broadcasts curved saturates division integer-division": "Div",
     "broadcasts curved saturates reciprocal": "Inv Reciprocal",
-    "broadcasts curved chain zero": "Abs Asin Asinh Atanh Erfinv Sin Sinh Square Tan",
+    "broadcasts curved chain zero": (
+        "Abs Asin Asinh Atanh BesselI1e BesselJ1 Dawsn Erfinv FresnelCos FresnelSin Sin Sinh Square Tan"
+    ),
     "broadcasts curved chain zero saturates": "Atan Erf Expm1",
-    "broadcasts curved chain": "Acos Acosh Cos Cosh Digamma Erfc Lgamma Ndtri",
+    "broadcasts curved chain": "Acos Acosh BesselI0e BesselJ0 Cos Cosh Digamma Erfc Lgamma Ndtri",
+    "broadcasts curved chain special": (
+        "BesselI0 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Betainc Expint Igamma Igammac Polygamma "
+        "Spence Zeta"
+    ),
+    "broadcasts curved chain special zero": "BesselI1",
+    "broadcasts curved chain special integer-division": "FloorMod",
     "broadcasts curved chain log": "Log",
     "broadcasts curved chain log zero": "Log1p",
-    "broadcasts integer-division": "FloorDiv FloorMod Mod TruncateDiv TruncateMod",
+    "broadcasts integer-division": "FloorDiv Mod TruncateDiv TruncateMod",
     "broadcasts flat zero": "Ceil Floor Rint Round Sign ZerosLike",
     "broadcasts flat": "OnesLike",
     "broadcasts comparison": "Equal Greater GreaterEqual Less LessEqual NotEqual",
@@ -91,6 +100,7 @@ KEEPS_ZERO = _having("zero")
 LINEAR = _having("linear")
 CURVED = _having("curved")
 SMOOTH = _having("chain")
+SPECIAL = _having("special")
 SATURATING = _having("saturates")
 BARRIERS = _having("flat")
 

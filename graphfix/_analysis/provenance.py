@@ -9,25 +9,34 @@ from itertools import islice
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
-from graphfix._analysis.gradient_formulas import ANY, FORMULAS, OF_X, OUT, SPELLINGS, G, Pattern, X, Y
-from graphfix._analysis.links import Origins
-from graphfix._analysis.op_kinds import CURVED, SELECTS
-from graphfix._ir.calls import bodies, operands
-from graphfix._ir.graph import SINK, Node, Value
-from graphfix._ir.ops import WHILES, skip
+from graphfix._analysis.gradient_formulas import ANY, FORMULAS, OUT, SLOPE, SPELLINGS, G, Pattern, X, Y
+from graphfix._analysis.links import Origins, receivers
+from graphfix._analysis.op_kinds import ELEMENTWISE, SELECTS, SMOOTH
+from graphfix._ir.calls import bodies
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import skip
 from graphfix._ir.paths import descendants, walk
 
 SCOPE = "gradient_tape"  # ops that a rule adds to a backward pass go in this name scope
-_AUTODIFF_SCOPE = re.compile(rf"(^|/){SCOPE}(_\d+)?/|[^/]_grad(_\d+)?/")
+_TAPE_SCOPE = re.compile(rf"(^|/){SCOPE}(_\d+)?/")
+# tf.gradients names its ops `ROOT/FORWARD_grad/OP` and its seeds `ROOT/grad_ys_0`. The root is usually `gradients`.
+_OP_SCOPE = re.compile(r"[^/]_grad(_\d+)?/")
+_USUAL_ROOT = re.compile(r"(^|/)gradients(_\d+)?/.*[^/]_grad(_\d+)?/")
+_SEED = re.compile(r"(.*/)grad_ys_\d+")
 _FORWARD_NAME = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 _BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop")
-_SLOPES = ("Sign", "Neg", "Polygamma")
+_SLOPES = ELEMENTWISE - {"Identity"}
 _SHAPE_ONLY = ("ZerosLike", "Shape", "ShapeN")
 _NEAREST = 12  # how many ops round a backward op are searched for a forward value
 
 _BY_ROOT: dict[str, list[tuple[frozenset[str], Pattern]]] = defaultdict(list)
 for _ops, _pattern in FORMULAS:
     _BY_ROOT[_pattern[0]].append((frozenset(SPELLINGS.get(op, op) for op in _ops), _pattern))
+
+
+@functools.cache
+def _is_backward_op(op: str) -> bool:
+    return bool(_BACKWARD_OP.search(op))
 
 
 def spelling(node: Node) -> str:
@@ -64,12 +73,13 @@ class Provenance:
         self.origin = facts[Origins].of
         self._nodes = [node for graph in facts.module.graphs() for node in graph.nodes.values()]
         self._order = {node: index for index, node in enumerate(self._nodes)}
-        self._named = any(_AUTODIFF_SCOPE.search(n.name) and "graphfix/" not in n.name for n in self._nodes)
+        self._roots = tuple({seed[1] for n in self._nodes if "grad_ys_" in n.name and (seed := _SEED.match(n.name))})
+        self._named = any(self._in_scope(node) and "graphfix/" not in node.name for node in self._nodes)
         self._consumers: dict[str, dict[tuple[int, Value], list[Node]]] = {}
 
     def is_backward(self, node: Node) -> bool:
         """Whether differentiation wrote this op."""
-        if _AUTODIFF_SCOPE.search(node.name) or _BACKWARD_OP.search(node.op):
+        if self._is_declared(node):
             return True
         return not self._named and self.step(node) is not None
 
@@ -116,8 +126,19 @@ class Provenance:
         """Whether a `tf.custom_gradient` stands in for the gradient of this forward op."""
         return node in self._customized
 
+    def _in_scope(self, node: Node) -> bool:
+        """Whether the node's name scope is one that differentiation opens. A user's scope may end in `_grad` too."""
+        name = node.name
+        if "grad" not in name:
+            return False
+        rooted = name.startswith(self._roots) and _OP_SCOPE.search(name)
+        return bool(rooted or _TAPE_SCOPE.search(name) or _USUAL_ROOT.search(name))
+
+    def _is_declared(self, node: Node) -> bool:
+        return self._in_scope(node) or _is_backward_op(node.op)
+
     def _match(self, node: Node) -> Step | None:
-        declared = _AUTODIFF_SCOPE.search(node.name) or _BACKWARD_OP.search(node.op)
+        declared = self._is_declared(node)
         if not declared and (self._named or not any(map(self.from_gradient, node.inputs))):
             return None
         found = []
@@ -129,7 +150,7 @@ class Provenance:
             position = next(index for index, operand in enumerate(pattern[1:]) if _mentions_gradient(operand))
             if node.op in SELECTS and not self._is_zero(node.inputs[3 - position]):
                 continue
-            bare = len(parts) == 1 and OF_X not in pattern
+            bare = len(parts) == 1 and SLOPE not in pattern
             if bare and not self.from_gradient(bound[G]) and any(map(self.from_gradient, node.inputs)):
                 continue
             for forward in self._candidates(ops, bound):
@@ -144,7 +165,7 @@ class Provenance:
         return min(found, key=lambda step: self._age(step.forward), default=None)
 
     def _age(self, node: Node) -> tuple[bool, int]:
-        return bool(_AUTODIFF_SCOPE.search(node.name)), self._order.get(node, len(self._order))
+        return self._in_scope(node), self._order.get(node, len(self._order))
 
     def _is_zero(self, value: Value) -> bool:
         value = self.origin(value)
@@ -156,21 +177,24 @@ class Provenance:
             return True
         if pattern != G and self.is_guard(value):
             value = value.node.inputs[2]
-        if pattern == OF_X:
-            is_slope = _AUTODIFF_SCOPE.search(value.node.name) and (value.op in CURVED or value.op in _SLOPES)
-            leaf = next(self._forward_leaves(value.node), None) if is_slope else None
-            return leaf is not None and self._bind(X, leaf, bound, parts)
+        if pattern == SLOPE:
+            bound[SLOPE] = value
+            return value.op in _SLOPES and self._in_scope(value.node)
         if isinstance(pattern, str):
             return self.origin(bound.setdefault(pattern, value)) is self.origin(value)
         node = value.node
         if spelling(node) != pattern[0] or len(node.inputs) != len(pattern) - 1:
             return False
-        if parts and self._named and not _AUTODIFF_SCOPE.search(node.name):
+        if parts and self._named and not self._in_scope(node):
             return False
         parts.append(node)
         return all(self._bind(inner, operand, bound, parts) for inner, operand in zip(pattern[1:], node.inputs))
 
     def _candidates(self, ops: frozenset[str], bound: dict[str, Value]) -> Iterable[Node]:
+        if SLOPE in bound:  # the forward op takes or gives a value that the slope is computed from
+            leaves = islice(self._forward_leaves(bound[SLOPE].node), 3)
+            near = (node for leaf in leaves for node in (*self._smooth_users.get(leaf, ()), leaf.node))
+            return islice((node for node in near if spelling(node) in ops and not self._in_scope(node)), 1)
         if OUT in bound:
             producer = self.origin(bound[OUT]).node
             return [producer] if spelling(producer) in ops else []
@@ -195,7 +219,7 @@ class Provenance:
         """The forward values from which a backward op is computed, nearest first."""
 
         def in_backward_pass(value: Value) -> bool:
-            return bool(_AUTODIFF_SCOPE.search(value.node.name)) or self.from_gradient(value)
+            return self._in_scope(value.node) or self.from_gradient(value)
 
         nearby = walk([node], lambda n: (x.node for x in map(self.origin, n.inputs) if in_backward_pass(x)))
         operands = (self.origin(value) for current in islice(nearby, _NEAREST) for value in current.inputs)
@@ -206,6 +230,14 @@ class Provenance:
         found = defaultdict(list)
         for node in self._nodes:
             found[spelling(node)].append(node)
+        return found
+
+    @functools.cached_property
+    def _smooth_users(self) -> dict[Value, list[Node]]:
+        found = defaultdict(list)
+        for node in self._nodes:
+            for value in node.inputs if node.op in SMOOTH else ():
+                found[self.origin(value)].append(node)
         return found
 
     @functools.cached_property
@@ -230,24 +262,16 @@ class Provenance:
     def _descendants(self) -> set[Value]:
         seeds = (node for node in self._nodes if self._is_seed(node))
         start = [value for node in seeds if not bodies(node) for value in node.outputs if is_float(value)]
-        return set(walk(start, lambda value: (x for use in value.uses for x in self._receivers(*use) if carries(x))))
+        return set(
+            walk(start, lambda value: (x for use in value.uses for x in receivers(self.facts, *use) if carries(x)))
+        )
 
     def _is_seed(self, node: Node) -> bool:
         if self._named or node.op not in ("Tile", "BroadcastTo") or SCOPE in node.name:
-            return bool(_AUTODIFF_SCOPE.search(node.name) or _BACKWARD_OP.search(node.op))
+            return self._is_declared(node)
         start = skip(node.inputs[0], ("Reshape", "Neg", "Identity", "Mul"))
         known = self.facts[Constants](start.node.inputs[1] if start.op == "Fill" else start)
         return start is not node.inputs[0] and known is not None and bool((known == 1).all())
-
-    def _receivers(self, user: Node, index: int) -> list[Value]:
-        if user.op == SINK:
-            sites = [site for site in self.facts.sites.of(user.graph) if index < len(site.outputs)]
-            again = [user.graph.args[index].output for site in sites if site.op in WHILES]
-            return [site.outputs[index] for site in sites] + again
-        if called := bodies(user):
-            position = index - len(user.inputs) + len(operands(user))
-            return [body.args[position].output for body in called if position >= 0]
-        return user.outputs
 
     @functools.cached_property
     def _customized(self) -> set[Node]:

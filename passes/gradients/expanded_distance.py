@@ -12,12 +12,13 @@ from graphfix._ir.graph import Node, Value
 from graphfix.passes.gradients.analysis.norms import is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.gradient_edits import FORMULAS, number
 from graphfix.passes.gradients.safe_norm import flatten_gradient, guard_root
 
 _MOST_OPS = 16
 _ROUNDING = {tf.float16: 2**-5, tf.bfloat16: 2**-3, tf.float64: 2**-26}  # of the squares; a half of the digits
-_ROUNDING_FLOAT32 = 2**-12
+_ROUNDING_FLOAT32 = 2**-9  # a GPU rounds the inputs of a float32 matrix product to TF32, with 10 bits of mantissa
 
 
 @rule("expanded-distance", on=("Sqrt", "Pow"), promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS)
@@ -33,7 +34,7 @@ def expanded_distance(node: Node, context: Context) -> Outcome | None:
     clamped = energy.op in ("Maximum", "Relu") and facts[Ranges](energy).low == 0
     expansion = next((x for x in energy.node.inputs if facts[Ranges](x).low < 0), energy) if clamped else energy
     squares = _squares(facts, expansion)
-    if not squares or not facts[Reach].is_model_code(node):
+    if not squares or not facts[Reach].is_model_code(node) or has_fallback(facts, node.output):
         return None
     repaired = flatten_gradient(node, context)
     if not clamped:

@@ -51,7 +51,7 @@ def pull_back(function: Callable[..., tf.Tensor], inputs: list[tf.Tensor], wante
     inputs = [tf.identity(x) for x in inputs]
     output = function(*inputs)
     weights = tf.cast(wanted, output.dtype)
-    found = tf.gradients(output * weights, inputs)
+    found = tf.gradients(output * weights, inputs, unconnected_gradients="zero")  # a padding value gets none
     return [tf.not_equal(tf.convert_to_tensor(gradient), 0) for gradient in found]
 
 

@@ -1,17 +1,21 @@
 """Hazards that are recognised, but that only a change to the model can remove."""
 
+from itertools import islice
+
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Warned, rule
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import walk
+from graphfix.passes.gradients.analysis.gates import is_block
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.reach import Reach
-from graphfix.passes.gradients.analysis.risks import is_block
 
 _NEAREST = 8
+_PIECEWISE_LINEAR = kinds.LINEAR | kinds.CLAMPS | kinds.MOVES | kinds.SUMS
 
 
 @rule("infinite-slope", on=("Sqrt", "Pow", "Asin", "Acos", "Acosh"), promise=Promise.ONLY_WARNS)
@@ -22,7 +26,7 @@ def infinite_slope(node: Node, context: Context) -> Outcome | None:
         return None
     if node.op in ("Sqrt", "Pow"):
         root = node.op == "Sqrt" or 0 < facts[Ranges](node.inputs[1]).low < 1
-        if not root or facts[Forms](node.inputs[0]).flat or not _has_bare_gradient(facts, node):
+        if not root or not _crosses_zero(facts, node.inputs[0]) or not _has_bare_gradient(facts, node):
             return None
         return Warned(
             "The input of this root may be 0 and is not a sum of squares, so its slope there is really infinite.",
@@ -35,6 +39,23 @@ def infinite_slope(node: Node, context: Context) -> Outcome | None:
         f"The input of this {node.op} may be exactly 1 or -1, where its slope is really infinite.",
         "Clip the input strictly inside its domain, or compute the angle with atan2.",
     )
+
+
+def _crosses_zero(facts: Facts, value: Value) -> bool:
+    """Whether the value is a plain or clamped linear function of inputs, which can therefore be 0 with a slope.
+
+    Of anything else, such as a variance or an eigenvalue, it is not known that it reaches 0 or how.
+    """
+
+    def earlier(value: Value) -> list[Value]:
+        return [x for x in sources(facts, value) or value.node.inputs if not facts[Forms].is_fixed(x)]
+
+    def is_linear(value: Value) -> bool:
+        scales = value.op in kinds.CONTRACTIONS or value.op == "Mul"
+        return value.op in _PIECEWISE_LINEAR or bool(sources(facts, value)) or (scales and not facts[Forms](value).flat)
+
+    behind = islice(walk([value], lambda x: earlier(x) if is_linear(x) else ()), _NEAREST * _NEAREST)
+    return all(is_linear(x) or not earlier(x) for x in behind)
 
 
 def _has_bare_gradient(facts: Facts, node: Node) -> bool:

@@ -16,6 +16,7 @@ from graphfix._ir.ops import IDENTITIES
 from graphfix.passes.gradients.across_calls import inline_across
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.gradient_edits import FORMULAS, emit_backward
 
 _CARRIERS = kinds.MOVES | IDENTITIES | {"Cast"}
@@ -74,7 +75,8 @@ def _match(facts: Facts, log: Node) -> _Match | None:
     formula, known = _FORMULAS.get((value.op, shift)), ranges(value)
     if formula is None or not {"": known.zero, "1-": known.includes(1), "1+": known.inf}[shift]:
         return None
-    return _Match(formula, value.node, carriers, crossing) if facts[Reach].is_model_code(log) else None
+    wanted = facts[Reach].is_model_code(log) and not has_fallback(facts, log.output)
+    return _Match(formula, value.node, carriers, crossing) if wanted else None
 
 
 @rule("log-across-calls", on=kinds.LOGS, promise=Promise.SAME_VALUES, group=FORMULAS)

@@ -1,229 +1,132 @@
-"""Makes a forward graph safe for a gradient that is taken later, by an outer tape or after export.
+"""Makes a forward graph safe for a gradient that is taken later, by an outer tape or after export."""
 
-The ops between a risky op and its mask are computed again behind gates, which pass values as they are, and
-gradients only where the mask keeps them.
-"""
-
-from collections import Counter
-from dataclasses import dataclass
 from itertools import islice
-
-import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.links import sources
-from graphfix._analysis.provenance import Provenance, is_float
-from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Warned, rule
-from graphfix._ir.edit import Edit, replay
+from graphfix._analysis.links import same, sources
+from graphfix._analysis.provenance import Provenance, carries, is_float
+from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import descendants, postorder
+from graphfix._ir.paths import postorder, walk
 from graphfix.passes.gradients.across_calls import inline_across
-from graphfix.passes.gradients.analysis.cotangents import Zeros, picks_by_mask, select_zeros
-from graphfix.passes.gradients.analysis.norms import Forms
-from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
+from graphfix.passes.gradients.analysis.gates import is_block
+from graphfix.passes.gradients.analysis.growth import saturates
+from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
+from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
-from graphfix.passes.gradients.analysis.risks import STRUCTURAL, TRANSPARENT, Hazard, Risks, is_block
-from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number, ones32, pull_back
+from graphfix.passes.gradients.analysis.risks import TRANSPARENT, Hazard, Risks
+from graphfix.passes.gradients.shields import PICKERS, Shield, weighs
 
-_WEIGHTS = frozenset({"Mul", "MulNoNan", "Square", "SquaredDifference"})
-_PICKERS = kinds.PICKS | kinds.OVERWRITES
-_MASKERS = kinds.SELECTS | _PICKERS | kinds.SATURATING | _WEIGHTS
-_NEAREST = 64  # how many ops after a mask are searched for an outer one
+_PRODUCTS = frozenset({"Mul", "MulNoNan"})
+_MASKS = kinds.SELECTS | PICKERS
+_MOST_OPS = 256  # the most ops that are computed again for one mask, which keeps the graph's growth linear
+_ADVICE = "Take the gradient inside the optimized function, or mask the input of the risky op as well."
 
 
-@rule("masked-branch", on=_MASKERS, promise=Promise.KEEPS_FINITE_VALUES)
+@rule("masked-branch", on=_MASKS | kinds.SATURATING | _PRODUCTS, promise=Promise.KEEPS_FINITE_VALUES, users_first=True)
 def masked_branch(node: Node, context: Context) -> Outcome | None:
     """Keep a masked value out of a gradient that is taken later, by an outer tape or after export."""
     facts = context.facts
-    if not is_float(node.output) or not facts[Reach].is_exposed(node):
+    if not is_float(node.output) or not facts[Reach].is_exposed(node) or node in facts[_Bypassed]:
         return None
-    region, beyond = _region(facts, node)
-    if beyond and any(inline_across(value, context) for value in beyond[:1]):
+    if not any(facts[Risks](value).hazards for value in node.inputs) or not (wanted := _wanted(facts, node)):
+        return None
+    region, beyond = _region(facts, node, wanted)
+    crossing = [value for value in beyond if value.op not in TRANSPARENT]
+    if crossing and inline_across(crossing[0], context):
         return Repaired("")
-    risky = [inner for inner in region[1:] if facts[Risks].own(inner) & _wanted(facts, node)]
-    if not risky and any(facts[Risks](value).hazards & ~Hazard.DATA for value in beyond):
-        return Warned(
-            "A value that this op leaves out may be infinite or NaN, and is computed in another compiled function, "
-            "branch or loop. A gradient that is taken outside this function may be NaN.",
-            "Take the gradient inside the optimized function, or mask the input of the risky op as well.",
-        )
-    if not risky or _is_inside_another(facts, node):
-        return None
-    context.edit.replace(node.output, context.edit.emit(_Shield(context.edit, facts, region).build))
+    missed = _missed(facts, node, beyond)
+    risky = [inner for inner in region[1:] if facts[Risks].own(inner) & wanted]
+    if not risky:
+        return missed[0] if missed else None
+    context.edit.replace(node.output, context.edit.emit(Shield(context.edit, facts, region).build))
+    facts[_Bypassed].add(region)
     return Repaired(
         f"Where a later {node.op} leaves out the value of this {risky[-1].op}, a gradient could be zero times infinity "
         "or NaN. It is now 0 there, also for a tape outside this function.",
         at=risky[-1],
+        also=missed,
     )
+
+
+class _Bypassed:
+    """The ops that a shield has copied and that no gradient passes any more, so they need no shield of their own."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._nodes: set[Node] = set()
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    def add(self, region: list[Node]) -> None:
+        for node in region:
+            users = (user for user in node.output.users if user.op not in kinds.BARRIERS and user not in self._nodes)
+            if all(user.outputs and not any(map(carries, user.outputs)) for user in users):
+                self._nodes.add(node)
 
 
 def _wanted(facts: Facts, node: Node) -> Hazard:
     """The hazards that an op can hide from the loss."""
-    if node.op in kinds.SELECTS | _PICKERS:
-        if kinds.is_reshape(node):
+    if facts[Provenance].is_backward(node) and node.op not in kinds.SELECTS | {"MulNoNan"}:
+        return Hazard.NONE  # the slices and clamps in a gradient formula are no masks
+    if node.op in _MASKS:
+        if kinds.is_reshape(node) or is_block(node):
             return Hazard.NONE
-        if node.op in _PICKERS:
+        if node.op in PICKERS:
             masks = picks_by_mask(facts, node)
         else:
             masks = any(select_zeros(facts, node, position) == Zeros.MASKED for position in (1, 2))
-        masks = masks and not facts[Provenance].is_backward(node)
-        return Hazard.NONE if is_block(node) else ~Hazard.NONE if masks else ~Hazard.DATA
-    if node.op in _WEIGHTS:
-        if node.op == "MulNoNan":
-            return ~Hazard.DATA
-        return Hazard.STEEP if all(facts[Ranges](operand).zero for operand in node.inputs[:2]) else Hazard.NONE
+        return ~Hazard.NONE if masks and not facts[Provenance].is_backward(node) else ~Hazard.DATA
+    if node.op == "MulNoNan":
+        return ~Hazard.DATA
+    if node.op == "Mul":
+        steep = [position for position in (0, 1) if facts[Risks](node.inputs[position]).hazards & Hazard.STEEP]
+        return Hazard.STEEP if any(weighs(facts, node, 1 - position) for position in steep) else Hazard.NONE
     if node.op in kinds.CLAMPS | kinds.EXTREMES:
         return Hazard.STEEP | Hazard.INF
-    saturating = node.inputs[1:] if node.op in kinds.DIVISIONS else node.inputs
-    return Hazard.INF if any(facts[Ranges](operand).inf for operand in saturating) else Hazard.NONE
+    return Hazard.INF if saturates(facts, node) else Hazard.NONE
 
 
-def _region(facts: Facts, masker: Node) -> tuple[list[Node], list[Value]]:
-    """The masker and the ops that lead to it from risky ones, users first; and the risky values of other functions."""
-    risks = facts[Risks]
-    if masker.op not in _MASKERS or not any(risks(value).hazards for value in masker.inputs):
-        return [], []
-    wanted = _wanted(facts, masker)
+def _region(facts: Facts, masker: Node, wanted: Hazard) -> tuple[list[Node], list[Value]]:
+    """The masker and the ops that lead to it from risky ones, users first; and the risky values that lie beyond."""
+    through_products = Hazard.DATA in wanted or masker.op == "MulNoNan"  # only a mask is followed through a MatMul
 
     def risky_inputs(node: Node) -> list[Value]:
-        return [value for value in node.inputs if risks(value).hazards & wanted]
+        risky = [value for value in node.inputs if facts[Risks](value).hazards & wanted]
+        return [value for value in risky if through_products or not facts[Ranges](value).mixed]
 
-    order = postorder([masker], lambda node: (value.node for value in risky_inputs(node) if value.op in TRANSPARENT))
-    beyond = [x for node in order for x in risky_inputs(node) if x.op not in TRANSPARENT and sources(facts, x)]
-    return order[::-1], beyond
-
-
-def _is_inside_another(facts: Facts, masker: Node) -> bool:
-    """An outer mask goes first, and takes the inner ones with it."""
-    later = descendants([masker.output], lambda user: user.op in TRANSPARENT and is_float(user.output))
-    outer = (value.node for value in islice(later, 1, _NEAREST))
-    return any(facts[Reach].is_exposed(node) and masker in _region(facts, node)[0] for node in outer)
+    near = set(islice(walk([masker], lambda n: (x.node for x in risky_inputs(n) if x.op in TRANSPARENT)), _MOST_OPS))
+    order = postorder([masker], lambda node: (value.node for value in risky_inputs(node) if value.node in near))
+    return order[::-1], [value for node in order for value in risky_inputs(node) if value.node not in near]
 
 
-@dataclass(frozen=True)
-class _Keep:
-    """Where a value counts. None means everywhere."""
-
-    selected: tf.Tensor | None = None
-    weighted: tf.Tensor | None = None  # where no factor is zero: this absorbs an infinite slope, but not a NaN
-
-
-def _or_nan(test: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """Negating the opposite test would not do: Grappler turns `not a < b` into `a >= b`, which is false for NaN."""
-    return test | tf.math.is_nan(x)
-
-
-def _gate(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
-    """The value of x. Its gradient is selected, not multiplied, so it is 0 outside `keep` whatever comes back."""
-    return tf.where(keep, x, tf.stop_gradient(x))
+def _missed(facts: Facts, masker: Node, beyond: list[Value]) -> tuple[Outcome, ...]:
+    """A remark, if a mask that the user wrote leaves out a risky value that is out of its shield's reach."""
+    written = masker.op in kinds.SELECTS or (masker.op in PICKERS and picks_by_mask(facts, masker))
+    risky = [value for value in beyond if facts[Risks](value).hazards & ~Hazard.DATA]
+    if not written or not risky or facts[Provenance].is_backward(masker) or _masks_its_input(facts, masker, risky):
+        return ()
+    far = all(value.op in TRANSPARENT for value in risky)
+    place = f"more than {_MOST_OPS} ops earlier" if far else "in another compiled function, branch or loop"
+    message = (
+        f"A value that this op leaves out may be infinite or NaN, and is computed {place}. "
+        "A gradient that is taken outside this function may be NaN."
+    )
+    return ((Declined if far else Warned)(message, _ADVICE),)
 
 
-def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
-    return second if first is None else first if second is None else first & second
+def _masks_its_input(facts: Facts, select: Node, risky: list[Value]) -> bool:
+    """Whether the same test also selects what the risky ops start from, which is the usual double `where`."""
 
+    def test(node: Node) -> Value:
+        predicate = facts[Provenance].origin(node.inputs[0])
+        while predicate.op == "LogicalNot" or kinds.is_reshape(predicate.node):
+            predicate = facts[Provenance].origin(predicate.node.inputs[0])
+        return predicate
 
-def _any(masks: list[tf.Tensor | None]) -> tf.Tensor | None:
-    found = masks[0]
-    for mask in masks[1:]:
-        found = None if found is None or mask is None else found if mask is found else found | mask
-    return found
+    def is_masked(value: Value) -> bool:
+        behind = islice(walk([value], lambda x: filter(is_float, sources(facts, x) or x.node.inputs)), _MOST_OPS)
+        return any(x.op in kinds.SELECTS and same(facts, test(x.node), test(select)) for x in behind)
 
-
-class _Shield:
-    def __init__(self, edit: Edit, facts: Facts, region: list[Node]) -> None:
-        self.tensor, self.facts, self.region = edit.tensor, facts, region
-        self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in region[1:])
-        # A value that two ops read counts wherever either does, so each must stop its own gradient on the way there.
-        readers = Counter(source for node in region for source in {value.node for value in node.inputs})
-        self.forks = {node for node in region if readers[node] > 1}
-
-    def build(self) -> tf.Tensor:
-        asked: dict[Node, list[_Keep]] = {node: [] for node in self.region}
-        keeps, edges = {}, {}
-        for node in self.region:
-            wishes = asked[node] or [_Keep()]
-            masks = [_any([self._fit(getattr(wish, field), node) for wish in wishes]) for field in vars(_Keep())]
-            keeps[node] = _Keep(*masks)
-            edges[node] = self._carry_back(node, keeps[node])
-            for value, keep in zip(node.inputs, edges[node]):
-                asked.get(value.node, []).append(keep)
-        copies: dict[Node, tf.Tensor] = {}
-        for node in reversed(self.region):
-            copies[node] = self._copy(node, keeps[node], edges[node], copies)
-        return copies[self.region[0]]
-
-    def _fit(self, mask: tf.Tensor | None, node: Node) -> tf.Tensor | None:
-        """The mask in the node's own shape. Among elementwise ops alone, broadcasting does this."""
-        shape = node.output.shape
-        if mask is None or not self.reshapes or (shape.is_fully_defined() and mask.shape == shape):
-            return mask
-        return pull_back(tf.identity, [ones32(self.tensor(node.output))], mask)[0]
-
-    def _carry_back(self, node: Node, keep: _Keep) -> list[_Keep]:
-        """Where each input of the node counts."""
-        op, inputs = node.op, [self.tensor(value) for value in node.inputs]
-        if op in STRUCTURAL:
-            selects = op in _PICKERS | kinds.EXTREMES and keep.selected is None
-            kept = self._through_structure(node, tf.constant(True) if selects else keep.selected)
-            return list(map(_Keep, kept, self._through_structure(node, keep.weighted)))
-        if op in kinds.ROW_WISE:
-            return [_Keep(None if keep.selected is None else tf.reduce_any(keep.selected, -1, keepdims=True))]
-        selected: list[tf.Tensor | None] = [None] * len(inputs)
-        weighted = selected.copy()
-        if op == "Select":
-            chosen = ~is_zero(replay(node, [inputs[0], tf.ones_like(inputs[1]), tf.zeros_like(inputs[1])])[0])
-            selected[1:] = chosen, ~chosen
-        elif op == "SelectV2":
-            selected[1:] = inputs[0], ~inputs[0]
-        elif op in ("Maximum", "Minimum"):
-            wins = [inputs[0] >= inputs[1], inputs[1] >= inputs[0]][:: 1 if op == "Maximum" else -1]
-            selected = list(map(_or_nan, wins, inputs))
-        elif op in kinds.CLAMPS:
-            selected = [_or_nan((inputs[0] > 0) & (inputs[0] < 6) if op == "Relu6" else inputs[0] > 0, inputs[0])]
-        elif op in _WEIGHTS:
-            factors = inputs[::-1] if op.startswith("Mul") else [self.tensor(node.output)] * len(inputs)
-            weighted = [~is_zero(factor) for factor in factors]
-            selected[0] = weighted[0] | tf.math.is_finite(inputs[0]) if op == "MulNoNan" else None
-        elif op in kinds.SATURATING and any(self.facts[Ranges](value).inf for value in node.inputs):
-            finite = tf.math.is_finite(self.tensor(node.output))
-            selected = [~(tf.math.is_inf(x) & finite) for x in inputs]
-        return [_Keep(_both(keep.selected, s), _both(keep.weighted, w)) for s, w in zip(selected, weighted)]
-
-    def _through_structure(self, node: Node, mask: tf.Tensor | None) -> list[tf.Tensor | None]:
-        positions = [index for index, value in enumerate(node.inputs) if is_float(value)]
-        if mask is None:
-            return [None] * len(node.inputs)
-        inputs = [self.tensor(value) for value in node.inputs]
-
-        def apply(*probes: tf.Tensor) -> tf.Tensor:
-            placed = dict(zip(positions, probes))
-            return in_float32(node)(*(placed.get(index, x) for index, x in enumerate(inputs)))
-
-        probe = (lambda x: tf.cast(tf.stop_gradient(x), tf.float32)) if node.op in kinds.EXTREMES else ones32
-        found = dict(zip(positions, pull_back(apply, [probe(inputs[index]) for index in positions], mask)))
-        return [found.get(index) for index in range(len(inputs))]
-
-    def _copy(self, node: Node, keep: _Keep, edges: list[_Keep], copies: dict[Node, tf.Tensor]) -> tf.Tensor:
-        ranges, inputs = self.facts[Ranges], []
-        mask_input = node is self.region[0] and node.op in kinds.SELECTS | _PICKERS
-        several = sum(value.node in copies for value in node.inputs) > 1 and node.op in kinds.CURVED
-        for value, edge in zip(node.inputs, edges):
-            x = copies[value.node] if value.node in copies else self.tensor(value)
-            mask = edge.selected if node.op in STRUCTURAL | kinds.ROW_WISE else keep.selected
-            if keep.weighted is not None and is_steep(ranges, node):
-                base = self.tensor(node.inputs[0])
-                mask = _both(mask, keep.weighted | ~is_zero(base if node.op in ("Sqrt", "Pow") else tf.abs(base) - 1))
-            if mask is not None and node.op in kinds.CONTRACTIONS and ranges(value).spoilt:
-                x = tf.where(mask | tf.math.is_finite(x), x, number(0, x))
-            if (
-                mask is not None
-                and not mask_input
-                and (several or value.node not in copies or value.node in self.forks)
-            ):
-                x = x if self.facts[Forms].is_fixed(value) else _gate(x, mask)
-            inputs.append(x)
-        copy = replay(node, inputs)[0]
-        if node.op in kinds.CONTRACTIONS and keep.selected is not None:
-            return tf.where(keep.selected, copy, tf.stop_gradient(self.tensor(node.output)))
-        return copy
+    return all(map(is_masked, risky))

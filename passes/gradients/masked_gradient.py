@@ -1,15 +1,23 @@
-"""In a gradient that is already in the graph, zero times anything is zero."""
+"""In a gradient that is already in the graph, a value that the loss leaves out adds nothing."""
+
+import functools
+import math
+import operator
+from dataclasses import replace
 
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Facts
+from graphfix._analysis.gradient_formulas import Y
 from graphfix._analysis.provenance import Provenance, Step
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
-from graphfix._ir.edit import replay
-from graphfix._ir.graph import Node, Value
-from graphfix.passes.gradients.analysis.cotangents import Cotangent, Cotangents, Zeros
+from graphfix._ir.graph import Node
+from graphfix.passes.gradients.analysis.cotangents import Cotangents, Infinity, has_true_zeros
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.intervals import Range
-from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
+from graphfix.passes.gradients.analysis.masks import Zeros
+from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.gradient_edits import (
     emit_backward,
@@ -20,12 +28,12 @@ from graphfix.passes.gradients.gradient_edits import (
     patch,
     pull_back,
 )
+from graphfix.passes.gradients.shadows import Shadows, slope_of
 
 _DIVIDING = frozenset({"RealDiv", "Div", "SqrtGrad"})
 _GRADS = frozenset(
     f"{op}Grad" for op in ("Rsqrt", "Reciprocal", "Inv", "Sigmoid", "Tanh", "Relu", "Relu6", "Softplus", "Softsign")
 )
-_HARMLESS = 0.5  # a finite input at which every one of these ops has a finite slope
 
 
 @rule(
@@ -36,7 +44,7 @@ _HARMLESS = 0.5  # a finite input at which every one of these ops has a finite s
 def masked_gradient(node: Node, context: Context) -> Outcome | None:
     """Keep a value that does not reach the loss out of the gradient, even where it or its slope is not finite."""
     facts = context.facts
-    step = facts[Provenance].step(node) if len(node.inputs) == 2 else None
+    step = facts[Provenance].step(node) if len(node.inputs) == 2 and facts[Provenance].is_backward(node) else None
     if step is None or not facts[Reach].is_used(node) or not node.output.dtype.is_floating:  # type: ignore[union-attr]
         return None
     if any(map(facts[Provenance].is_guard, node.inputs)):
@@ -44,63 +52,68 @@ def masked_gradient(node: Node, context: Context) -> Outcome | None:
     if node.op in kinds.CONTRACTIONS:
         repaired = _drop_rows(step, context)
     else:
-        cotangents = [facts[Cotangents](operand) for operand in node.inputs]
-        repaired = _absorb_gradient(step, context) | _absorb_slope(step, cotangents, context)
+        repaired = _absorb_gradient(step, context) | _absorb_slope(step, context)
     if not repaired:
         return None
     message = f"The gradient of this {step.forward.op} could be zero times infinity or NaN, where a value does not"
     return Repaired(f"{message} reach the loss. Such a product is now 0.", at=step.forward)
 
 
-def _absorb_slope(step: Step, cotangents: list[Cotangent], context: Context) -> bool:
-    """A zero gradient times a slope that is not finite."""
-    node, position, ranges = step.node, step.position, context.facts[Ranges]
-    if node.op == "Mul" and cotangents[1 - position].zeros > cotangents[position].zeros:
+def _absorb_slope(step: Step, context: Context) -> bool:
+    """Cancel a slope that is not finite, where the gradient that it multiplies is zero for a reason."""
+    edit, facts, node, position = context.edit, context.facts, step.node, step.position
+    cotangents, ranges = facts[Cotangents], facts[Ranges]
+    if node.op == "Mul" and cotangents(step.factor).zeros > cotangents(step.gradient).zeros:
         position = 1 - position  # at second order, the slope may be a gradient with zeros of its own
     gradient, factor = node.inputs[position], node.inputs[1 - position]
-    cotangent, slope = cotangents[position], _slope(node, ranges(factor))
+    cotangent, slope = cotangents(gradient), _slope(node, ranges(factor))
+    if step.forward.op in kinds.SPECIAL:
+        slope = replace(slope, inf=True, nan=True)
     is_data = slope.raw and cotangent.zeros == Zeros.MASKED and not cotangent.mixed
-    if cotangent.zeros >= Zeros.DROPPED and (slope.spoilt or is_data):
-        _absorb_anything(node, position, cotangent, context)
-    elif slope.inf and (cotangent.zeros or (is_steep(ranges, step.forward) and ranges(gradient).zero)):
-        patch(context.edit, node, 1 - position, lambda f, g: _unless(is_zero(g) & _is_infinite(node, f), f), gradient)
-    else:
-        return False
-    return True
-
-
-def _absorb_anything(node: Node, position: int, cotangent: Cotangent, context: Context) -> None:
-    edit, gradient, factor = context.edit, node.inputs[position], node.inputs[1 - position]
-    witness: Value | None = cotangent.witness
-    if witness is not None and (not witness.node.alive or witness.node.graph is not node.graph):
-        witness = None
-    if node.op == "Mul" and witness is None:
+    if is_data and node.op == "Mul" and not slope.spoilt and not cotangent.weighted:
+        # No op makes this slope infinite, so every zero may cancel it, and one op does that.
         edit.replace(node.output, emit_backward(edit, node, tf.math.multiply_no_nan, factor, gradient))
-        return
+        return True
+    masked = facts[Shadows].of(edit, gradient, weights=False) if slope.spoilt or is_data else None
+    weighted = facts[Shadows].of(edit, gradient, weights=True) if slope.inf and cotangent.weighted else None
+    # x ** 0 is flat. Its gradient is 0 * x ** -1, and the factor of 0 is the exponent.
+    exponent = step.bound.get(Y) if step.forward.op == "Pow" and slope.inf else None
+    exponent = exponent if exponent is not None and ranges(exponent).zero else None
+    reasons = [reason for reason in (weighted or masked, exponent) if reason is not None]
+    if not reasons:
+        return False
 
-    def harmless(f: tf.Tensor, g: tf.Tensor, masked: tf.Tensor) -> tf.Tensor:
-        # A finite slope stays, for the sake of second derivatives. So does a NaN that only a clamp or chance zeroed.
-        return _unless((is_zero(g) & _is_infinite(node, f)) | (is_zero(masked) & tf.math.is_nan(f)), f)
+    def cancelled(f: tf.Tensor) -> tf.Tensor:
+        # A finite slope stays, for the sake of second derivatives. A NaN stays unless a mask drops it.
+        infinite = is_zero(f) if node.op in _DIVIDING else tf.math.is_inf(f)
+        drops = [is_zero(edit.tensor(reason)) & infinite for reason in reasons]
+        drops += [is_zero(edit.tensor(masked)) & tf.math.is_nan(f)] if masked else []
+        return tf.where(functools.reduce(operator.or_, drops), number(math.inf if node.op in _DIVIDING else 0, f), f)
 
-    patch(edit, node, 1 - position, harmless, gradient, witness or gradient)
+    patch(edit, node, 1 - position, cancelled)
+    return True
 
 
 def _absorb_gradient(step: Step, context: Context) -> bool:
-    """An infinite gradient times a zero slope."""
+    """Cancel an infinite gradient where the slope that it multiplies is zero."""
     node, facts = step.node, context.facts
-    if node.op in _DIVIDING or not facts[Cotangents](step.gradient).infinite:
+    infinite = Infinity.NONE if node.op in _DIVIDING else facts[Cotangents](step.gradient).infinite
+    if not infinite or (node.op == "Mul" and not facts[Ranges](step.factor).zero):
         return False
-    if node.op == "Mul" and not facts[Ranges](step.factor).zero:
+    if infinite == Infinity.STRONG and not _is_constant_where_flat(facts, step):
         return False
 
     def finite(gradient: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-        slope = factor
-        if node.op != "Mul":
-            slope = replay(node, [factor, tf.ones_like(factor)][:: 1 if step.position else -1])[0]
-        return tf.where(is_zero(slope) & tf.math.is_inf(gradient), number(0, gradient), gradient)
+        flat = is_zero(slope_of(node, step.position, factor))
+        return tf.where(flat & tf.math.is_inf(gradient), number(0, gradient), gradient)
 
     patch(context.edit, node, step.position, finite, step.factor)
     return True
+
+
+def _is_constant_where_flat(facts: Facts, step: Step) -> bool:
+    forward = step.forward
+    return has_true_zeros(facts, step) and not (forward.op == "Mul" and facts[Ingredients].are_related(*forward.inputs))
 
 
 def _drop_rows(step: Step, context: Context) -> bool:
@@ -121,11 +134,3 @@ def _drop_rows(step: Step, context: Context) -> bool:
 
 def _slope(node: Node, factor: Range) -> Range:
     return factor.reciprocal() if node.op in _DIVIDING else factor
-
-
-def _is_infinite(node: Node, factor: tf.Tensor) -> tf.Tensor:
-    return is_zero(factor) if node.op in _DIVIDING else tf.math.is_inf(factor)
-
-
-def _unless(dropped: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    return tf.where(dropped, number(_HARMLESS, factor), factor)

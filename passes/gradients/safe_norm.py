@@ -6,11 +6,14 @@ from graphfix._analysis.provenance import Provenance, Step
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node
+from graphfix.passes.gradients.analysis.gates import is_block
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
-from graphfix.passes.gradients.analysis.risks import is_block
+from graphfix.passes.gradients.analysis.vectors import Origin
 from graphfix.passes.gradients.gradient_edits import block, is_zero, number, patch, zero_to_infinity
+from graphfix.passes.gradients.unit_vector import warn_of_limit
+from graphfix.passes.gradients.zero_factor import block_zero_slopes
 
 _NORM_MESSAGE = "This norm had a NaN gradient at the origin. Its gradient there is now 0; no epsilon was added."
 
@@ -21,11 +24,11 @@ def safe_norm(node: Node, context: Context) -> Outcome | None:
     facts = context.facts
     if not is_root(facts, node) or not (flat := facts[Forms](node.inputs[0]).flat):
         return None
-    # A weight under the root may be differentiated, and keeps its infinite slope: `masked-gradient` does the rest.
-    patched = flat == Flatness.YES and flatten_gradient(node, context)
-    guarded = (
-        facts[Reach].is_exposed(node) and not _is_weighted_with_gradient(node, context) and guard_root(node, context)
-    )
+    if flat == Flatness.WEIGHTED:  # the weight keeps its infinite slope; in the graph, `masked-gradient` does the rest
+        later = facts[Reach].is_exposed(node) and not facts[Reach].is_differentiated(node)
+        return Repaired(_NORM_MESSAGE) if later and block_zero_slopes(node, context) else None
+    patched = flatten_gradient(node, context)
+    guarded = facts[Reach].is_exposed(node) and guard_root(node, context)
     return Repaired(_NORM_MESSAGE) if patched or guarded else None
 
 
@@ -35,16 +38,11 @@ def weighted_norm(node: Node, context: Context) -> Outcome | None:
 
     This comes after `masked-gradient`, which could not tell what that gradient serves once the root is replaced.
     """
-    if not (_is_weighted_with_gradient(node, context) and context.facts[Reach].is_exposed(node)):
-        return None
-    guard_root(node, context)
-    return Repaired(_NORM_MESSAGE)
-
-
-def _is_weighted_with_gradient(node: Node, context: Context) -> bool:
     facts = context.facts
-    weighted = is_root(facts, node) and facts[Forms](node.inputs[0]).flat == Flatness.WEIGHTED
-    return weighted and facts[Reach].is_differentiated(node)
+    if not is_root(facts, node) or facts[Forms](node.inputs[0]).flat != Flatness.WEIGHTED:
+        return None
+    both = facts[Reach].is_differentiated(node) and facts[Reach].is_exposed(node)
+    return Repaired(_NORM_MESSAGE) if both and block_zero_slopes(node, context) else None
 
 
 def flatten_gradient(root: Node, context: Context) -> bool:
@@ -86,12 +84,18 @@ def safe_angle(node: Node, context: Context) -> Outcome | None:
     if not all(facts[Ranges](operand).zero for operand in node.inputs):
         return None
     steps = [step for step in facts[Provenance].steps(node) if len(step.parts) > 1 and facts[Reach].is_used(step.node)]
+    exposed = facts[Reach].is_exposed(node) and not any(is_block(operand.node) for operand in node.inputs)
+    if not steps and not exposed:
+        return None
+    origin = Origin(facts, node.inputs)
+    for turn in origin.turns(node.output):  # r * cos(atan2(y, x)) is x
+        if origin.cancelling_factor(turn):
+            return warn_of_limit(origin, turn)
     for step in steps:
         if node.op == "Atan2":
             patch(edit, step.node, 1, zero_to_infinity)
         else:
             patch(edit, step.node, 1, lambda slope, z: tf.where(is_zero(z), number(0, slope), slope), step.bound["X"])
-    exposed = facts[Reach].is_exposed(node) and not any(is_block(operand.node) for operand in node.inputs)
     if exposed:
 
         def gated(*parts: tf.Tensor) -> list[tf.Tensor]:
@@ -99,6 +103,4 @@ def safe_angle(node: Node, context: Context) -> Outcome | None:
 
         for position, value in enumerate(edit.emit(gated, *node.inputs)):
             edit.set_input(node, position, value)
-    if steps or exposed:
-        return Repaired("This angle had a NaN gradient at the origin. Its gradient there is now 0.")
-    return None
+    return Repaired("This angle had a NaN gradient at the origin. Its gradient there is now 0.")

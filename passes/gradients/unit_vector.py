@@ -1,23 +1,22 @@
-"""A vector over its own norm is zero at the origin, and so is its gradient."""
-
-from itertools import islice
+"""A vector over its own norm is zero at the origin, and so is its gradient, unless the whole formula has a limit."""
 
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.links import same, sources
-from graphfix._analysis.provenance import Provenance, is_float
-from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._analysis.gradient_formulas import X
+from graphfix._analysis.provenance import Provenance
+from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import descendants, walk
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.analysis.vectors import Origin
+from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.gradient_edits import FORMULAS, is_zero, number, patch, zero_to_infinity
 
-_NEAREST = 12  # how many ops behind a numerator are searched for the vector
 _MESSAGE = "Dividing a zero vector by its norm gave NaN. It now gives 0, with gradient 0; no epsilon was added."
 
 
@@ -26,23 +25,32 @@ def unit_vector(node: Node, context: Context) -> Outcome | None:
     """Make `x / norm(x)` zero at the origin, and likewise a cosine and a standard score."""
     edit, facts = context.edit, context.facts
     numerator, norm = node.inputs
-    if not _vanish_together(facts, numerator, norm, 1) or not facts[Reach].is_model_code(node):
+    origin = _origin(facts, node, [numerator], norm, 1)
+    if origin is None:
         return None
-    provenance = facts[Provenance]
-    steps = facts[Reach].steps(node)
-    whole = any(same(facts, numerator, base) for base, _ in facts[Forms](norm).bases)
-    # Where the numerator is more than the vector, only 0 / 0 changes: anything else over 0 is really infinite.
-    divisor = edit.emit(zero_to_infinity, norm) if whole else edit.emit(_unless_both_zero, norm, numerator)
+    if origin.cancelling_factor(node.output, numerator):
+        return warn_of_limit(origin, node.output)
+    provenance, steps = facts[Provenance], facts[Reach].steps(node)
+    divisor = edit.emit(_unless_both_zero, norm, numerator)
     for step in steps:
+        beside = (other.bound.get(X) for other in steps if other.node.graph is step.node.graph)
+        dividend = next(filter(None, beside), None)
         for divider in (step.node, *step.parts):
             for part in (divider, *(later.node for later in provenance.steps(divider))):
-                if part.op in kinds.DIVISIONS and provenance.origin(part.inputs[1]) is provenance.origin(norm):
+                if part.op not in kinds.DIVISIONS or provenance.origin(part.inputs[1]) is not provenance.origin(norm):
+                    continue
+                if part.graph is node.graph:
+                    edit.set_input(part, 1, divisor)
+                elif dividend is not None and dividend.node.graph is part.graph:
+                    patch(edit, part, 1, _unless_both_zero, dividend)
+                else:
                     patch(edit, part, 1, zero_to_infinity)
     edit.set_input(node, 1, divisor)
     return Repaired(_MESSAGE)
 
 
 def _unless_both_zero(norm: tf.Tensor, numerator: tf.Tensor) -> tf.Tensor:
+    """Only 0 / 0 changes. Anything else over 0 is really infinite, or its norm has underflowed."""
     return tf.where(is_zero(norm) & is_zero(numerator), number(float("inf"), norm), norm)
 
 
@@ -61,10 +69,12 @@ def inverse_norm(node: Node, context: Context) -> Outcome | None:
         return None
     exponent = -power.low if power is not None else 0.5 if node.op == "Rsqrt" else 1
     products = _products(facts, node.output) if facts[Ranges](node.inputs[position]).zero else []
-    if not products or not all(_vanish_together(facts, x, node.inputs[position], exponent) for x in products):
+    origin = _origin(facts, node, [x for _, x in products], node.inputs[position], exponent) if products else None
+    if origin is None:
         return None
-    if not facts[Reach].is_model_code(node):
-        return None
+    for product, numerator in products:
+        if origin.cancelling_factor(product, numerator):
+            return warn_of_limit(origin, product)
     provenance = facts[Provenance]
     for step in provenance.steps(node):  # the steps that use the op's output get the new one
         for part in step.parts:
@@ -72,21 +82,26 @@ def inverse_norm(node: Node, context: Context) -> Outcome | None:
                 patch(edit, part, int(part.op != "Pow"), zero_to_infinity)
 
     def restated(*inputs: tf.Tensor) -> tf.Tensor:
-        return replay(node, [zero_to_infinity(x) if index == position else x for index, x in enumerate(inputs)])[0]
+        # If a vector that is not zero meets an infinite inverse, its norm has underflowed, and nothing is hidden.
+        inverse = tf.stop_gradient(replay(node, inputs)[0])
+        lost = [edit.replay_path(_path_to(product, node.output), inverse) for product, _ in products]
+        hides = tf.reduce_any([tf.reduce_any(tf.math.is_inf(product)) for product in lost])
+        norm = _unless_both_zero(inputs[position], tf.cast(hides, tf.float32))
+        return replay(node, [norm if index == position else x for index, x in enumerate(inputs)])[0]
 
     edit.replace(node.output, edit.emit(restated, *node.inputs))
     return Repaired(_MESSAGE)
 
 
-def _products(facts: Facts, inverse: Value) -> list[Value]:
-    """What the value is multiplied by; nothing if the forward pass has any other use for it."""
+def _products(facts: Facts, inverse: Value) -> list[tuple[Value, Value]]:
+    """Each product of the value, with its other factor. Empty if the forward pass has any other use for it."""
     found = []
     for value in descendants([inverse], _only_copies):
         for user, index in value.uses:
             if facts[Provenance].is_backward(user) or user.op in ("Shape", "OptionalFromValue", "TensorListPushBack"):
                 continue
             if user.op == "Mul":
-                found.append(user.inputs[1 - index])
+                found.append((user.output, user.inputs[1 - index]))
             elif not _only_copies(user) and (user is not user.graph.sink or user.graph is user.graph.module.main):
                 return []
     return found
@@ -96,27 +111,36 @@ def _only_copies(node: Node) -> bool:
     return node.op in kinds.COPIES or kinds.is_reshape(node)
 
 
-def _vanish_together(facts: Facts, numerator: Value, norm: Value, exponent: float) -> bool:
-    """Whether the divisor is a norm of something that the numerator is made of."""
-    if not is_float(norm) or not facts[Ranges](norm).zero or not facts[Ranges](numerator).zero:
-        return False
+def _path_to(product: Value, inverse: Value) -> list[Value]:
+    """The values from an inverse norm, through its copies, to a product that it is a factor of."""
+    chains = (list(walk([x], lambda y: y.node.inputs[:1] if _only_copies(y.node) else ())) for x in product.node.inputs)
+    return [*next(chain for chain in chains if inverse in chain)[::-1], product]
+
+
+def _origin(facts: Facts, node: Node, numerators: list[Value], norm: Value, exponent: float) -> Origin | None:
+    """The origin of a vector, if each numerator over `norm ** exponent` is that vector over its own norm."""
+    if not node.output.dtype or not node.output.dtype.is_floating or facts[Provenance].is_backward(node):
+        return None
+    if not facts[Ranges](norm).zero or _is_guarded(facts, norm):
+        return None
     bases = facts[Forms](norm).bases
-    if not bases or any(degree * exponent > 1.001 for _, degree in bases) or _is_guarded(facts, norm):
-        return False
-    vectors = [
-        value for base, _ in bases for value in _near(facts, base, kinds.LINEAR | kinds.MOVES | {"SquaredDifference"})
-    ]
-    passes = kinds.LINEAR | kinds.MOVES | kinds.SUMS | kinds.CONTRACTIONS | kinds.CLAMPS | {"Mul", "Abs"}
-    return any(same(facts, part, vector) for part in _near(facts, numerator, passes) for vector in vectors)
+    if not bases or any(degree * exponent > 1.001 for _, degree in bases):
+        return None
+    origin = Origin(facts, (base for base, _ in bases))
+    if not all(origin.is_own_norm(numerator, norm, exponent) for numerator in numerators):
+        return None
+    return origin if facts[Reach].is_model_code(node) and not has_fallback(facts, node.output) else None
 
 
 def _is_guarded(facts: Facts, norm: Value) -> bool:
     return norm.op in kinds.SELECTS and facts[Ranges](norm.node.inputs[1]).inf
 
 
-def _near(facts: Facts, value: Value, passes: frozenset[str]) -> list[Value]:
-    def earlier(current: Value) -> list[Value]:
-        inputs = current.node.inputs if current.op in passes else sources(facts, current)
-        return [x for x in inputs if not facts[Forms].is_fixed(x)]
-
-    return list(islice(walk([value], earlier), _NEAREST))
+def warn_of_limit(origin: Origin, direction: Value) -> Warned | None:
+    if origin.is_handled(direction):
+        return None
+    return Warned(
+        "The direction of a zero vector is not defined, and it is multiplied here by a factor that vanishes with the "
+        "vector's norm. The product may have a slope there that is not 0, so the NaN was left.",
+        "Cancel the norm by hand, or select the first terms of the formula's series for a small norm with tf.where.",
+    )

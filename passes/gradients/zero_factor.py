@@ -1,15 +1,27 @@
 """An infinite slope that meets a zero factor further back, in a gradient that is taken later."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.provenance import is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.edit import replay
-from graphfix._ir.graph import Node
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import postorder, walk
+from graphfix.passes.gradients.analysis.cotangents import is_mild
+from graphfix.passes.gradients.analysis.gates import is_block
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
+from graphfix.passes.gradients.analysis.norms import Flatness, Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.reach import Reach
-from graphfix.passes.gradients.analysis.risks import is_block
 from graphfix.passes.gradients.gradient_edits import block, is_zero
+
+_NEAREST = 24  # how many ops under a root are looked at
+_OPENED = kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.DIVISIONS | kinds.ADDS | kinds.SELECTS
+_OPENED |= {"AddN", "Cast", "ConcatV2", "Identity", "Maximum", "Mul", "Pack", "Relu"}
 
 
 @rule("zero-factor", on=("Sqrt", "Pow"), promise=Promise.KEEPS_FINITE_VALUES)
@@ -18,24 +30,73 @@ def zero_factor(node: Node, context: Context) -> Outcome | None:
     edit, facts = context.edit, context.facts
     if not is_steep(facts[Ranges], node) or not facts[Reach].is_exposed(node):
         return None
-    path = [node]
-    while (inner := path[-1].inputs[0].node).op in kinds.COPIES | kinds.SUMS | kinds.DIVISIONS | {"Identity", "Cast"}:
-        path.append(inner)
     if node.op == "Pow" and facts[Ranges](node.inputs[1]).zero and not is_block(node.inputs[0].node):
         gated = edit.emit(lambda x, power: block(x, is_zero(x) & is_zero(power)), *node.inputs)
         edit.set_input(node, 0, gated)
-    elif inner.op == "Relu" or (inner.op == "Mul" and all(facts[Ranges](operand).zero for operand in inner.inputs)):
-
-        def rebuilt(*inputs: tf.Tensor) -> tf.Tensor:
-            drops = [inputs[0] <= 0] if inner.op == "Relu" else [is_zero(other) for other in inputs[::-1]]
-            value = replay(inner, list(map(block, inputs, drops)))[0]
-            for later in path[:0:-1]:
-                value = replay(later, [value, *map(edit.tensor, later.inputs[1:])])[0]
-            return value
-
-        if all(is_block(operand.node) for operand in inner.inputs):
-            return None
-        edit.set_input(node, 0, edit.emit(rebuilt, *inner.inputs))
-    else:
+    elif facts[Forms](node.inputs[0]).flat or not block_zero_slopes(node, context):
         return None
     return Repaired(f"The infinite slope of this {node.op} at 0 could meet a zero factor. Their product is now 0.")
+
+
+def block_zero_slopes(root: Node, context: Context) -> bool:
+    """Where a root's argument is 0, compute it again with the gradient blocked before each op whose slope is 0.
+
+    The infinite slope then reaches only the inputs for which it is real, such as `w` in `sqrt(w * x * x)`.
+    Elsewhere the argument stays as it is, since the blocks would change its mixed second derivatives.
+    """
+    edit, facts, argument = context.edit, context.facts, root.inputs[0]
+    mild, forms, ranges = is_mild(facts, root), facts[Forms], facts[Ranges]
+
+    def is_flat(value: Value) -> bool:
+        return mild and forms(value).flat == Flatness.YES and not forms.is_fixed(value)
+
+    def is_opened(value: Value) -> bool:
+        done = is_block(value.node) or _is_blocked(value.node)
+        return (
+            is_float(value)
+            and value.op in _OPENED
+            and not done
+            and ranges(value).zero
+            and not is_flat(value)
+            and not forms.is_fixed(value)
+        )
+
+    def has_zero_factor(node: Node) -> bool:
+        if node.op != "Mul" or not all(ranges(factor).zero for factor in node.inputs):
+            return False
+        return mild or not facts[Ingredients].are_related(*node.inputs)
+
+    def operands(value: Value) -> Iterable[Value]:
+        numerator_only = value.op in kinds.DIVISIONS
+        return (
+            ()
+            if value.op == "Relu"
+            else filter(is_opened, value.node.inputs[:1] if numerator_only else value.node.inputs)
+        )
+
+    near = set(islice(walk(filter(is_opened, [argument]), operands), _NEAREST))
+    region = [x.node for x in postorder(near & {argument}, lambda value: (x for x in operands(value) if x in near))]
+    if not any(node.op == "Relu" or has_zero_factor(node) or any(map(is_flat, node.inputs)) for node in region):
+        return False
+
+    def rebuilt(original: tf.Tensor) -> tf.Tensor:
+        copies: dict[Value, tf.Tensor] = {}
+        for node in region:
+            inputs = [copies[x] if x in copies else edit.tensor(x) for x in node.inputs]
+            inputs = [block(x, is_zero(x)) if is_flat(value) else x for x, value in zip(inputs, node.inputs)]
+            if node.op == "Relu":
+                inputs = [block(inputs[0], inputs[0] <= 0)]
+            elif has_zero_factor(node):
+                inputs = [block(x, is_zero(other)) for x, other in zip(inputs, inputs[::-1])]
+            elif node.op in kinds.DIVISIONS:
+                inputs[1] = block(inputs[1], is_zero(inputs[0]))
+            copies[node.output] = replay(node, inputs)[0]
+        return tf.where(is_zero(original), copies[argument], original)
+
+    edit.set_input(root, 0, edit.emit(rebuilt, argument))
+    return True
+
+
+def _is_blocked(node: Node) -> bool:
+    """Whether the op is `where(x == 0, ..., x)`, as `block_zero_slopes` leaves it."""
+    return node.op == "SelectV2" and node.inputs[0].op == "Equal" and node.inputs[0].node.inputs[0] is node.inputs[2]

@@ -6,17 +6,21 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.links import same, sources
+from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import walk
-from graphfix.passes.gradients.analysis.norms import Forms
-from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.analysis.cotangents import is_always_zero
+from graphfix.passes.gradients.analysis.growth import Growth, Growths
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
+from graphfix.passes.gradients.analysis.norms import Flatness, Forms
+from graphfix.passes.gradients.analysis.ranges import Ranges, is_nan_test
 from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.gradient_edits import FORMULAS, block, emit_backward, is_zero, number
 
-_NEAREST = 48  # how many ops behind a factor are looked at
+_NEAREST = 12  # how many ops behind a weight are searched for a test
 _FOLLOWED = kinds.DIFFERENTIABLE | kinds.MOVES | kinds.SUMS | kinds.ROW_WISE
 
 
@@ -27,7 +31,7 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     if not node.output.dtype.is_floating or facts[Provenance].is_backward(node):  # type: ignore[union-attr]
         return None
     position = next((i for i in (0, 1) if _is_weight(facts, node.inputs[i], node.inputs[1 - i])), None)
-    if position is None or not facts[Reach].is_model_code(node):
+    if position is None or not facts[Reach].is_model_code(node) or has_fallback(facts, node.output):
         return None
     weight, term = node.inputs[position], node.inputs[1 - position]
     origin = facts[Provenance].origin
@@ -36,12 +40,13 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     ]
     if not steps and not node.output.uses:
         return None
-    drops_data = _tests_for_nan(facts, weight)
+    drops_data = is_always_zero(facts, weight) or _tests_for_nan(facts, weight)
     data = _inputs_behind(facts, term) if facts[Ranges](term).nan and not drops_data else []
-    flat = facts[Forms](weight).flat and not facts[Forms].is_fixed(weight) and facts[Reach].is_exposed(node)
+    flat = facts[Reach].is_exposed(node) and _vanishes_flatly(facts, weight, term)
 
     def restated(w: tf.Tensor, t: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        w = block(w, is_zero(w)) if flat else w  # a probability that underflowed does not pass on log(0)
+        if flat:  # a later gradient would multiply log(0) by the weight's slope of 0
+            w = block(w, is_zero(w) & tf.math.is_inf(t))
         if not drops_data:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
@@ -66,23 +71,28 @@ def _weigh(gradient: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
 
 
 def _is_weight(facts: Facts, weight: Value, term: Value) -> bool:
-    """Anything may weigh a log. Otherwise a weight is a mask or an input, and not what the term is computed from."""
-    ranges = facts[Ranges]
-    known = ranges(term)
-    if not known.spoilt or known.mixed or not ranges(weight).zero or ranges(weight).inf:
+    """Whether a zero in one factor makes the product 0, though the other may be infinite or NaN.
+
+    Any zero beats a log. Against a pole or an overflow, it must be a mask or an input that the term does not vary
+    with: `sin(x) * (1 / x)` is 1 at 0, and so is `exp(-x) * exp(y)` at 200, 200.
+    """
+    known, given = facts[Ranges](term), facts[Ranges](weight)
+    if not known.spoilt or known.mixed or not given.zero or given.inf:
         return False
-    behind = _spoilt_behind(facts, term)
-    if any(value.op in kinds.LOGS or value.op == "LogSoftmax" for value in behind):
+    if facts[Growths](term) == Growth.LOGARITHMIC:
         return True
-    if all(not value.node.inputs or value.op in kinds.LINEAR | kinds.MOVES for value in behind) and not known.raw:
-        return facts[Forms].is_fixed(weight)  # a constant infinity, as in (1 - mask) * -inf
-    given = facts[Forms].is_fixed(weight) or ranges(weight).raw
-    return given and not any(same(facts, weight, value) for value in _inputs_behind(facts, term))
+    ingredients = facts[Ingredients]
+    if not ingredients(term):  # a constant infinity, as in (1 - mask) * -inf
+        return facts[Forms].is_fixed(weight)
+    if not (given.raw or facts[Forms].is_fixed(weight) or not ingredients(weight)):
+        return False
+    return not ingredients.are_related(weight, term) and not ingredients.may_underflow(weight)
 
 
-def _spoilt_behind(facts: Facts, term: Value) -> list[Value]:
-    found = walk([term], lambda value: (x for x in _earlier(facts, value) if facts[Ranges](x).spoilt))
-    return list(islice(found, _NEAREST))
+def _vanishes_flatly(facts: Facts, weight: Value, term: Value) -> bool:
+    """Whether the weight has slope 0 where it meets an infinite term, as a softmax has, or `w * r**2` at r = 0."""
+    flat = Flatness.NO if facts[Forms].is_fixed(weight) else facts[Forms](weight).flat
+    return flat == Flatness.YES or (flat == Flatness.WEIGHTED and facts[Ingredients].are_related(weight, term))
 
 
 def _inputs_behind(facts: Facts, term: Value) -> list[Value]:
@@ -97,14 +107,8 @@ def _inputs_behind(facts: Facts, term: Value) -> list[Value]:
 
 def _tests_for_nan(facts: Facts, weight: Value) -> bool:
     """Whether the weight is made by testing data for NaN, and so is meant to drop it."""
-    return any(
-        value.op in ("IsNan", "IsFinite") or (value.op in kinds.COMPARISONS and len(set(value.node.inputs)) == 1)
-        for value in islice(walk([weight], lambda value: _earlier(facts, value)), _NEAREST // 4)
-    )
-
-
-def _earlier(facts: Facts, value: Value) -> list[Value]:
-    return sources(facts, value) or value.node.inputs
+    behind = walk([weight], lambda value: sources(facts, value) or value.node.inputs)
+    return any(is_nan_test(value.node) for value in islice(behind, _NEAREST))
 
 
 def _multiplies_once(facts: Facts, weight: Value, *products: Node) -> bool:

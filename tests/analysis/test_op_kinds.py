@@ -22,7 +22,7 @@ def test_each_op_exists_and_stands_in_one_row():
 
 def test_the_ops_that_keep_zero_are_those_whose_kernel_does():
     zero = tf.zeros([1])
-    undefined = {"Atan2", "ClipByValue"}  # Atan2 has no limit there, and the bounds of a clip are no data
+    undefined = {"Atan2", "Igamma", "ClipByValue"}  # two have no limit there, and the bounds of a clip are no data
     kept = {op for op in ON_REALS - undefined if (y := apply(op, zero)).dtype == tf.float32 and y == 0}
     assert kept == kinds.KEEPS_ZERO & ON_REALS
 

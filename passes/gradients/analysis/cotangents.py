@@ -3,35 +3,36 @@
 import enum
 from collections.abc import Generator
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
-from graphfix._analysis.constants import Constants
-from graphfix._analysis.links import same, sources
+from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, Step, is_float
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import walk
+from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
+from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
+from graphfix.passes.gradients.analysis.risks import is_weight
 
-_NEAREST = 12  # how many ops behind a predicate are searched for a random number
-_HUGE = 1e3  # a Select that fills with more than this is masking scores before a softmax
-_PIECES = kinds.DIFFERENTIABLE | {"EnsureShape"}
+_SCALE_THE_FIRST = kinds.MOVES | kinds.SUMS | kinds.DIVISIONS | {"DivNoNan"}
+_CARRY_ALL = kinds.LINEAR | kinds.JOINS | kinds.SELECTS | kinds.CONTRACTIONS
+_CARRY_ALL |= {"Mul", "MulNoNan", "Complex", "Unpack", "Split", "SplitV"}
 
 
-class Zeros(enum.IntEnum):
-    CHANCE = 0
-    SATURATED = 1  # where an infinite value was clamped to a finite one
-    DROPPED = 2  # where a value was not selected
-    MASKED = 3  # where a mask left a value out, which may be because the data there is no number
+class Infinity(enum.IntEnum):
+    """How steep a slope a gradient may hold while the loss is finite."""
+
+    NONE = 0
+    MILD = 1  # as steep as a square root at most, so that a smooth function with slope 0 cancels it
+    STRONG = 2
 
 
 @dataclass(frozen=True)
 class Cotangent:
     zeros: Zeros = Zeros.CHANCE
-    witness: Value | None = None  # the same gradient earlier on, before it gained zeros of a weaker kind
-    infinite: bool = False  # it may hold a slope that is infinite while the loss is finite
+    weighted: bool = False  # a weight or a clamp may have zeroed it, which cancels an infinite slope but not a NaN
+    infinite: Infinity = Infinity.NONE
     mixed: bool = False  # the zeros have been through a matrix product; they are not followed through a second
 
 
@@ -42,104 +43,76 @@ class Cotangents(Analysis[Cotangent]):
         node, provenance = value.node, self.facts[Provenance]
         if not is_float(value) or not (provenance.from_gradient(value) or provenance.is_backward(node)):
             return Cotangent()
-        copied, step = sources(self.facts, value), provenance.step(node)
         parts = []
-        for operand in copied or _carriers(node):
+        for operand in sources(self.facts, value) or carriers(node):
             parts.append((yield operand))
         found = max(parts, key=lambda part: part.zeros, default=Cotangent())
-        found = replace(found, infinite=any(part.infinite for part in parts))
-        aligned = node.op in kinds.DIFFERENTIABLE or step is not None or node.op.endswith("Grad")
-        if not aligned or node.op in ("AddN", "StridedSliceGrad", *kinds.CONTRACTIONS):
-            found = replace(found, witness=None)
         if node.op in kinds.CONTRACTIONS:
-            return (
-                Cotangent(Zeros.MASKED, mixed=True) if found.zeros == Zeros.MASKED and not found.mixed else Cotangent()
-            )
-        if zeros := self._made(node, step):
-            return Cotangent(max(zeros, Zeros.CHANCE if found.mixed else found.zeros), infinite=found.infinite)
-        return found if step is None else self._through(step, found)
+            passes = found.zeros == Zeros.MASKED and not found.mixed
+            return Cotangent(Zeros.MASKED, mixed=True) if passes else Cotangent()
+        weighted = node.op == "DivNoNan" or any(part.weighted for part in parts)
+        infinite = max((part.infinite for part in parts), default=Infinity.NONE)
+        if zeros := self.made(node):
+            return Cotangent(max(zeros, Zeros.CHANCE if found.mixed else found.zeros), weighted, infinite)
+        if step := provenance.step(node):
+            weighted = weighted or has_true_zeros(self.facts, step)
+            infinite = Infinity(min(infinite + self._steepness(step), Infinity.STRONG))
+        return replace(found, weighted=weighted, infinite=infinite)
 
-    def _made(self, node: Node, step: Step | None) -> Zeros:
+    def made(self, node: Node) -> Zeros:
+        """The zeros that this backward op itself puts into a gradient."""
+        provenance = self.facts[Provenance]
         if node.op in kinds.ZERO_FILLS:
             return Zeros.MASKED if picks_by_mask(self.facts, node) else Zeros.DROPPED
-        if node.op in kinds.SELECTS and step is not None:
-            selects = self.facts[Provenance].alike(step.forward) if step.forward.op in kinds.SELECTS else []
+        if node.op not in kinds.SELECTS:
+            return Zeros.DROPPED if node.op == "MulNoNan" else Zeros.CHANCE
+        test = node.inputs[0].node
+        if provenance.is_guard(node.output) or (test.op in kinds.COMPARISONS and provenance.is_backward(test)):
+            return Zeros.CHANCE  # it belongs to a repair, or to the gradient of a clamp
+        if step := provenance.step(node):
+            selects = provenance.alike(step.forward) if step.forward.op in kinds.SELECTS else []
             return max((select_zeros(self.facts, select, step.position) for select in selects), default=Zeros.CHANCE)
-        if self.facts[Provenance].is_guard(node.output):
-            return Zeros.CHANCE
-        if node.op in kinds.SELECTS and any(_is_zero(self.facts, branch) for branch in node.inputs[1:]):
-            return Zeros.MASKED  # a conditional that became a Select has no forward twin
-        return Zeros.DROPPED if node.op == "MulNoNan" else Zeros.CHANCE
+        # A conditional that became a Select has no forward Select for its gradient to match.
+        return Zeros.MASKED if any(is_always_zero(self.facts, branch) for branch in node.inputs[1:]) else Zeros.CHANCE
 
-    def _through(self, step: Step, found: Cotangent) -> Cotangent:
+    def _steepness(self, step: Step) -> Infinity:
         ranges, forward = self.facts[Ranges], step.forward
-        weighted = forward.op == "Mul" and ranges(step.factor).zero
-        if found.zeros >= Zeros.DROPPED and (weighted or forward.op in kinds.CLAMPS | kinds.EXTREMES):
-            found = replace(found, witness=found.witness or step.gradient)
-        if forward.op in kinds.SATURATING and any(ranges(operand).inf for operand in forward.inputs):
-            found = replace(found, zeros=max(found.zeros, Zeros.SATURATED))
-        entropy = (
-            forward.op in ("Mul", "MulNoNan", "Xlogy") and ranges(step.factor).inf and is_log(self.facts, step.factor)
-        )
-        norm = is_root(self.facts, forward) and self.facts[Forms](forward.inputs[0]).flat == Flatness.YES
-        return replace(found, infinite=True) if entropy or (is_steep(ranges, forward) and not norm) else found
+        if forward.op in ("Mul", "MulNoNan", "Xlogy"):  # the slope of p * log(p)
+            growth = self.facts[Growths](step.factor)
+            return Infinity.MILD if growth == Growth.LOGARITHMIC else Infinity.NONE
+        if not is_steep(ranges, forward):
+            return Infinity.NONE
+        if is_root(self.facts, forward) and self.facts[Forms](forward.inputs[0]).flat == Flatness.YES:
+            return Infinity.NONE  # safe-norm repairs it
+        return Infinity.MILD if is_mild(self.facts, forward) else Infinity.STRONG
 
 
-def is_log(facts: Facts, value: Value) -> bool:
-    return _behind(facts, facts[Provenance].origin(value), "Log")
+def is_mild(facts: Facts, steep: Node) -> bool:
+    """Whether any zero slope before a steep op cancels its infinite one. In `(x ** 3) ** (1 / 3)` it does not."""
+    return steep.op != "Pow" or facts[Ranges](steep.inputs[1]).low >= 0.5 or bool(facts[Forms](steep.inputs[0]).flat)
 
 
-def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
-    """How a forward Select leaves out its input at a position. Dropout and piecewise functions are no masks."""
-    predicate, other = select.inputs[0], select.inputs[3 - position]
-    test, fill = facts.root(predicate).node, abs(facts[Ranges](other))
-    if facts[Forms].is_fixed(select.inputs[position]):
-        return Zeros.DROPPED
-    while (test.op == "LogicalNot" or kinds.is_reshape(test)) and _shares_data(facts, select.inputs[position], other):
-        test = facts.root(test.inputs[0]).node
-    piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
-    piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
-    piecewise = piecewise or (test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases))  # a norm's own guard
-    return Zeros.DROPPED if piecewise or fill.low > _HUGE or _behind(facts, predicate, "Random") else Zeros.MASKED
+def has_true_zeros(facts: Facts, step: Step) -> bool:
+    """Whether a zero slope in this step means that the loss is flat there, however steep the op before it is.
+
+    That holds for a weight, a clamp and a saturated function. It does not for the square in `sqrt(x) ** 2`.
+    """
+    forward, provenance = step.forward, facts[Provenance]
+    if forward.op == "Mul":
+        position = int(provenance.origin(forward.inputs[1]) is provenance.origin(step.factor))
+        return not provenance.is_backward(forward) and is_weight(facts, forward, position)
+    return forward.op in kinds.CLAMPS or forward.op in kinds.EXTREMES or saturates(facts, forward)
 
 
-def _shares_data(facts: Facts, branch: Value, other: Value) -> bool:
-    """Whether a branch is an elementwise function of values that the other uses too: two pieces of one function."""
-
-    def behind(end: Value, stops: list[Value]) -> list[Value]:
-        def operands(value: Value) -> list[Value]:
-            inputs = value.node.inputs if value not in stops and value.op in _PIECES else []
-            return [facts.root(x) for x in inputs if is_float(x) and facts[Constants](x) is None]
-
-        return list(islice(walk([facts.root(end)], operands), 2 * _NEAREST))
-
-    shared = behind(other, [])
-    own = behind(branch, shared)
-    return len(own) < 2 * _NEAREST and all(value in shared or value.op in _PIECES for value in own)
-
-
-def picks_by_mask(facts: Facts, node: Node) -> bool:
-    """Whether the indices of a gather or a scatter are the places where a mask is true."""
-    return any(not is_float(indices) and _behind(facts, indices, "Where") for indices in node.inputs)
-
-
-def _behind(facts: Facts, value: Value, family: str) -> bool:
-    """Whether an op of the family is among the nearest that make the value."""
-    found = walk([value], lambda x: sources(facts, x) or [y for y in x.node.inputs if y.op != "Const"])
-    return any(family in x.op and not x.op.startswith("Logical") for x in islice(found, 2 * _NEAREST))
-
-
-def _is_zero(facts: Facts, value: Value) -> bool:
+def is_always_zero(facts: Facts, value: Value) -> bool:
     known = facts[Ranges](value)
     return known.low == known.high == 0
 
 
-def _carriers(node: Node) -> list[Value]:
+def carriers(node: Node) -> list[Value]:
     """The inputs of a backward op whose zeros stay zeros."""
     if node.op in kinds.ZERO_FILLS:
         return [node.inputs[kinds.ZERO_FILLS[node.op]]]
-    if node.op in kinds.MOVES | kinds.SUMS | kinds.DIVISIONS or node.op == "DivNoNan":
+    if node.op in _SCALE_THE_FIRST:
         return node.inputs[:1]
-    linear = kinds.LINEAR | kinds.JOINS | kinds.SELECTS | kinds.CONTRACTIONS
-    known = node.op in linear or node.op in ("Mul", "MulNoNan", "Complex", "Unpack", "Split", "SplitV")
-    return node.inputs if known or node.op.endswith("Grad") else []
+    return node.inputs if node.op in _CARRY_ALL or node.op.endswith("Grad") else []

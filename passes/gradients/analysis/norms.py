@@ -10,9 +10,13 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
+from graphfix.passes.gradients.analysis.gates import gated
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.ranges import Ranges
 
 _MOST_FACTORS = 8
+_KEEP_FORM = kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | {"Cast", "Max", "Relu"}
+_KEEP_FIXED = kinds.MOVES | kinds.SUMS | {"Cast", "Identity"}
 
 
 class Flatness(enum.IntEnum):
@@ -25,13 +29,16 @@ class Flatness(enum.IntEnum):
 class Form:
     flat: Flatness = Flatness.NO
     bases: tuple[tuple[Value, float], ...] = ()  # what it measures, each with the power to which it grows with it
+    degree: float = 0  # the power to which it grows with all of them together; 0 if other terms are added to them
+    rooted: bool = False  # a root was taken, as in the Euclidean norm
 
     def power(self, exponent: float) -> "Form":
-        return replace(self, bases=tuple((base, degree * exponent) for base, degree in self.bases))
+        bases = tuple((base, degree * exponent) for base, degree in self.bases)
+        return Form(self.flat, bases, self.degree * exponent, self.rooted or exponent < 1)
 
 
 def _measure(base: Value, degree: float) -> Form:
-    return Form(Flatness.YES, ((base, degree),))
+    return Form(Flatness.YES, ((base, degree),), degree)
 
 
 class Forms(Analysis[Form]):
@@ -41,10 +48,10 @@ class Forms(Analysis[Form]):
         node, op = value.node, value.op
         if self.is_fixed(value):
             return Form(Flatness.YES)
-        if copied := sources(self.facts, value):
+        if copied := sources(self.facts, value) or gated(value):
             return (yield from self._all(copied))
         if op in ("Abs", "ComplexAbs", "EuclideanNorm"):
-            return _measure(node.inputs[0], 1)
+            return replace(_measure(node.inputs[0], 1), rooted=op == "EuclideanNorm")
         if op in ("Square", "L2Loss", "SquaredDifference"):
             return _measure(value if op == "SquaredDifference" else node.inputs[0], 2)
         if op == "Real" and (number := self._times_its_conjugate(node.inputs[0])):
@@ -57,12 +64,17 @@ class Forms(Analysis[Form]):
             gram := self._gram(value)
         ):
             return gram
-        if op in kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES or op in ("Cast", "Relu"):
+        if op in ("Min", "Minimum"):  # it can be 0 where the vector is not, so it measures nothing
+            return Form((yield from self._all([x for x in node.inputs if is_float(x)])).flat)
+        if op in _KEEP_FORM:
             return (yield node.inputs[0])
         if op in kinds.WINDOWS or (op in kinds.CONTRACTIONS | kinds.CONVOLUTIONS and self._is_filter(node.inputs[-1])):
             return Form((yield node.inputs[0]).flat)
-        if op in kinds.ADDS | kinds.JOINS or op in ("AddN", "Maximum", "Minimum"):
-            return (yield from self._all([operand for operand in node.inputs if is_float(operand)]))
+        if op in kinds.ADDS | kinds.JOINS or op in ("AddN", "Maximum"):
+            terms = [operand for operand in node.inputs if is_float(operand)]
+            form = yield from self._all(terms)
+            padded = any(self.is_fixed(term) and abs(self.facts[Ranges](term)).high > 0 for term in terms)
+            return replace(form, degree=0) if padded and op != "Maximum" else form
         if op in kinds.SELECTS:
             form = yield from self._all(node.inputs[1:])
             test = self.facts.root(node.inputs[0]).node
@@ -77,7 +89,7 @@ class Forms(Analysis[Form]):
         for _ in range(_MOST_FACTORS):
             if value.op in kinds.BARRIERS or not is_float(value) or self.facts[Constants](value) is not None:
                 return True
-            if value.op not in kinds.MOVES | kinds.SUMS and value.op not in ("Cast", "Identity"):
+            if value.op not in _KEEP_FIXED:
                 break
             value = value.node.inputs[0]
         return False
@@ -95,7 +107,10 @@ class Forms(Analysis[Form]):
             negative = self.facts[Ranges](value).high <= 0 and self.facts[Ranges](value).low < 0
             forms.append(Form() if negative else (yield value))
         flat = min((form.flat for form in forms), default=Flatness.NO)
-        return Form(flat, tuple(base for form in forms for base in form.bases)[:_MOST_FACTORS] if flat else ())
+        measured = [form for form in forms if form.bases and flat]
+        bases = tuple(base for form in measured for base in form.bases)[:_MOST_FACTORS]
+        degree = min((form.degree for form in measured), default=0)
+        return Form(flat, bases, degree, all(form.rooted for form in measured))
 
     def _power(self, node: Node) -> Generator[Value, Form, Form]:
         base, form = node.inputs[0], (yield node.inputs[0])
@@ -110,6 +125,7 @@ class Forms(Analysis[Form]):
     def _product(self, value: Value) -> Generator[Value, Form, Form]:
         """Factors that come in pairs are squares. The others must be flat too, or else be weights."""
         ranges, factors, forms = self.facts[Ranges], _factors(self.facts, value), []
+        weights = []
         while factors:
             factor = factors.pop()
             twin = next((other for other in factors if self._is_image(other, factor)), None)
@@ -120,11 +136,15 @@ class Forms(Analysis[Form]):
                 return Form()
             elif ranges(factor).zero:
                 forms.append((yield factor))
+                weights += [] if forms[-1].flat else [factor]
         measured = [form for form in forms if form.bases]
         flat = min((form.flat for form in forms), default=Flatness.NO)
         if len(measured) < len(forms):
-            return Form(flat or (Flatness.WEIGHTED if measured else Flatness.NO))
-        return Form(flat, tuple(base for form in forms for base in form.bases))
+            related = self.facts[Ingredients].are_related  # x * x * x is no weighted square
+            weighted = measured and not any(related(x, base) for x in weights for f in measured for base, _ in f.bases)
+            return Form(flat or (Flatness.WEIGHTED if weighted else Flatness.NO))
+        bases = tuple(base for form in forms for base in form.bases)
+        return Form(flat, bases, sum(form.degree for form in forms), all(form.rooted for form in forms))
 
     def _gram(self, value: Value, diagonal: bool = False) -> Form | None:
         """A vector's product with itself, written as a matrix product."""

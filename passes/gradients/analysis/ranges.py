@@ -21,6 +21,7 @@ _INPUTS = frozenset({ARG, "Placeholder", "ReadVariableOp", "VariableV2", "Iterat
 _LARGEST = {tf.float16: 65504.0, tf.float64: 1.79e308}  # bfloat16 has the range of float32
 _SIDES = {"Greater": (1, True), "GreaterEqual": (1, False), "Less": (-1, True), "LessEqual": (-1, False)}
 _DEEPEST_PREDICATE = 4
+_LARGEST_EPSILON = 0.01
 _LARGEST_TABLE = 1 << 20  # the most elements of a stored tensor that are read to find its range
 
 
@@ -74,6 +75,8 @@ _SIMPLE: dict[str, Callable[..., Range]] = {
     "Erfinv": lambda x: x.rising(np.arctanh, -1, 1) * Range(0, 1, nonzero=True),
     "Ndtri": lambda x: replace(x.rising(lambda p: np.arctanh(2 * p - 1), 0, 1), low=-INF, high=INF),
     **dict.fromkeys(("Lgamma", "Digamma"), lambda x: replace(made_of([x]), inf=x.inf or x.low < 0 or x.zero)),
+    **dict.fromkeys(kinds.SPECIAL, lambda *parts: replace(made_of(parts), inf=True, nan=True)),
+    "Xlog1py": lambda x, y: _SIMPLE["Xlogy"](x, y + _ONE),
     "Sigmoid": lambda x: _bounded(_sigmoid(x.low), _sigmoid(x.high))(x),
     "Softplus": lambda x: made_of([x], max(0.0, x.low), max(0.0, x.high) + 1, nonzero=x.low > -8),
     "Softmax": lambda x: replace(_bounded(0, 1)(x), nan=x.spoilt, raw=False),
@@ -106,12 +109,15 @@ class Ranges(Analysis[Range]):
             return replace(made_of([found]), nonzero=not found.zero and op in kinds.COPIES)
         if not dtype.is_floating:
             return Range(found.low, found.high, found.nonzero and op != "Cast")
-        return replace(found, nan=True, inf=True) if found.raw and self._is_tested(value) else found
+        tested = found.raw and any(is_nan_test(user) for user, _ in value.uses)  # then it is expected to hold some
+        return replace(found, nan=True, inf=True) if tested else found
 
     def _compute(self, node: Node, parts: list[Range], dtype: tf.DType) -> Range:
         op = node.op
         if op == "Mul" and same(self.facts, node.inputs[0], node.inputs[1]):
             return _SIMPLE["Square"](parts[0])
+        if op == "Rsqrt" and self._is_stored_variance(node.inputs[0]):
+            return Range(0, INF, nonzero=True)
         if op in _SIMPLE and len(parts) == len(node.inputs):
             return _SIMPLE[op](*parts)
         if op in kinds.SELECTS:
@@ -177,14 +183,20 @@ class Ranges(Analysis[Range]):
             return {"ZerosLike": 0.0, "OnesLike": 1.0}.get(value.op)
         return float(known.flat[0]) if (known == known.flat[0]).all() else None
 
-    def _is_tested(self, value: Value) -> bool:
-        """Data that the code itself tests for NaN is expected to hold some."""
-        return any(
-            user.op in ("IsNan", "IsFinite", "IsInf")
-            or (user.op in ("Equal", "NotEqual") and len(set(user.inputs)) == 1)
-            for user, _ in value.uses
-            if "graphfix/" not in user.name  # a repair tests whatever may come
-        )
+    def _is_stored_variance(self, value: Value) -> bool:
+        """A variable plus an epsilon, as batch normalization keeps one, is taken to be positive."""
+        if value.op not in kinds.ADDS or not 0 < (self._constant(value.node.inputs[1]) or 0) <= _LARGEST_EPSILON:
+            return False
+        value = self.facts.root(value.node.inputs[0])
+        while value.op in kinds.COPIES or value.op == "Cast":
+            value = self.facts.root(value.node.inputs[0])
+        return value.op in ("ReadVariableOp", "VariableV2")
+
+
+def is_nan_test(node: Node) -> bool:
+    """Whether the op is a test for NaN or infinity in the user's code. A repair tests whatever may come."""
+    with_itself = node.op in ("Equal", "NotEqual") and node.inputs[0] is node.inputs[1]
+    return (with_itself or node.op in kinds.FINITENESS_TESTS) and "graphfix/" not in node.name
 
 
 def _operands(node: Node) -> list[Value]:

@@ -1,17 +1,19 @@
 """Which forward values would put NaN into a gradient if they were left out of the loss."""
 
 import enum
+import functools
+import operator
 from collections.abc import Generator
 from dataclasses import dataclass
 
 from graphfix._analysis import op_kinds as kinds
-from graphfix._analysis.base import Analysis
+from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import sources
 from graphfix._ir.graph import Node, Value
+from graphfix.passes.gradients.analysis.gates import is_block, is_gate
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
-
-_FARTHEST = 48  # ops between a risky op and its mask
 
 # Ops through which a mask can be carried back: the rest of their inputs are indices, shapes and axes.
 STRUCTURAL = kinds.MOVES | kinds.JOINS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.CONTRACTIONS
@@ -30,17 +32,6 @@ class Hazard(enum.Flag):
 class Risk:
     hazards: Hazard = Hazard.NONE
     sealed: bool = False  # every gradient that goes on from here meets a gate first
-    distance: int = 0
-
-
-def is_gate(node: Node) -> bool:
-    """`where(keep, x, stop_gradient(x))`: the value of x, with a gradient only where it is kept."""
-    return node.op == "SelectV2" and node.inputs[2].op == "StopGradient"
-
-
-def is_block(node: Node) -> bool:
-    """A gate, or `where(drop, stop_gradient(x), x)`, which closes for one reason and leaves other risks open."""
-    return node.op == "SelectV2" and any(branch.op == "StopGradient" for branch in node.inputs[1:])
 
 
 class Risks(Analysis[Risk]):
@@ -56,15 +47,11 @@ class Risks(Analysis[Risk]):
         parts = []
         for operand in copied or node.inputs:
             parts.append((yield operand))
-        sealed, hazards, distance = all(part.sealed for part in parts), Hazard.NONE, _FARTHEST
-        for part in parts:
-            if part.hazards and part.distance < _FARTHEST:
-                hazards, distance = hazards | part.hazards, min(distance, part.distance + 1)
+        sealed = all(part.sealed for part in parts)
+        hazards = functools.reduce(operator.or_, (part.hazards for part in parts))
         if node.op in kinds.CONTRACTIONS:
             hazards &= Hazard.NAN | Hazard.INF if self.facts[Ranges](value).nan else Hazard.NONE
-        if not sealed and (own := self.own(node)):
-            hazards, distance = hazards | own, 0
-        return Risk(hazards, sealed, distance)
+        return Risk(hazards if sealed else hazards | self.own(node), sealed)
 
     def own(self, node: Node) -> Hazard:
         """What may be wrong with the slope of this one op."""
@@ -80,6 +67,8 @@ class Risks(Analysis[Risk]):
         found = Hazard.STEEP if is_steep(ranges, node) else Hazard.NONE
         if node.op in kinds.CONTRACTIONS:
             return Hazard.NAN if any(part.spoilt for part in known) else found
+        if node.op == "Atan2" and all(ranges(x).zero and not is_block(x.node) for x in inputs):
+            found |= Hazard.NAN
         if node.op in kinds.DIVISIONS:
             known.append(ranges(node.inputs[1]).reciprocal())
         elif node.op not in ("Mul", "MulNoNan"):
@@ -87,3 +76,17 @@ class Risks(Analysis[Risk]):
         for hazard, field in ((Hazard.INF, "inf"), (Hazard.NAN, "nan"), (Hazard.DATA, "raw")):
             found |= hazard if any(getattr(part, field) for part in known) else Hazard.NONE
         return found
+
+
+def is_weight(facts: Facts, product: Node, position: int) -> bool:
+    """Whether a factor may be 0, and then cancels an infinite slope of the other factor.
+
+    A factor that shares an input with the other must be smooth, and the other continuous. Otherwise the product may
+    have a slope: `sqrt(x) * sqrt(x)` is x, and so is `r * cos(atan2(y, x))`.
+    """
+    weight, term = product.inputs[position], product.inputs[1 - position]
+    if not facts[Ranges](weight).zero:
+        return False
+    hazards = facts[Risks](term).hazards
+    doubtful = hazards & (Hazard.INF | Hazard.NAN) or hazards & facts[Risks](weight).hazards & Hazard.STEEP
+    return not (doubtful and facts[Ingredients].are_related(weight, term))

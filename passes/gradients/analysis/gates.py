@@ -1,0 +1,19 @@
+"""Recognises the selects that keep a value and stop its gradient in places. The repairs leave these in a graph."""
+
+from graphfix._ir.graph import Node, Value
+
+
+def is_gate(node: Node) -> bool:
+    """`where(keep, x, stop_gradient(x))`: the value of x, with a gradient only where it is kept."""
+    return node.op == "SelectV2" and node.inputs[2].op == "StopGradient"
+
+
+def is_block(node: Node) -> bool:
+    """A gate, or `where(drop, stop_gradient(x), x)`, which closes for one reason and leaves other risks open."""
+    return node.op == "SelectV2" and any(branch.op == "StopGradient" for branch in node.inputs[1:])
+
+
+def gated(value: Value) -> list[Value]:
+    """The value that a gate or a block passes on. Empty for any other op."""
+    branches = value.node.inputs[1:] if value.op == "SelectV2" else []
+    return [x for x, other in zip(branches, branches[::-1]) if other.op == "StopGradient" and other.node.inputs[0] is x]

@@ -1,0 +1,66 @@
+"""Tells a mask, which leaves out data that may be no number, from other ops that drop values."""
+
+import enum
+from itertools import islice
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Facts
+from graphfix._analysis.constants import Constants
+from graphfix._analysis.links import same, sources
+from graphfix._analysis.provenance import is_float
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import walk
+from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.ranges import Ranges
+
+_NEAREST = 24  # how many ops behind a predicate or a branch are looked at
+_HUGE = 1e3  # a Select that fills with more than this is masking scores before a softmax
+_PIECES = kinds.DIFFERENTIABLE | {"EnsureShape"}
+
+
+class Zeros(enum.IntEnum):
+    """Why elements of a gradient may be zero."""
+
+    CHANCE = 0
+    DROPPED = 1  # a value was not selected
+    MASKED = 2  # a mask left a value out, which may be because the data there is no number
+
+
+def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
+    """How a forward Select leaves out its input at a position. Dropout and piecewise functions are no masks."""
+    predicate, other = select.inputs[0], select.inputs[3 - position]
+    test, fill = facts.root(predicate).node, abs(facts[Ranges](other))
+    if facts[Forms].is_fixed(select.inputs[position]):
+        return Zeros.DROPPED
+    while (test.op == "LogicalNot" or kinds.is_reshape(test)) and _shares_data(facts, select.inputs[position], other):
+        test = facts.root(test.inputs[0]).node
+    piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
+    piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
+    piecewise = piecewise or (test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases))  # a norm's own guard
+    return Zeros.DROPPED if piecewise or fill.low > _HUGE or _made_with(facts, predicate, "Random") else Zeros.MASKED
+
+
+def picks_by_mask(facts: Facts, node: Node) -> bool:
+    """Whether the indices of a gather or a scatter are the places where a mask is true."""
+    return any(not is_float(indices) and _made_with(facts, indices, "Where") for indices in node.inputs)
+
+
+def _shares_data(facts: Facts, branch: Value, other: Value) -> bool:
+    """Whether a branch is an elementwise function of values that the other uses too: two pieces of one function."""
+
+    def behind(end: Value, stops: list[Value]) -> list[Value]:
+        def operands(value: Value) -> list[Value]:
+            inputs = value.node.inputs if value not in stops and value.op in _PIECES else []
+            return [facts.root(x) for x in inputs if is_float(x) and facts[Constants](x) is None]
+
+        return list(islice(walk([facts.root(end)], operands), _NEAREST))
+
+    shared = behind(other, [])
+    own = behind(branch, shared)
+    return len(own) < _NEAREST and all(value in shared or value.op in _PIECES for value in own)
+
+
+def _made_with(facts: Facts, value: Value, family: str) -> bool:
+    """Whether an op whose type contains the word is among the nearest that make the value."""
+    found = walk([value], lambda x: sources(facts, x) or [y for y in x.node.inputs if y.op != "Const"])
+    return any(family in x.op for x in islice(found, _NEAREST))

@@ -1,0 +1,158 @@
+"""Computes the ops between a risky op and its mask again, behind gates.
+
+A gate passes a value as it is, and its gradient only where the mask keeps the value.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Facts
+from graphfix._analysis.provenance import Provenance, is_float
+from graphfix._ir.edit import Edit, replay
+from graphfix._ir.graph import Node
+from graphfix.passes.gradients.analysis.growth import saturates
+from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
+from graphfix.passes.gradients.analysis.risks import STRUCTURAL, is_weight
+from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number, ones32, pull_back
+
+PICKERS = kinds.PICKS | kinds.OVERWRITES
+
+
+@dataclass(frozen=True)
+class _Keep:
+    """Where a value counts. None means everywhere."""
+
+    selected: tf.Tensor | None = None
+    weighted: tf.Tensor | None = None  # where no factor is zero: this absorbs an infinite slope, but not a NaN
+
+
+def _or_nan(test: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Negating the opposite test would not do: Grappler turns `not a < b` into `a >= b`, which is false for NaN."""
+    return test | tf.math.is_nan(x)
+
+
+def _gate(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    """The value of x. Its gradient is selected, not multiplied, so it is 0 outside `keep` whatever comes back."""
+    return tf.where(keep, x, tf.stop_gradient(x))
+
+
+def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
+    return second if first is None else first if second is None else first & second
+
+
+def _any(masks: list[tf.Tensor | None]) -> tf.Tensor | None:
+    found = masks[0]
+    for mask in masks[1:]:
+        found = None if found is None or mask is None else found if mask is found else found | mask
+    return found
+
+
+class Shield:
+    """`region` holds a masker and the ops that lead to it from risky ones, each before its inputs."""
+
+    def __init__(self, edit: Edit, facts: Facts, region: list[Node]) -> None:
+        self.tensor, self.facts, self.region = edit.tensor, facts, region
+        self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in region[1:])
+        # A value that two ops read counts wherever either does, so each must stop its own gradient on the way there.
+        readers = Counter(source for node in region for source in {value.node for value in node.inputs})
+        self.forks = {node for node in region if readers[node] > 1}
+
+    def build(self) -> tf.Tensor:
+        asked: dict[Node, list[_Keep]] = {node: [] for node in self.region}
+        keeps, edges = {}, {}
+        for node in self.region:
+            wishes = asked[node] or [_Keep()]
+            masks = [_any([self._fit(getattr(wish, field), node) for wish in wishes]) for field in vars(_Keep())]
+            keeps[node] = _Keep(*masks)
+            edges[node] = self._carry_back(node, keeps[node])
+            for value, keep in zip(node.inputs, edges[node]):
+                asked.get(value.node, []).append(keep)
+        copies: dict[Node, tf.Tensor] = {}
+        for node in reversed(self.region):
+            copies[node] = self._copy(node, keeps[node], edges[node], copies)
+        return copies[self.region[0]]
+
+    def _fit(self, mask: tf.Tensor | None, node: Node) -> tf.Tensor | None:
+        """The mask in the node's own shape. Among elementwise ops alone, broadcasting does this."""
+        shape = node.output.shape
+        if mask is None or not self.reshapes or (shape.is_fully_defined() and mask.shape == shape):
+            return mask
+        return pull_back(tf.identity, [ones32(self.tensor(node.output))], mask)[0]
+
+    def _carry_back(self, node: Node, keep: _Keep) -> list[_Keep]:
+        """Where each input of the node counts."""
+        op, inputs = node.op, [self.tensor(value) for value in node.inputs]
+        if op in STRUCTURAL:
+            selects = op in PICKERS | kinds.EXTREMES and keep.selected is None
+            kept = self._through_structure(node, tf.constant(True) if selects else keep.selected)
+            return list(map(_Keep, kept, self._through_structure(node, keep.weighted)))
+        if op in kinds.ROW_WISE:
+            return [_Keep(None if keep.selected is None else tf.reduce_any(keep.selected, -1, keepdims=True))]
+        selected: list[tf.Tensor | None] = [None] * len(inputs)
+        weighted = selected.copy()
+        if op == "Select":
+            chosen = ~is_zero(replay(node, [inputs[0], tf.ones_like(inputs[1]), tf.zeros_like(inputs[1])])[0])
+            selected[1:] = chosen, ~chosen
+        elif op == "SelectV2":
+            selected[1:] = inputs[0], ~inputs[0]
+        elif op in ("Maximum", "Minimum"):
+            wins = [inputs[0] >= inputs[1], inputs[1] >= inputs[0]][:: 1 if op == "Maximum" else -1]
+            selected = list(map(_or_nan, wins, inputs))
+        elif op in kinds.CLAMPS:
+            selected = [_or_nan((inputs[0] > 0) & (inputs[0] < 6) if op == "Relu6" else inputs[0] > 0, inputs[0])]
+        elif op == "Mul":
+            weighted = [~is_zero(inputs[i]) if weighs(self.facts, node, i) else None for i in (1, 0)]
+        elif op == "MulNoNan":
+            weighted[0] = ~is_zero(inputs[1])
+            selected[0] = weighted[0] | tf.math.is_finite(inputs[0])
+        elif saturates(self.facts, node):
+            finite = tf.math.is_finite(self.tensor(node.output))
+            selected = [~(tf.math.is_inf(x) & finite) for x in inputs]
+        return [_Keep(_both(keep.selected, s), _both(keep.weighted, w)) for s, w in zip(selected, weighted)]
+
+    def _through_structure(self, node: Node, mask: tf.Tensor | None) -> list[tf.Tensor | None]:
+        positions = [index for index, value in enumerate(node.inputs) if is_float(value)]
+        if mask is None:
+            return [None] * len(node.inputs)
+        inputs = [self.tensor(value) for value in node.inputs]
+
+        def apply(*probes: tf.Tensor) -> tf.Tensor:
+            placed = dict(zip(positions, probes))
+            return in_float32(node)(*(placed.get(index, x) for index, x in enumerate(inputs)))
+
+        probe = (lambda x: tf.cast(tf.stop_gradient(x), tf.float32)) if node.op in kinds.EXTREMES else ones32
+        found = dict(zip(positions, pull_back(apply, [probe(inputs[index]) for index in positions], mask)))
+        return [found.get(index) for index in range(len(inputs))]
+
+    def _copy(self, node: Node, keep: _Keep, edges: list[_Keep], copies: dict[Node, tf.Tensor]) -> tf.Tensor:
+        ranges, inputs = self.facts[Ranges], []
+        mask_input = node is self.region[0] and node.op in kinds.SELECTS | PICKERS
+        several = sum(value.node in copies for value in node.inputs) > 1 and node.op in kinds.CURVED
+        for value, edge in zip(node.inputs, edges):
+            x = copies[value.node] if value.node in copies else self.tensor(value)
+            mask = edge.selected if node.op in STRUCTURAL | kinds.ROW_WISE else keep.selected
+            if keep.weighted is not None and is_steep(ranges, node):
+                base = self.tensor(node.inputs[0])
+                mask = _both(mask, keep.weighted | ~is_zero(base if node.op in ("Sqrt", "Pow") else tf.abs(base) - 1))
+            if mask is not None and node.op in kinds.CONTRACTIONS and ranges(value).spoilt:
+                x = tf.where(mask | tf.math.is_finite(x), x, number(0, x))
+            if (
+                mask is not None
+                and not mask_input
+                and (several or value.node not in copies or value.node in self.forks)
+            ):
+                x = x if self.facts[Forms].is_fixed(value) else _gate(x, mask)
+            inputs.append(x)
+        copy = replay(node, inputs)[0]
+        if node.op in kinds.CONTRACTIONS and keep.selected is not None:
+            return tf.where(keep.selected, copy, tf.stop_gradient(self.tensor(node.output)))
+        return copy
+
+
+def weighs(facts: Facts, product: Node, position: int) -> bool:
+    """Whether a factor is a weight. In a gradient that is differentiated again, a zero factor is only chance."""
+    return not facts[Provenance].is_backward(product) and is_weight(facts, product, position)
