@@ -5,6 +5,8 @@ import sys
 
 BENCHMARKS = {
     "conditionals": "repaired conditionals against a safe tf.where by hand",
+    "gpu-export": "compiled steps as StableHLO, for a machine without TensorFlow",
+    "gpu-run": "times those steps with JAX, beside PyTorch",
     "gradients": "what the gradient repairs cost a training step",
     "nonfinite": "what on_nonfinite costs",
     "offline": "time and memory of rewriting a file",
@@ -18,7 +20,7 @@ def main() -> None:
     if sys.argv[1:] and sys.argv[1] in BENCHMARKS:
         name = sys.argv.pop(1)
         sys.argv[0] += f" {name}"  # for the usage line
-        importlib.import_module(f"benchmarks.{name}").main()
+        importlib.import_module(f"benchmarks.{name.replace('-', '_')}").main()
     else:  # the single table's sections are named directly, and may be combined
         listing = "\n".join(f"  {name:14}{summary}" for name, summary in BENCHMARKS.items())
         importlib.import_module("benchmarks.single_table").main(

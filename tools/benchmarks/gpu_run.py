@@ -1,0 +1,128 @@
+"""Run the steps that `gpu-export` wrote, on the best device that JAX finds. It needs only JAX and NumPy.
+
+graphfix's weights are checked against the dense step's. PyTorch's optimizers are timed too, where it is installed.
+"""
+
+import argparse
+import functools
+import importlib.util
+import itertools
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave memory for PyTorch
+
+import jax
+import jax.extend
+import numpy as np
+from benchmarks.click_data import click_batch, single_table_batch
+
+_BATCHES = 64
+
+
+class Program:
+    """A compiled program, which updates the arrays of a state in place."""
+
+    def __init__(self, folder: Path, description: dict[str, Any]) -> None:
+        self._arguments, self._updates = description["arguments"], description["updates"]
+        options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
+        text = (folder / description["file"]).read_text(encoding="utf-8")
+        self._executable = jax.extend.backend.get_backend().compile_and_load(text, jax.devices()[:1], options)
+
+    def __call__(self, state: dict[int, Any], batch: Sequence[Any] = ()) -> None:
+        results = self._executable.execute([*batch, *(state[number] for number in self._arguments)])
+        for result, number in self._updates:
+            state[number] = results[result]
+
+
+def initial(folder: Path, case: dict[str, Any], number: int) -> Any:
+    variable = case["variables"][number]
+    if variable["start"] == "stored":
+        with np.load(folder / f"{case['name']}.npz") as stored:
+            return jax.numpy.array(stored[str(number)])
+    if variable["start"] == "zeros":
+        return jax.numpy.zeros(variable["shape"], np.float32)
+    return jax.random.uniform(jax.random.key(number), variable["shape"], np.float32, -0.05, 0.05)
+
+
+def seconds_each(action: Callable[[], object], wait: Callable[[], object], count: int) -> float:
+    """Calls are queued without waiting, as in a training loop, and the device is waited for once at the end."""
+    wait()
+    began = time.perf_counter()
+    for _ in range(count):
+        action()
+    wait()
+    return (time.perf_counter() - began) / count
+
+
+def median_step(step: Callable[..., object], batches: list[Any], wait: Callable[[], object], steps: int) -> float:
+    cycle = itertools.cycle(batches)
+    rounds = [seconds_each(lambda: step(*next(cycle)), wait, steps) for _ in range(6)]
+    return float(np.median(rounds[1:]))
+
+
+def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) -> dict[str, float]:
+    """Seconds for each contender's step and for a flush, and graphfix's `distance` from the dense weights."""
+    rng, rows = np.random.default_rng(0), case.get("rows")
+    drawn = [single_table_batch(rng, rows) if rows else click_batch(rng) for _ in range(_BATCHES)]
+    batches = jax.device_put(drawn)
+    flushes = [Program(folder, flush) for flush in case["flushes"]]
+    weights = [number for number, variable in enumerate(case["variables"]) if variable["weight"]]
+    figures, trained = {}, {}
+    for title, description in case["programs"].items():
+        program = Program(folder, description)
+        state = {number: initial(folder, case, number) for number in range(len(case["variables"]))}
+        wait = functools.partial(jax.block_until_ready, state)
+
+        def flush(state: dict[int, Any] = state, own: bool = title == "graphfix") -> None:
+            for part in flushes if own else ():
+                part(state)
+
+        for batch in itertools.islice(itertools.cycle(batches), checked_steps):
+            program(state, batch)
+        flush()
+        trained[title] = [state[number].copy() for number in weights]
+        figures[title] = median_step(functools.partial(program, state), [[batch] for batch in batches], wait, steps)
+        if title == "graphfix":
+            figures["flush"] = seconds_each(flush, wait, 1)
+
+    def farthest(others: list[Any]) -> float:
+        return float(np.max([abs(dense - other).max() for dense, other in zip(trained["dense"], others)]))
+
+    moved = farthest([initial(folder, case, number) for number in weights])
+    figures |= {"distance": farthest(trained["graphfix"]) / moved, "lazy distance": farthest(trained["lazy"]) / moved}
+    return figures | (measure_pytorch(rows, drawn, steps) if importlib.util.find_spec("torch") else {})
+
+
+def measure_pytorch(rows: int | None, drawn: list[list[np.ndarray]], steps: int) -> dict[str, float]:
+    import torch
+    from benchmarks.torch_models import click_step, single_table_step
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    batches = [[torch.from_numpy(array).to(device) for array in batch] for batch in drawn]
+    figures = {}
+    for title, sparse in (("SparseAdam", True), ("fused Adam", False)):
+        step = single_table_step(rows, sparse, device) if rows else click_step(sparse, device)
+        figures[title] = median_step(step, batches, wait, min(steps, 40))
+        del step
+        torch.cuda.empty_cache()
+    return figures
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, default=200, help="in each of the five timed rounds")
+    parser.add_argument("--checked-steps", type=int, default=100, help="after which the weights are compared")
+    arguments = parser.parse_args(argv)
+    jax.config.update("jax_enable_x64", True)  # the history of idle steps is in float64
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; times in ms", flush=True)
+    for case in json.loads((arguments.folder / "cases.json").read_text(encoding="utf-8")):
+        figures = measure(arguments.folder, case, arguments.steps, arguments.checked_steps)
+        cells = (f"{key} {x:.1e}" if "distance" in key else f"{key} {x * 1e3:.3f}" for key, x in figures.items())
+        print(f"{case['name']}: {', '.join(cells)}", flush=True)
