@@ -18,6 +18,7 @@ from graphfix._recipe import make_recipe
 from graphfix._tf import private
 from graphfix._tracing.function import adopt
 from graphfix._tracing.models import is_model, optimize_model
+from graphfix._tracing.on_demand import with_graph
 from graphfix._tracing.rewrite import REMARKS, rewrite
 
 
@@ -58,7 +59,8 @@ def optimize(
                 "reduce_retracing": private.reduce_retracing(target),
             }
             target, options = target.python_function, inherited | options
-        return adopt(tf.function(target, **options), recipe)
+        own = replace(recipe.options, may_compile=options.get("jit_compile") is not False)
+        return adopt(tf.function(target, **options), replace(recipe, options=own))
 
     return decorate if fn is None else decorate(fn)
 
@@ -73,7 +75,7 @@ def rewrite_concrete_function(
             "Call get_concrete_function first, or use graphfix.optimize."
         )
     recipe = make_recipe(disable, sparse=sparse, on_nonfinite=on_nonfinite)
-    return rewrite(copy.copy(fn), recipe, log=[])
+    return with_graph(rewrite(copy.copy(fn), recipe, log=[]))
 
 
 def report(step_or_model: Any) -> Report:

@@ -4,7 +4,6 @@ The usual run is seeded. GRAPHFIX_LONG=5000 runs that many fresh programs, and -
 """
 
 import contextlib
-import dataclasses
 import os
 from unittest import mock
 
@@ -13,27 +12,22 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from programs import Program, Run, programs
 from support import remarks
-from training import fusing_small_tables
+from training import fusing_small_tables, with_costs
 
 from graphfix._runtime import history
-from graphfix.passes.sparse import variables
 from graphfix.passes.sparse.shims import slices
-from graphfix.passes.sparse.updates import deferring, planning
+from graphfix.passes.sparse.updates import emitting
 
 LONG = int(os.environ.get("GRAPHFIX_LONG") or 0)
 SEEDED = settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
-
-
-def short_history(*args):
-    return dataclasses.replace(planning.plan(*args), span=4)
 
 
 def check(program):
     """Returns the log. Tiny tables take the sparse path here, and their history fills within a few steps."""
     want = Run(program, optimized=False).finish()
     with (
-        mock.patch.object(variables, "FEWEST_ELEMENTS", 64),
-        mock.patch.object(deferring, "plan", short_history),
+        with_costs(fixed=64),
+        mock.patch.object(emitting, "span_for", lambda *_: 4),
         fusing_small_tables() if program.fused else contextlib.nullcontext(),
     ):
         run = Run(program, optimized=True)

@@ -1,6 +1,7 @@
 """Trains a table twice, under graphfix and with dense gradients under tf.function, for tests to compare."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import keras
@@ -10,8 +11,10 @@ from support import remarks
 
 import graphfix
 from graphfix import _tf
-from graphfix._runtime import store
-from graphfix.passes.sparse.updates import fusing
+from graphfix._runtime import deferral, flushing
+from graphfix._runtime.watch import watching
+from graphfix._tracing.on_demand import forms_of
+from graphfix.passes.sparse import costs
 
 ROWS, WIDTH = 10_000, 8  # a little above the size at which graphfix keeps an update sparse
 
@@ -94,14 +97,23 @@ def assert_trains_as_dense(make_optimizer, data=None, **kwargs):
     return ours
 
 
+def function_that_runs(step, *args):
+    """The AtomicFunction of an eager call. `get_concrete_function` would build the graph for other callers too."""
+    forms = forms_of(_tf.Function._get_concrete_function_garbage_collected(step, *args))
+    return forms.bare if forms and forms.bare else step.get_concrete_function(*args)._inference_function
+
+
 def graph_that_runs(step, *args):
-    concrete = step.get_concrete_function(*args)
-    twin = getattr(concrete, "_graphfix_twin", None)
-    return (twin.function if twin else concrete).graph
+    return function_that_runs(step, *args).graph
+
+
+def watch_of(variable):
+    (watch,) = watching([vars(variable)["_handle"]])
+    return watch
 
 
 def whole_table_ops(step, *args, rows=ROWS):
-    """The ops that give a tensor as long as the table, in any function but a flush or a fallback."""
+    """The ops that give a tensor as long as the table, in any function but a flush or a pass that the log tells of."""
     proto = graph_that_runs(step, *args).as_graph_def(add_shapes=True)
     bodies = {function.signature.name: function.node_def for function in proto.library.function}
 
@@ -112,19 +124,28 @@ def whole_table_ops(step, *args, rows=ROWS):
             is_sweep = node.op == "While" and "graphfix" in function + node.name  # the flush of a compiled step
             called = [function.name for attr in node.attr.values() for function in (attr.func, *attr.list.func)]
             for name in called:
-                if name and not (is_sweep or "graphfix_flush" in name or "graphfix_fallback" in name):
+                if name and not (is_sweep or any(f"graphfix_{job}" in name for job in ("flush", "pass", "total"))):
                     body = bodies.get(name) or _tf.context.context().get_function_def(name).node_def
-                    yield from look_in(body, name if "graphfix_rows" in name else "")
+                    yield from look_in(body, name if "graphfix_compiled" in name else "")
 
     return list(look_in(proto.node))
 
 
 @contextlib.contextmanager
+def with_costs(**changes):
+    """For every kind of device."""
+    with mock.patch.multiple(
+        costs, **{name: dataclasses.replace(getattr(costs, name), **changes) for name in ("CPU", "GPU")}
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def fusing_small_tables():
-    chunk = 3000 * WIDTH  # so that the last one is short
     with (
-        mock.patch.object(fusing, "_FEWEST_ELEMENTS", 0),
-        mock.patch.multiple(store, _COMPILED_FLUSH_ELEMENTS=0, _CHUNK_ELEMENTS=chunk),
+        with_costs(compiled_pass=0, compiled_rows=0, compilation=0),
+        mock.patch.object(deferral, "ELEMENTS_THAT_REPAY_COMPILING", 0),
+        mock.patch.object(flushing, "PIECE_ELEMENTS", 300 * WIDTH),  # so that the last piece is short
     ):
         yield
 

@@ -1,7 +1,8 @@
 """What the user asked for, checked once."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from graphfix._errors import GraphfixError
 
@@ -21,6 +22,8 @@ class Options:
     offline: bool = False  # the graph came from a file: no shim saw its source, and no Python will run beside it
     traced_with_shims: bool = True
     merge_rows: bool = False  # offline: sum repeated rows before nonlinear work on them, instead of warning
+    may_compile: bool = True  # graphfix may hand work on rows to XLA; not after an explicit jit_compile=False
+    host: Any = field(default=None, compare=False)  # a runtime Host, if graphfix itself will call the graph eagerly
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

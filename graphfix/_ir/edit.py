@@ -19,6 +19,7 @@ from graphfix._ir.sharing import twin_of
 from graphfix._tf import private
 
 _SMALL_CONSTANT_BYTES = 512
+_FEW_EDGES = 8
 
 
 class Edit:
@@ -32,7 +33,15 @@ class Edit:
 
     @property
     def created(self) -> list[Node]:
-        return [node for node in self._batches if node.alive]
+        return self.created_since(0)
+
+    @property
+    def mark(self) -> int:
+        return len(self._batches)
+
+    def created_since(self, mark: int) -> list[Node]:
+        newest_first = itertools.islice(reversed(self._batches), len(self._batches) - mark)
+        return [node for node in newest_first if node.alive][::-1]
 
     def emit(
         self,
@@ -245,6 +254,12 @@ class Edit:
         like.graph.frames.join(node, like)
         return like.graph.add(node, [value], controls).output
 
+    def _barrier(self, controls: Iterable[Node], like: Node) -> Node:
+        node = Node(like.graph, "graphfix/NoOp", "NoOp", device=like.device)
+        like.graph.frames.join(node, like)
+        self._batches[node] = self._batches[like]
+        return like.graph.add(node, (), controls)
+
     def _runs_on_demand(self, graph: Graph) -> bool:
         """A GraphDef runs only what a fetch needs, where a function also runs what its sink waits for."""
         return graph is self.module.main and not (graph.args or graph.origin)
@@ -256,11 +271,15 @@ class Edit:
         if len(replaced) > 1 and effects:  # they become one step, so what ran between them and feeds it goes first
             feeding = upstream([*effects, *earlier])
             later = [user for user in dict.fromkeys(later) if user not in feeding]
+        last = effects
+        if len(effects) > _FEW_EDGES:  # an edge for each pair would be quadratic
+            earlier = [self._barrier(earlier, effects[0])] if len(earlier) > 1 else earlier
+            last = [self._barrier(effects, effects[0])] if len(later) > 1 else effects
+        for user in later:
+            user.graph.add_controls(user, last)
         for effect in effects:
             graph = effect.graph
             graph.add_controls(effect, earlier)
-            for user in later:
-                graph.add_controls(user, [effect])
             if not is_removable(effect) and not self._runs_on_demand(graph):
                 graph.add_controls(graph.sink, [effect])
 

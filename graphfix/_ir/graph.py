@@ -311,9 +311,6 @@ class Module:
         # Goes up when facts cannot survive an edit: a function is inlined or specialized, an op with a side effect is
         # removed, or an edit is undone.
         self.restructurings = 0
-        self.deferrals: list[Any] | None = None  # a list where rows may be deferred: in a graph that only we call
-        self.applied_by_rows: dict[Value, int] = {}  # the rows of each sparse update's gradient, and its table's length
-        self.could_defer = False  # a rule would have deferred rows, had that been allowed
 
     def note_calls(self, node: Node) -> None:
         """Called when a node is read, added, removed or given an attribute."""
@@ -356,11 +353,6 @@ class Module:
         """Once the rules are done. Its callers are left to `rename_callees`."""
         self.functions[name] = self.functions.pop(graph.name)
         graph.name = name
-
-    def add_deferral(self, deferral: Any) -> None:
-        assert self.deferrals is not None
-        self.deferrals.append(deferral)
-        self.journal.append(self.deferrals.pop)
 
     def roll_back(self, mark: int) -> None:
         """Undo every change since the journal had this length."""

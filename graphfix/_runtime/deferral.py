@@ -1,125 +1,119 @@
-"""Knows whether a group of variables has deferred rows, and who may touch it right now."""
+"""Tables whose idle rows are deferred, and the one history that they share."""
 
-import contextlib
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
-from absl import logging
 
 from graphfix import _tf
+from graphfix._runtime import flushing, squares, xla
 from graphfix._runtime.history import Layout
-from graphfix._runtime.store import Store, Table
+from graphfix._runtime.store import RowKind, Store, Table
+from graphfix._runtime.watch import Watch
 
-_PATIENCE_SECONDS = 60
-
-_by_handle: dict[int, tuple["Deferral", ...]] = {}
-
-
-def watching(handles: Iterable[Any]) -> list["Deferral"]:
-    """The deferrals that any of these tensors belongs to, and those of the same variables on other replicas.
-
-    A flush rounds, so the copies of a mirrored variable stay the same to the bit only if they flush together.
-    """
-    found = _holding(handles)
-    return list(found | _holding(handle for deferral in found for handle in deferral.mirrors))
+ELEMENTS_THAT_REPAY_COMPILING = 2**24  # flushed so far
 
 
-def _holding(handles: Iterable[Any]) -> dict["Deferral", None]:
-    return {deferral: None for handle in handles for deferral in _by_handle.get(id(handle), ())}
+@dataclass(frozen=True)
+class Setup:
+    """Steps can share a deferral only if they agree on this."""
+
+    layout: Layout
+    on_gpu: bool
+    may_compile: bool
+    summed: tuple[int, ...] = ()  # the tables whose sum of squares the step needs
 
 
-def _mirrors(handle: Any) -> list[Any]:
-    container = getattr(handle, "_distributed_container", lambda: None)()
-    return [] if container is None else [vars(copy).get("_handle") for copy in container.values]
-
-
-def everything() -> list["Deferral"]:
-    return list({deferral: None for group in list(_by_handle.values()) for deferral in group})
-
-
-class Deferral:
-    """A step defers only while it holds `lock` and there are no `visitors`. Visitors do not exclude each other."""
-
-    def __init__(self, tables: Sequence[Table], layout: Layout, variables: Sequence[Any]) -> None:
-        self.store = Store(tables, layout)
-        self.variables = list(variables)  # weak references
-        self.pipelines: list[Any] = []  # the tensors of datasets that read a table, and so stand for its handle
-        self.mirrors = _mirrors(tables[0].handle)
-        self.lock = threading.RLock()
-        self.visitors: list[None] = []  # a list, because appending and popping are atomic
-        self.pending = 0  # calls since the last flush
-        self.recent: list[int] = []  # calls between the last few outside visits
-        self.calls = 0  # calls since the last outside visit
-        self.banned = False  # something that no hook can see may read the table
-        self.owners = 0
-        with tf.init_scope():
-            self._flush = self.store.flush_function().get_concrete_function()
+class Deferral(Watch):
+    def __init__(self, variables: Sequence[Sequence[Table]], setup: Setup) -> None:
+        super().__init__([table.handle for tables in variables for table in tables], setup)
+        self.setup, layout = setup, setup.layout
+        self.device = device = variables[0][0].handle.device
+        self.stores = [_new_store(tables, layout, device) for tables in variables]
+        self.history = Table.new("history", np.repeat(layout.blank, layout.entries, 0), device)
+        # The steps so far, the steps up to the last flush, and how many may pass between flushes.
+        self.clock = Table.new("clock", np.array([0.0, 0.0, layout.span]), device)
+        blank = np.zeros([layout.size] * 2)
+        self.products = {self.stores[index]: Table.new("products", blank, device) for index in setup.summed}
+        self.size_counts: dict[tuple[Store, ...], Table] = {}  # how often each size of batch has been met
+        self._behind: set[Store] = set()
+        self._unsummed = set(self.products)
+        self._steps, self._limit = 0.0, layout.span  # as in `clock`, when last looked at
+        self._pending: float = 0  # no fewer than the steps since the last flush
+        self._flushed_elements = 0
 
     @property
-    def handles(self) -> list[Any]:
-        return [table.handle for table in self.store.tables]
+    def compiles_flushes(self) -> bool:
+        """For flushes that a graph makes by itself, which pass over every row."""
+        large = sum(store.rows * store.kind.width for store in self.stores) >= ELEMENTS_THAT_REPAY_COMPILING
+        return large and self.setup.may_compile and xla.works_on(self.device)
 
-    def enrol(self) -> None:
-        for handle in (*self.handles, *self.pipelines):
-            _by_handle[id(handle)] = (*(d for d in _by_handle.get(id(handle), ()) if d is not self), self)
+    def before_call(self, steps: int | None) -> None:
+        span = self.setup.layout.span
+        if steps is None:  # the graph flushes by itself
+            self._set_limit(0 if self.is_exposed else span)
+        elif self._pending + steps > span:
+            done, flushed, _ = self._read_clock()
+            self._pending = done - flushed + self._under_way()
+            if self._pending + steps > span:
+                self._flush(self.stores)
+        if self._unsummed:
+            self._flush(list(self._unsummed))
+            for store in list(self._unsummed):
+                squares.sum_anew(store, self.products[store])
+                self._unsummed.discard(store)
+        self._pending += math.inf if steps is None else steps
 
-    def withdraw(self) -> None:
-        for handle in (*self.handles, *self.pipelines):
-            if others := tuple(d for d in _by_handle.get(id(handle), ()) if d is not self):
-                _by_handle[id(handle)] = others
-            else:
-                _by_handle.pop(id(handle), None)
+    def make_plain(self, handles: Collection[int] | None = None) -> None:
+        stores = [s for s in self.stores if handles is None or any(id(t.handle) in handles for t in s.tables)]
+        if None in self.running.values() and self.is_exposed:
+            self._set_limit(0)
+        self._flush(stores)
 
-    def flush(self) -> None:
-        # A thread of TensorFlow's own may be feeding the very step that holds the lock.
-        borrowed = isinstance(threading.current_thread(), threading._DummyThread)
-        if not self.lock.acquire(timeout=_PATIENCE_SECONDS if borrowed else -1):
-            raise RuntimeError(
-                "graphfix: an input pipeline reads an embedding table while the step that trains it waits for input. "
-                'Fetch the batch outside the step, or pass sparse="immediate".'
-            )
-        try:
-            self.banned |= borrowed
-            if self.pending:
-                with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording(), tf.device(None):
-                    _tf.context.context().call_function(self._flush.name, self._flush.captured_inputs, 0)
-                self.pending = 0
-        finally:
-            self.lock.release()
+    def _flush(self, stores: Sequence[Store]) -> None:
+        self._unsummed.update(self.products.keys() & stores)
+        if self.has_stepped or self.running:
+            if (steps := self._read_clock()[0]) != self._steps:
+                self._behind = set(self.stores)
+                self._steps = steps
+            self.has_stepped = False
+        if self._behind.isdisjoint(stores):
+            return
+        with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording(), tf.device(None):
+            entries, now = self.history.read(), np.float32(self._steps % self.setup.layout.entries)
+            for store in filter(self._behind.__contains__, stores):
+                self._flush_store(store, entries, now)
+                self._behind.discard(store)
+            if not self._behind:
+                self.clock.assign(np.array([self._steps, self._steps, self._limit]))
+                self._pending = self._under_way()
 
-    def ban(self) -> None:
-        if not self.banned:
-            logging.warning(
-                "graphfix: a tf.data pipeline reads a table of %d rows, so from now on its updates are dense.",
-                self.store.rows,
-            )
-        self.banned = True
-        self.flush()
+    def _flush_store(self, store: Store, entries: tf.Tensor, now: np.float32) -> None:
+        on_gpu, may_compile = self.setup.on_gpu, self.setup.may_compile
+        if on_gpu and may_compile and xla.works_on(self.device):
+            xla.run(flushing.flushing_whole(store.kind, store.rows), self.device, entries, now, *store.handles)
+            return
+        ids = flushing.moved_rows(store, now, on_gpu)
+        self._flushed_elements += len(ids) * store.kind.width
+        repays = self._flushed_elements >= ELEMENTS_THAT_REPAY_COMPILING
+        flushing.flush_rows(store, entries, now, ids, on_gpu, may_compile and repays and xla.works_on(self.device))
 
-    def note_visit(self) -> None:
-        if self.calls:
-            self.recent, self.calls = [*self.recent[-1:], self.calls], 0
+    def _under_way(self) -> float:
+        return sum(math.inf if steps is None else steps for steps in self.running.values())
 
-    @property
-    def is_visited_often(self) -> bool:
-        """Whether flushing for each visit would cost more than dense steps."""
-        return len(self.recent) == 2 and max(*self.recent, self.calls) <= 1
+    def _read_clock(self) -> list[float]:
+        with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording():
+            return self.clock.read().numpy().tolist()
+
+    def _set_limit(self, limit: int) -> None:
+        if limit != self._limit:
+            with tf.init_scope(), _tf.context.eager_mode():
+                self.clock.assign(np.array([*self._read_clock()[:2], limit]))
+            self._limit = limit
 
 
-@contextlib.contextmanager
-def visiting(deferrals: Sequence[Deferral], outside: bool = True) -> Iterator[None]:
-    """Bring the rows up to date, and keep them so for the length of the block."""
-    entered = []
-    try:
-        for deferral in deferrals:
-            deferral.visitors.append(None)
-            entered.append(deferral)
-            deferral.flush()
-            if outside:
-                deferral.note_visit()
-        yield
-    finally:
-        for deferral in entered:
-            deferral.visitors.pop()
+def _new_store(tables: Sequence[Table], layout: Layout, device: str) -> Store:
+    kind = RowKind(layout, tuple(tuple(table.shape[1:]) for table in tables), tables[0].dtype)
+    return Store(kind, list(tables), Table.new("stamps", np.zeros(tables[0].shape[0], np.float32), device))

@@ -1,4 +1,8 @@
-"""The history: for each step since the last flush, the map from a row as it was then to the row as it is now."""
+"""The history: for each step since the last flush, the map from a row as it was then to the row as it is now.
+
+The entries form a ring, and a row's stamp is the place in it of the step that stored the row. So a flush restamps
+rows one by one and never has to reset the history, which is what makes it safe to interrupt.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -57,11 +61,17 @@ class Layout:
         if self.damping:
             columns["offsets",] = [1.0] * self.damping.points
             columns |= {("weights", index): [0.0] * self.damping.points for index in self.damping.moved}
-        return columns | {("clock",): [0.0]}
+        return columns
 
-    def blank(self) -> tf.Tensor:
-        entry = [value for block in self.columns.values() for value in block]
-        return tf.tile(tf.constant([entry], tf.float64), [self.span + 1, 1])
+    @property
+    def entries(self) -> int:
+        """One for each age from 0 to `span`, and one that is kept blank for the rows that the next step stores."""
+        return self.span + 2
+
+    @property
+    def blank(self) -> np.ndarray:
+        """The entry of a row that is current."""
+        return np.array([[value for block in self.columns.values() for value in block]], np.float64)
 
     def split(self, entries: tf.Tensor) -> dict[Column, tf.Tensor]:
         return dict(zip(self.columns, tf.split(entries, [len(block) for block in self.columns.values()], -1)))
@@ -76,10 +86,20 @@ class Layout:
     def moves(self, index: int) -> bool:
         return self.sources(index) != [index] or (index, index) in self.pairs or index in dict(self.floors)
 
+    @property
+    def moving(self) -> list[int]:
+        return [index for index in range(self.size) if self.moves(index)]
 
-def clock(history: tf.Tensor) -> tf.Tensor:
-    """Steps since the last flush. It is kept in the history so that one assignment advances both."""
-    return history[0, -1]
+    @property
+    def movers(self) -> list[int]:
+        """A row in which all of these variables are zero is at rest: an idle step does not change it."""
+        floors = {index for pair in self.floors for index in pair if index is not None}
+        return sorted({j for _, j in self.pairs} | floors)
+
+
+def ages(layout: Layout, now: tf.Tensor) -> tf.Tensor:
+    """For each entry, the steps since it was the newest. `now` is the newest entry's place."""
+    return (tf.cast(now, tf.float64) - np.arange(layout.entries, dtype=np.float64)[:, None]) % layout.entries
 
 
 def catch_up(layout: Layout, entries: tf.Tensor, old: dict[int, tf.Tensor], wanted: list[int]) -> dict[int, tf.Tensor]:
@@ -122,10 +142,9 @@ def catch_up(layout: Layout, entries: tf.Tensor, old: dict[int, tf.Tensor], want
     return new
 
 
-def advance(layout: Layout, history: tf.Tensor, step: Coefficients) -> tf.Tensor:
-    """The history with one more idle step applied to every entry up to the clock."""
-    old, now = layout.split(history), clock(history)
-    age = now - tf.cast(tf.range(layout.span + 1), tf.float64)[:, None]
+def advance(layout: Layout, history: tf.Tensor, now: tf.Tensor, step: Coefficients) -> tf.Tensor:
+    """The history with one more idle step applied to its entries, and the next two blank."""
+    old, age = layout.split(history), ages(layout, now)
     first = tf.equal(age, 0)
     new: dict[Column, Any] = {}
 
@@ -150,17 +169,17 @@ def advance(layout: Layout, history: tf.Tensor, step: Coefficients) -> tf.Tensor
             carried = mixed(index, lambda k: old.get(("weights", k), 0.0))
             new["weights", index] = carried + step.pushes.get(index, 0.0) * share
 
-    blocks = [tf.where(age >= 0, _double(new[name]), old[name]) for name in layout.columns if name in new]
-    return tf.concat([*blocks, old["clock",] + 1], 1)
+    blocks = [_broadcast(new[name], old[name]) for name in layout.columns]
+    return tf.where(age < layout.span, tf.concat(blocks, 1), layout.blank)
 
 
-def fits(layout: Layout, history: tf.Tensor, step: Coefficients) -> tf.Tensor:
-    """Whether the step can be added to the older entries within tolerance. After a flush, any step can."""
-    old = layout.split(history)
-    older = tf.cast(tf.range(layout.span + 1), tf.float64)[:, None] < clock(history)
+def fits(layout: Layout, history: tf.Tensor, now: tf.Tensor, pending: tf.Tensor, step: Coefficients) -> tf.Tensor:
+    """Whether the step can be added, within tolerance, to the entries of the `pending` steps since the last flush."""
+    old, age = layout.split(history), ages(layout, now)
+    older = (age > 0) & (age <= pending)
     faults = []
     for index, other in layout.floors:
-        faults.append(tf.fill([layout.span + 1, 1], _double(step.matrix.get((index, index), 0.0)) < 0))
+        faults.append(tf.fill([layout.entries, 1], _double(step.matrix.get((index, index), 0.0)) < 0))
         if other is not None:  # the floor must not have risen above what the first idle step made of it
             risen = step.floors[index] * _product(old, other, other)
             faults.append(risen > old["ratio", index] * _product(old, index, index) * (1 + 1e-9))
@@ -175,6 +194,11 @@ def fits(layout: Layout, history: tf.Tensor, step: Coefficients) -> tf.Tensor:
 
 def _double(x: Any) -> tf.Tensor:
     return tf.convert_to_tensor(x, tf.float64)
+
+
+def _broadcast(block: Any, like: tf.Tensor) -> tf.Tensor:
+    block = _double(block)
+    return block if block.shape == like.shape else tf.broadcast_to(block, like.shape)
 
 
 def _product(entries: dict[Column, tf.Tensor], i: int, j: int) -> Any:

@@ -66,6 +66,11 @@ update_input = Attribute("Operation", "_update_input")
 
 handle = Attribute("Variable", "_handle")
 handle_data = Attribute("handle", "_handle_data")
+distributed_container = Attribute("mirrored handle", "_distributed_container")
+dataset_functions = Attribute("Dataset", "_functions")
+dataset_inputs = Attribute("Dataset", "_inputs")
+dataset_tensor = Attribute("Dataset", "_variant_tensor_attr")
+iterator_spec = Attribute("Iterator", "_element_spec")
 replica_values = Attribute("PerReplica", "_values")
 replicas_in_sync = Attribute("StrategyExtended", "_num_replicas_in_sync")
 registry = Attribute("Registry", "_registry")
@@ -95,6 +100,8 @@ def _samples() -> dict[str, Any]:
         "Operation": concrete.outputs[0].op,
         "Variable": variable,
         "handle": variable.handle,
+        "Dataset": tf.data.Dataset.range(1),
+        "Iterator": iter(tf.data.Dataset.range(1)),
         "PerReplica": _tf.PerReplica([1.0]),
         "StrategyExtended": tf.distribute.get_strategy().extended,
         "Registry": _tf.ops.gradient_registry,

@@ -4,6 +4,7 @@ from typing import Any
 
 from graphfix import _tf
 from graphfix._ir.graph import Module
+from graphfix._tf import private
 from graphfix._tracing.lower import function_def, register_functions
 
 
@@ -13,12 +14,13 @@ class BareFunction(_tf.atomic_function.AtomicFunction):
     def __init__(self, like: Any, module: Module) -> None:
         register_functions(module)
         proto, callees = function_def(module.main)
-        model, context = like._inference_function, _tf.context.context()
+        model, context = private.inference_function(like), _tf.context.context()
         proto.signature.name = f"__inference_{like.graph.name}_graphfix_{_tf.ops.uid()}"
         context.add_function_def(proto)
         super().__init__(proto.signature.name, context, model.function_type, callees, model.call_options)
         self._cached_definition = proto
         self.state = [node.binding for node in module.main.args[len(model.cached_definition.signature.input_arg) :]]
+        self.captures = len(like.captured_inputs)
         self._traces = {name: node.trace for name, node in module.main.nodes.items() if node.trace is not None}
 
     @property

@@ -9,7 +9,8 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._log.report import Remark
 from graphfix._tf import private
-from graphfix._tracing.rewrite import REMARKS, Recipe, rewrite
+from graphfix._tracing.on_demand import with_graph
+from graphfix._tracing.rewrite import REMARKS, Recipe, rewrite, rewrite_when_needed
 from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
 from graphfix._tracing.shortcuts import Shortcuts
 
@@ -52,6 +53,9 @@ class OptimizedFunction(_tf.Function):
             return super()._call(*args, **kwargs)
         return self._shortcuts.call(self, args)
 
+    def _get_concrete_function_garbage_collected(self, *args: Any, **kwargs: Any) -> Any:
+        return with_graph(super()._get_concrete_function_garbage_collected(*args, **kwargs))
+
     def __get__(self, instance: Any, owner: Any) -> Any:
         bound = super().__get__(instance, owner)
         if isinstance(bound, OptimizedFunction) and "_recipe" not in vars(bound):
@@ -78,6 +82,7 @@ class _RewritingCache:
     def __init__(self, cache: Any, recipe: Recipe, log: list[Remark], created: list[Any], shortcuts: Shortcuts) -> None:
         self._cache, self._recipe, self._log, self._created = cache, recipe, log, created
         self._shortcuts = shortcuts
+        self._batch_sizes: dict[int, int] = {}
         self.lookup, self.generalize = cache.lookup, cache.generalize
 
     def __len__(self) -> int:
@@ -86,17 +91,16 @@ class _RewritingCache:
     def add(self, function: Any, context: Any) -> None:
         session = session_of(function.graph)
         noted, outer = session.remarks if session else [], current_session()
-        # A trace that made variables is followed by one that finds them, and is itself run at most once. An optimized
-        # caller finds again whatever was declined here.
-        log = None if self._created or outer is not None else self._log
-        rewritten = rewrite(copy.copy(function), self._recipe, noted, log)
+        if self._created and outer is None:
+            rewritten = rewrite_when_needed(copy.copy(function), self._recipe, self._log)
+        else:  # an optimized caller finds again whatever was declined here
+            log = self._log if outer is None else None
+            rewritten = rewrite(copy.copy(function), self._recipe, noted, log, self._batch_sizes)
         function.__class__, function.__dict__ = rewritten.__class__, rewritten.__dict__
         if outer is not None:
             repairs = [remark for remark in getattr(function, REMARKS) if remark.outcome != "declined"]
             outer.remarks += repairs
             self._log += repairs
-        elif log is None:  # even one run may be dropped, and must then be counted
-            self._log += [remark for remark in getattr(function, REMARKS) if remark.skips]
         self._cache.add(function, context)
         self._shortcuts.forget()
 

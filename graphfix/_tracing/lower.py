@@ -76,7 +76,7 @@ def _describe_handle(node: Node, argument: Any) -> None:
     tensor = node.binding if node.origin is None else node.origin.outputs[0]
     if tensor is None or tensor.dtype != tf.resource or argument.handle_data:
         return
-    for entry in _tf.resource_variable_ops.get_eager_safe_handle_data(tensor).shape_and_type[:1]:
+    for entry in getattr(_tf.resource_variable_ops.get_eager_safe_handle_data(tensor), "shape_and_type", [])[:1]:
         argument.handle_data.add(dtype=entry.dtype, shape=entry.shape)
 
 

@@ -1,6 +1,5 @@
 """Rewrites one traced function."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,13 +10,14 @@ from absl import logging
 from graphfix import _tf
 from graphfix._engine import driver
 from graphfix._engine.options import Options
-from graphfix._engine.rules import Rule, Stage
+from graphfix._engine.rules import Decline, Rule
 from graphfix._ir.graph import Module
 from graphfix._ir.live import read_concrete_function
 from graphfix._log.report import Remark, Report
-from graphfix._runtime.twin import Twin, attach
+from graphfix._runtime.calls import Host, WatchedCall
 from graphfix._tracing.bare import BareFunction
 from graphfix._tracing.lower import rebuild
+from graphfix._tracing.on_demand import Forms, on_demand
 from graphfix._tracing.shims import Shim, session_of
 
 REMARKS = "_graphfix_remarks"  # the attribute under which a function or a model keeps its log
@@ -35,41 +35,40 @@ class Recipe:
 
 
 @driver.without_collections()
-def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: list[Remark] | None = None) -> Any:
+def rewrite(
+    function: Any,
+    recipe: Recipe,
+    noted: Sequence[Remark] = (),
+    log: list[Remark] | None = None,
+    batch_sizes: dict[int, int] | None = None,
+) -> Any:
     """The rewritten ConcreteFunction, which is `function` itself if no rule changed it.
 
     Remarks go to `log`. Without one, this is a trace that the user will not call, so it is quiet and defers nothing.
     """
-    module = read_concrete_function(function)
-    options = replace(recipe.options, traced_with_shims=session_of(function.graph) is not None)
-    if _tf.control_flow_util.GraphOrParentsInXlaContext(function.graph):  # it is called from a compiled function
-        options = replace(options, target="xla")
-
-    def run(*stages: Stage) -> list[Remark]:
-        return driver.run(module, [rule for rule in recipe.rules if rule.stage in stages], options)
-
-    remarks = [*noted, *run(Stage.MEANING)]
+    host = (
+        None if log is None or _tf.save_context.in_save_context() else Host({} if batch_sizes is None else batch_sizes)
+    )
+    module, found = _run_rules(function, recipe, host)
+    try:
+        if host is not None and host.finish is not None:
+            host.finish(module, host.watches)
+    except Decline as decline:
+        host = Host({}, obstacle=(decline.outcome.message, decline.outcome.advice))
+        module, found = _run_rules(function, recipe, host)
+    remarks = [*noted, *found]
     logs = [remarks] if log is None else [remarks, log]
-    needs_rebuilding = _is_changed(module)
-    faster = run(Stage.SPEED)
-    fitted = run(Stage.TARGET)
-    needs_rebuilding |= any(remark.outcome == "repaired" for remark in fitted)
-
-    if module.could_defer and log is not None and not _tf.save_context.in_save_context():
-        # The graph that defers nothing has a dense update anyway, so it is not rebuilt for speed alone.
-        plain = rebuild(function, module) if needs_rebuilding else function
-        module.deferrals = []
-        again = run(Stage.SPEED, Stage.TARGET)
-        undeferred = [remark for remark in faster if remark.outcome == "declined" and remark not in again]
-        remarks += [remark for remark in (*faster, *fitted, *again) if remark not in undeferred]
-        if module.deferrals:
-            rewritten, on_nested_call = copy.copy(plain), functools.partial(_note, undeferred, logs)
-            attach(rewritten, Twin(BareFunction(plain, module), module.deferrals, on_nested_call))
-        else:
-            rewritten = rebuild(function, module) if _is_changed(module) else plain
+    if not _is_changed(module):
+        rewritten = function
+    elif host is None:
+        rewritten = rebuild(function, module)
+    elif host.watches or host.relied_on:
+        bare = BareFunction(function, module)
+        call = WatchedCall(bare, host.watches) if host.watches else bare.call_preflattened
+        plain = functools.partial(_for_any_caller, function, recipe, logs)
+        rewritten = on_demand(function, Forms(function, plain, bare, call))
     else:
-        remarks += [*faster, *fitted]
-        rewritten = rebuild(function, module) if _is_changed(module) else function
+        rewritten = on_demand(function, Forms.of_module(function, module))
 
     setattr(rewritten, REMARKS, remarks)
     _note(remarks, logs)
@@ -77,6 +76,32 @@ def rewrite(function: Any, recipe: Recipe, noted: Sequence[Remark] = (), log: li
         summary = Report(remarks)._summary()
         logging.info("graphfix: %s: %s. Print graphfix.report(...) for the log.", function.graph.name, summary)
     return rewritten
+
+
+def rewrite_when_needed(function: Any, recipe: Recipe, log: list[Remark]) -> Any:
+    """For a trace that made variables. It is followed by one that finds them, and is itself seldom run."""
+    rewritten = on_demand(function, Forms(function, functools.partial(_for_any_caller, function, recipe, [log], False)))
+    setattr(rewritten, REMARKS, [])
+    return rewritten
+
+
+def _run_rules(function: Any, recipe: Recipe, host: Host | None) -> tuple[Module, list[Remark]]:
+    module = read_concrete_function(function)
+    options = replace(recipe.options, traced_with_shims=session_of(function.graph) is not None, host=host)
+    if _tf.control_flow_util.GraphOrParentsInXlaContext(function.graph):  # it is called from a compiled function
+        options = replace(options, target="xla")
+    return module, driver.run(module, recipe.rules, options)
+
+
+@driver.without_collections()
+def _for_any_caller(
+    function: Any, recipe: Recipe, logs: Sequence[list[Remark]], explains: bool = True
+) -> tuple[Any, Callable[[], None]]:
+    """The function rewritten with none of graphfix's state, and a way to log what that gives up."""
+    module, remarks = _run_rules(function, recipe, None)
+    _note([remark for remark in remarks if remark.skips], logs)  # dropped steps are counted for each graph
+    declined = [remark for remark in remarks if explains and remark.outcome == "declined"]
+    return rebuild(function, module) if _is_changed(module) else function, functools.partial(_note, declined, logs)
 
 
 def _is_changed(module: Module) -> bool:

@@ -1,24 +1,33 @@
 """An update can be sparse while something else still needs its gradient whole, and the step then costs the table."""
 
-from graphfix._engine.rules import Context, Outcome, Promise, Stage, Warned, rule
-from graphfix._ir.graph import Node
+from collections.abc import Iterable
+
+from graphfix._analysis.base import Facts
+from graphfix._engine.rules import Promise, Stage, Warned, named_repair
+from graphfix._ir.graph import Value
 from graphfix.passes.sparse.rows import DENSIFIERS, Rows, rows_of
 from graphfix.passes.sparse.rowwise import is_long, whole_user
 
+dense_copy = named_repair(
+    "dense-copy",
+    "Warn of an op that needs a dense copy of a gradient whose update touches only its rows.",
+    promise=Promise.ONLY_WARNS,
+    stage=Stage.SPEED,
+)
 
-@rule("dense-copy", on=DENSIFIERS, promise=Promise.ONLY_WARNS, stage=Stage.SPEED)
-def dense_copy(node: Node, context: Context) -> Outcome | None:
-    """Warn of an op that needs a dense copy of a gradient whose update touches only its rows."""
-    facts = context.facts
-    rows = facts.module.applied_by_rows.get(facts.root(rows_of(node)))
-    sparse = facts[Rows](node.output) if rows else None
-    if sparse is None or sparse.height.rows != rows or not is_long(sparse, facts):
-        return None
-    user = whole_user(node.output, facts)
-    if user is None or user is user.graph.sink:
-        return None
-    return Warned(
-        f"This {user.op} needs a dense copy of a gradient of {rows:,} rows, so each step still costs the whole table.",
-        "Measure the gradient with elementwise ops and reductions, or move this out of the step.",
-        at=user,
-    )
+
+def dense_copies(applied: Iterable[tuple[Value, int]], facts: Facts) -> list[Warned]:
+    """`applied` has the values that go into sparse updates, each with its table's length."""
+    lengths = {facts.root(rows_of(value.node)): rows for value, rows in applied if value.op in DENSIFIERS}
+    nodes = (node for graph in facts.module.graphs() for node in graph.nodes.values() if node.op in DENSIFIERS)
+    warnings = []
+    for node in nodes if facts.is_on(dense_copy.name) else ():
+        rows = lengths.get(facts.root(rows_of(node)))
+        sparse = facts[Rows](node.output) if rows else None
+        if sparse is None or sparse.height.rows != rows or not is_long(sparse, facts):
+            continue
+        if (user := whole_user(node.output, facts)) and user is not user.graph.sink:
+            message = f"This {user.op} needs a dense copy of a gradient of {rows:,} rows, so each step still costs"
+            advice = "Measure the gradient with elementwise ops and reductions, or move this out of the step."
+            warnings.append(Warned(f"{message} the whole table.", advice, at=user, rule=dense_copy.name))
+    return warnings

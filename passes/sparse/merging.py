@@ -1,20 +1,29 @@
 """Merges repeated ids, so that each touched row is computed once."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.kernels import Target, target_of
+from graphfix._analysis.liveness import Liveness
+from graphfix._engine.options import Options
 from graphfix._engine.rules import Context
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import IDENTITIES, IFS, WHILES
+from graphfix._ir.paths import walk
+from graphfix._runtime import xla
 
 _SAME_ELEMENTS = IDENTITIES | {"Reshape", "ExpandDims", "Squeeze"}
+_GATHERS = ("GatherV2", "ResourceGather")
+_POWERS = 2 ** np.arange(6, 31, dtype=np.int32)
 
 
 @dataclass(frozen=True)
@@ -68,16 +77,30 @@ def _enclosing_if(graph: Graph, facts: Facts) -> Node | None:
 
 def is_looked_up(leaf: Node, facts: Facts) -> bool:
     """Whether a gather takes all of a densifier's ids, and so fails first on a negative one."""
+    return all(_is_gathered(piece, facts) for piece in pieces(ids_of(leaf), facts))
 
-    def is_gathered(piece: Ids) -> bool:
-        aliases = [piece.value]
-        for alias in aliases:
-            if any(user.op in ("GatherV2", "ResourceGather") and index == 1 for user, index in alias.uses):
-                return True
-            aliases += [user.output for user, index in alias.uses if user.op in _SAME_ELEMENTS and index == 0]
+
+def _is_gathered(piece: Ids, facts: Facts) -> bool:
+    def same_ids(value: Value) -> list[Value]:
+        return [user.output for user, index in value.uses if user.op in _SAME_ELEMENTS and index == 0]
+
+    uses = (use for alias in walk([piece.value], same_ids) for use in alias.uses)
+    return any(user.op in _GATHERS and index == 1 and facts[Liveness].is_live(user) for user, index in uses)
+
+
+def merge_place(ids: Iterable[Ids], like: Node, facts: Facts) -> Node:
+    """The node beside which these ids are merged: `like`, or a conditional around it if the ids come from outside."""
+    homes = {piece.value.node.graph for piece in ids}
+    while like.graph not in homes and (site := _enclosing_if(like.graph, facts)):
+        like = site
+    return like
+
+
+def compiles_for_gpu(target: Target, options: Options) -> bool:
+    """Whether a step that is not compiled hands its merges to XLA, where `Unique` would make the host wait."""
+    if target is not Target.GPU or options.host is None or not options.may_compile:
         return False
-
-    return all(map(is_gathered, pieces(ids_of(leaf), facts)))
+    return xla.works_on("GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0")
 
 
 def batch_size(sources: Iterable[Ids], facts: Facts) -> int:
@@ -94,22 +117,22 @@ class Merge:
     Equal merges come out as equal nodes, which `Edit.share` then makes one.
     """
 
-    def __init__(self, sources: Sequence[Ids], rows: int, like: Node, context: Context) -> None:
+    def __init__(
+        self, sources: Sequence[Ids], rows: int, like: Node, context: Context, padded: bool | None = None
+    ) -> None:
         edit, facts = context.edit, context.facts
         self.edit, self.facts, self.rows = edit, facts, rows
         self.target = target_of(like, facts, context.options)
-        self.padded = self.target is Target.XLA
+        compiles = compiles_for_gpu(self.target, context.options) if padded is None else padded
+        self.padded = self.target is Target.XLA or compiles
+        if self.padded and self.target is not Target.XLA:
+            context.options.host.relied_on = True
         self.pieces = list(dict.fromkeys(piece for ids in sources for piece in pieces(ids, facts)))
-        homes = {piece.value.node.graph for piece in self.pieces}
-        while like.graph not in homes and (site := _enclosing_if(like.graph, facts)):
-            like = site
+        like = merge_place(self.pieces, like, facts)
         self.graph = like.graph
         self.ids, self.count, places, clamped = edit.emit(self._build, like=like, share=True)
         self._places = dict(zip(self.pieces, places))
         self._clamped = dict(zip(self.pieces, clamped))
-
-    def covers(self, ids: Ids) -> bool:
-        return all(piece in self._places for piece in pieces(ids, self.facts))
 
     def places(self, ids: Ids, reading: bool = False) -> tf.Tensor:
         """Inside `build`: flat places. An id out of range gets -1, or for `reading` under XLA the nearest row's."""
@@ -131,13 +154,18 @@ class Merge:
         narrow = not wide and self.rows < 2**31 - 1 and all(part.dtype == tf.int32 for part in parts)
         parts = [tf.cast(part, tf.int32 if narrow else tf.int64) for part in parts]
         ids = parts[0] if len(parts) == 1 else tf.concat(parts, 0)
-        if self.padded:
+        if self.target is Target.XLA:
             in_loop = any(site.op in WHILES for site in self.facts.sites.enclosing(self.graph))
             running_sum = _sum_by_doubling if in_loop and ids.shape[0] is None else tf.cumsum
             distinct, places = _unique_padded(tf.clip_by_value(ids, 0, self.rows - 1), self.rows, running_sum)
+            valid = _if_in_range(ids, places, self.rows)
+        elif self.padded:
+            distinct, valid = _merge_on_gpu(ids, self.rows)
+        elif self.target is Target.CPU and all(_is_gathered(piece, self.facts) for piece in self.pieces):
+            distinct, valid = tf.unique(ids)  # the lookup refuses an id out of range
         else:
             distinct, places = tf.unique(tf.maximum(ids, 0), tf.int64 if wide else tf.int32)
-        valid = tf.where((ids >= 0) & (ids < self.rows), places, tf.constant(-1, places.dtype))
+            valid = _if_in_range(ids, places, self.rows)
 
         def split(joined: tf.Tensor) -> list[tf.Tensor]:
             if len(parts) == 1:
@@ -146,7 +174,36 @@ class Merge:
             starts = itertools.accumulate(sizes[:-1], initial=0)  # a GPU has no int64 kernel for tf.split
             return [tf.slice(joined, [start], [size]) for start, size in zip(starts, sizes)]
 
-        return distinct, tf.size(distinct), split(valid), split(places if self.padded else valid)
+        by_piece = split(valid)
+        return distinct, tf.size(distinct), by_piece, split(places) if self.target is Target.XLA else by_piece
+
+
+def _if_in_range(ids: tf.Tensor, places: tf.Tensor, rows: int) -> tf.Tensor:
+    return tf.where((ids >= 0) & (ids < rows), places, tf.constant(-1, places.dtype))
+
+
+def _merge_on_gpu(ids: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """One compiled call. A batch of unknown size is padded to a power of two, which the host knows without waiting."""
+    merge = _compiled_merge(rows)
+    if ids.shape[0] is not None:
+        distinct, places = merge(ids)
+        return tf.ensure_shape(distinct, [min(ids.shape[0], rows)]), tf.ensure_shape(places, ids.shape)
+    size = tf.size(ids)
+    with tf.device("CPU:0"):
+        padding = tf.reduce_min(tf.where(size <= _POWERS, _POWERS, _POWERS[-1]), keepdims=True) - size
+    distinct, places = merge(tf.concat([ids, tf.fill(padding, tf.constant(-1, tf.int64))], 0))
+    return distinct, places[:size]
+
+
+@functools.cache
+def _compiled_merge(rows: int) -> Any:
+    def graphfix_merge(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # Clamped while still 64 bits wide: narrowed first, 2**32 + 5 would become row 5.
+        clamped = tf.cast(tf.clip_by_value(ids, 0, rows - 1), tf.int32 if rows < 2**31 - 1 else tf.int64)
+        distinct, places = _unique_padded(clamped, rows, tf.cumsum)
+        return tf.cast(distinct, tf.int64), _if_in_range(ids, tf.cast(places, tf.int64), rows)
+
+    return xla.traced(graphfix_merge, tf.TensorSpec([None], tf.int64), compiled=True)
 
 
 def _sum_by_doubling(counts: tf.Tensor) -> tf.Tensor:

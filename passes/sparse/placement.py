@@ -4,8 +4,10 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._analysis.base import Facts
+from graphfix._engine.options import Options
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
+from graphfix.passes.sparse import costs
 from graphfix.passes.sparse.variables import outermost
 
 
@@ -18,6 +20,14 @@ def is_remote(handle: Value, facts: Facts) -> bool:
     return (home.job, home.task) != (here.job, here.task)
 
 
+def costs_for(handle: Value, facts: Facts, options: Options) -> costs.Costs:
+    """Those of the kind of device that the variable is on."""
+    node = outermost(handle, facts).node
+    device = node.device if node.binding is None else node.binding.device
+    on_gpu = options.target == "gpu" or tf.DeviceSpec.from_string(device).device_type == "GPU"
+    return costs.GPU if on_gpu else costs.CPU
+
+
 def shape_of(handle: Value, facts: Facts) -> tf.TensorShape:
     """The shape of a captured variable, which a step that only gathers and scatters does not show."""
     binding = outermost(handle, facts).node.binding
@@ -25,7 +35,7 @@ def shape_of(handle: Value, facts: Facts) -> tf.TensorShape:
     return tf.TensorShape(known[0].shape if known else None)
 
 
-def colocate(edit: Edit, handle: Value, facts: Facts) -> None:
+def colocate(edit: Edit, handle: Value, facts: Facts, since: int = 0) -> None:
     """Put an edit's new ops on the device of their table. TensorFlow does that only for ops that take its handle."""
     node = outermost(handle, facts).node
     home = node.device if node.binding is None else node.binding.device
@@ -33,7 +43,7 @@ def colocate(edit: Edit, handle: Value, facts: Facts) -> None:
         return
     # An op that would run there anyway names no device, so that an exported step can run on another machine.
     default = "" if node.binding is None else _default_device()
-    for new in edit.created:
+    for new in edit.created_since(since):
         asked = next((owner.device for owner in (new, *facts.sites.enclosing(new.graph)) if owner.device), default)
         if asked != home and "_class" not in new.attrs:
             new.graph.assign(new, "device", home)

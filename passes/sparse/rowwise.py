@@ -95,7 +95,7 @@ class RowValues:
 
     def _gather(self, value: Value) -> tf.Tensor:
         ids = self.edit.tensor(self.merge.ids)
-        rows = tf.gather(self.edit.tensor(value), ids)
+        rows = tf.gather(self.edit.tensor(value), tf.minimum(ids, self.merge.rows - 1) if self.merge.padded else ids)
         if self.merge.padded and rows.dtype.is_floating:  # padding must not pick up a NaN that belongs to the last row
             real = tf.reshape(ids < self.merge.rows, [-1] + [1] * (rows.shape.rank - 1))
             rows = tf.where(real, rows, tf.ones_like(rows))

@@ -16,6 +16,7 @@ from graphfix._ir.paths import descendants, walk
 from graphfix._ir.state import is_variable_write
 from graphfix._log.remarks import TableRecord
 from graphfix._runtime.store import Table
+from graphfix.passes.sparse import costs
 from graphfix.passes.sparse.origins import Origin, Origins
 
 ASSIGNS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
@@ -24,11 +25,6 @@ WRITES = ASSIGNS | SCATTERS
 READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
 MEASURES = frozenset({"Shape", "Size", "Rank"})
 
-# A sparse update costs as much as a dense one on this many elements, and on this many rows for each id.
-# `tools/benchmark_overheads.py --crossover` measures both.
-FEWEST_ELEMENTS = 2**16
-ROWS_PER_ID = 2
-
 
 def handle_of(access: Node) -> Value:
     return skip(access.inputs[0])
@@ -36,7 +32,7 @@ def handle_of(access: Node) -> Value:
 
 def is_large(rows: int, shape: tf.TensorShape, ids: int = 0) -> bool:
     """Whether work on the rows of that many ids beats work on the whole table."""
-    return (rows - ROWS_PER_ID * ids) * (shape[1:].num_elements() or 1) >= FEWEST_ELEMENTS
+    return costs.CPU.favours_rows(rows, shape, ids)
 
 
 def _uses(handle: Value) -> list[tuple[Node, int]]:

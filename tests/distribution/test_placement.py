@@ -1,12 +1,13 @@
+from unittest import mock
+
 import keras
 import pytest
 import tensorflow as tf
-from replicas import ops_run_by
 from support import with_rules
-from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs
+from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs, watch_of
 
 import graphfix
-from graphfix._runtime.deferral import watching
+from graphfix._runtime import xla
 from graphfix.passes.devices.missing_kernel import missing_kernel
 
 DATA = batches(6)
@@ -37,10 +38,14 @@ def test_new_state_lives_with_its_table(jit_compile):
         trainer = on(device, graphfix.optimize(jit_compile=jit_compile), keras.optimizers.Adam)
         with tf.device(device if jit_compile else None):  # XLA cannot reach a variable on another device
             trainer.run(DATA)
-        (deferral,) = watching([vars(trainer.table)["_handle"]])
+        deferral = watch_of(trainer.table)
         assert trainer.table.device.endswith(device)
-        assert {variable.device for variable in deferral.store.state} == {trainer.table.device}
-        assert {op.device for op in ops_run_by(graphfix.flush)} - {""} == {trainer.table.device}
+        assert {table.handle.device for table in (deferral.history, deferral.clock, deferral.stores[0].stamps)} == {
+            trainer.table.device
+        }
+        with mock.patch.object(xla, "run", wraps=xla.run) as run:
+            graphfix.flush()
+        assert {call.args[1] for call in run.call_args_list} == {trainer.table.device}
 
 
 def test_a_lowered_kernel_runs_where_the_table_is():

@@ -25,10 +25,11 @@ from training import (
     lookup_loss,
     pair,
     stored,
+    watch_of,
 )
 
 import graphfix
-from graphfix._runtime import deferral, hooks
+from graphfix._runtime import hooks, watch
 
 DATA = batches(12)
 ALL = tf.range(ROWS)
@@ -92,7 +93,6 @@ READS = {
 @pytest.mark.parametrize("way", READS)
 def test_every_read_sees_current_rows(shared, way, tmp_path):
     ours, dense = shared
-    deferral.watching([ours.raw]) and setattr(deferral.watching([ours.raw])[0], "banned", False)
     ours.run(DATA[:4]), dense.run(DATA[:4])
     want = dense.table.numpy()
     with pytest.raises(AssertionError):  # rows really are deferred
@@ -181,10 +181,10 @@ def test_retraces_share_one_small_state():
     ours, dense = pair(adam)
     data = [batch for size in (24, 7, 24, 0, 7) for batch in batches(3, size, seed=size)]
     ours.run(data), graphfix.flush(), ours.run(data), dense.run(data * 2)
-    (state,) = deferral.watching([vars(ours.table)["_handle"]])
-    assert state.pending == len(data)
-    stamps, history = state.store.state
-    assert stamps.numpy().nbytes <= 8 * ROWS and history.shape[0] <= 2**14 + 1
+    state = watch_of(ours.table)
+    steps, flushed, _ = state.clock.read().numpy()
+    assert steps - flushed == len(data)
+    assert state.stores[0].stamps.read().numpy().nbytes <= 8 * ROWS and state.history.shape[0] <= 2**14 + 2
     assert_same_state(ours, dense)
 
 
@@ -279,7 +279,7 @@ def test_a_collected_step_leaves_current_rows_and_frees_its_state():
     ours, dense = pair(adam)
     handle, plain = ours.table.handle, type(ours.table)
     ours.run(DATA), dense.run(DATA)
-    state = weakref.ref(deferral.watching([handle])[0].store.state[0])
+    state = weakref.ref(watch_of(ours.table).stores[0].stamps.handle)
     del ours.step
     gc.collect(), gc.collect()
     assert state() is None and type(ours.table) is plain
@@ -289,10 +289,10 @@ def test_a_collected_step_leaves_current_rows_and_frees_its_state():
 def test_a_dropped_model_is_freed_whole():
     trainer = Trainer(graphfix.optimize, adam)
     trainer.run(DATA)
-    table, count = weakref.ref(trainer.table), len(deferral.everything())
+    table, count = weakref.ref(trainer.table), len(watch.everything())
     del trainer
     gc.collect(), gc.collect()
-    assert table() is None and len(deferral.everything()) < count
+    assert table() is None and len(watch.everything()) < count
 
 
 def test_an_exported_training_step_runs_without_graphfix(tmp_path):
@@ -311,9 +311,14 @@ def test_an_exported_training_step_runs_without_graphfix(tmp_path):
 
 
 def test_without_a_hook_nothing_is_deferred(monkeypatch):
-    monkeypatch.setattr(hooks, "_FUNCTION_HOOKS", ((object, "gone_in_this_release"),))
+    monkeypatch.setattr(hooks, "_HOOKS", hooks._HOOKS | {"reduce": (type("Moved", (), {}), None)})
+    monkeypatch.setattr(hooks, "_installed", hooks._installed - {"reduce"})
+    monkeypatch.setattr(tf.data.Dataset, "reduce", hooks._originals.get("reduce", tf.data.Dataset.reduce))
+    monkeypatch.setattr(hooks, "missing", hooks.missing.__wrapped__)
     ours, dense = pair(adam)
     handle = ours.table.handle
     ours.run(DATA), dense.run(DATA)
-    assert "lacks a hook" in remarks(ours.step, "sparse-apply", "declined")[0].message
+    assert (
+        "lacks a hook" in (message := remarks(ours.step, "sparse-apply", "declined")[0].message) and "reduce" in message
+    )
     assert_equal_to_dense(stored(handle), dense.table.numpy(), dense.start)

@@ -11,10 +11,10 @@ from training import (
     batches,
     pair,
     stored,
+    watch_of,
 )
 
 import graphfix
-from graphfix._runtime import deferral
 
 DATA = batches(12)
 
@@ -43,7 +43,7 @@ def test_a_pipeline_that_only_a_graph_runs_sees_current_rows_and_the_deferring_g
         totals[0]()
     for _ in range(2):
         ours.run(DATA[:6]), dense.run(DATA[:6])
-        assert deferral.watching([vars(ours.table)["_handle"]])[0].pending
+        assert watch_of(ours.table).has_stepped
         np.testing.assert_allclose(totals[0](), totals[1](), atol=1e-4)
 
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 import keras
-from benchmarks.click_data import FIELD_ROWS, HIDDEN, NUMBERS, WIDTH
 from keras import layers, ops
+
+from benchmarks.click_data import FIELD_ROWS, HIDDEN, NUMBERS, WIDTH
 
 
 def click_model(rows: tuple[int, ...] = FIELD_ROWS, l2: float | None = None) -> Any:

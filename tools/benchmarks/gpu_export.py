@@ -4,21 +4,29 @@ The folder gets a program for each contender, and `cases.json`, which says how t
 """
 
 import argparse
+import dataclasses
 import gc
 import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
+
 from benchmarks.click_data import FIELD_ROWS, click_batch, single_table_batch
 from benchmarks.click_keras import click_model
-
-import graphfix
 from graphfix import _tf
+from graphfix._recipe import make_recipe
+from graphfix._runtime import flushing
+from graphfix._runtime.deferral import Deferral
+from graphfix._runtime.watch import watching
+from graphfix._tracing.function import adopt
+from graphfix._tracing.on_demand import forms_of
+from graphfix.passes.sparse import costs
 
 _LARGEST_STORED = 2**16  # a variable with more elements is made anew on the device
 _ALIAS = re.compile(r"parameter_number = (\d+) : i64}, output_index = array<i64(?:: (\d+))?>")
@@ -145,37 +153,56 @@ def _portable(text: str, written: dict[int, int]) -> str:
     return re.sub(r"func\.func @main.*", lambda line: re.sub(r"%arg(\d+): tensor<[^>]*>", donate, line[0]), text)
 
 
-def export(folder: Path, name: str, case: Case) -> dict[str, Any]:
+def _flush(deferral: Any) -> None:
+    """What a flush from the host does on a GPU, as one program."""
+    steps, _, limit = tf.unstack(deferral.clock.read())
+    entries, now = deferral.history.read(), tf.cast(steps % deferral.setup.layout.entries, tf.float32)
+    for store in deferral.stores:
+        flushing.flushing_whole(store.kind, store.rows)(entries, now, *store.handles)
+    deferral.clock.assign(tf.stack([steps, steps, limit]))
+
+
+def export(folder: Path, name: str, case: Case, fewest_elements: int) -> dict[str, Any]:
     files = Export(folder, name, case)
     programs: dict[str, Any] = {}
     for title, step in (("dense", case.dense), ("lazy", case.lazy)):
         traced = tf.function(step, jit_compile=True).get_concrete_function(*case.batch)
         programs[title] = files.program(title, traced.name, case.batch, traced.captured_inputs)
-    traced = graphfix.optimize(case.as_written, jit_compile=True).get_concrete_function(*case.batch)
-    twin, flushes = getattr(traced, "_graphfix_twin", None), []
-    if twin is None:
-        programs["graphfix"] = files.program("graphfix", traced.name, case.batch, traced.captured_inputs)
-    else:
-        handles = [*traced.captured_inputs, *twin.function.state]
-        programs["graphfix"] = files.program("graphfix", twin.function.name, case.batch, handles)
-        for number, deferral in enumerate(twin.deferrals):
-            deferral.store.compiles = True
-            flush = deferral.store.flush_function().get_concrete_function()
-            flushes.append(files.program(f"flush-{number}", flush.name, [], flush.captured_inputs))
+    with mock.patch.object(costs, "GPU", dataclasses.replace(costs.GPU, fixed=fewest_elements)):
+        step = adopt(tf.function(case.as_written, jit_compile=True), make_recipe(target="gpu"))
+        traced = step.get_concrete_function(*case.batch)
+    forms, deferrals = forms_of(traced), watching(traced.captured_inputs)
+    function, state = (forms.bare, forms.bare.state) if forms and forms.bare else (traced, [])
+    programs["graphfix"] = files.program("graphfix", function.name, case.batch, [*traced.captured_inputs, *state])
+    flushes, spans = [], [deferral.setup.layout.span for deferral in deferrals if isinstance(deferral, Deferral)]
+    if spans:
+        flush = tf.function(lambda: list(map(_flush, deferrals)), jit_compile=True).get_concrete_function()
+        flushes.append(files.program("flush", flush.name, [], flush.captured_inputs))
     files.finish()
-    return {"name": name, "variables": files.variables, "programs": programs, "flushes": flushes}
+    return {
+        "name": name,
+        "variables": files.variables,
+        "programs": programs,
+        "flushes": flushes,
+        "span": min(spans, default=0),
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rows", type=int, nargs="*", default=[10**4, 10**5, 10**6, 10**7], help="of the single table")
+    parser.add_argument(
+        "--rows", type=int, nargs="*", default=[30_000, 10**5, 300_000, 10**6, 10**7], help="of the single table"
+    )
     parser.add_argument("--no-click", action="store_true", help="leave out the click model")
+    parser.add_argument(
+        "--click-threshold", type=int, default=costs.GPU.fixed, help="elements from which a table is sparse"
+    )
     arguments = parser.parse_args(argv)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     keras.utils.set_random_seed(0)
-    cases = [] if arguments.no_click else [export(arguments.folder, "click", click())]
+    cases = [] if arguments.no_click else [export(arguments.folder, "click", click(), arguments.click_threshold)]
     for rows in arguments.rows:
         gc.collect()
-        cases.append(export(arguments.folder, f"table-{rows}", single_table(rows)) | {"rows": rows})
+        cases.append(export(arguments.folder, f"table-{rows}", single_table(rows), 0) | {"rows": rows})
     (arguments.folder / "cases.json").write_text(json.dumps(cases), encoding="utf-8")

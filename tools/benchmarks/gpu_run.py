@@ -11,6 +11,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave memory 
 import jax
 import jax.extend
 import numpy as np
+
 from benchmarks.click_data import click_batch, single_table_batch
 
 _BATCHES = 64
@@ -37,6 +39,28 @@ class Program:
         results = self._executable.execute([*batch, *(state[number] for number in self._arguments)])
         for result, number in self._updates:
             state[number] = results[result]
+
+
+@dataclass
+class Trainer:
+    """Flushes every `span` steps, as graphfix does from the host."""
+
+    program: Program
+    flushes: list[Program]
+    span: int
+    state: dict[int, Any]
+    pending: int = 0
+
+    def step(self, *batch: Any) -> None:
+        if self.pending == self.span:
+            self.flush()
+        self.program(self.state, batch)
+        self.pending += 1
+
+    def flush(self) -> None:
+        for part in self.flushes:
+            part(self.state)
+        self.pending = 0
 
 
 def initial(folder: Path, case: dict[str, Any], number: int) -> Any:
@@ -59,10 +83,10 @@ def seconds_each(action: Callable[[], object], wait: Callable[[], object], count
     return (time.perf_counter() - began) / count
 
 
-def median_step(step: Callable[..., object], batches: list[Any], wait: Callable[[], object], steps: int) -> float:
+def mean_step(step: Callable[..., object], batches: list[Any], wait: Callable[[], object], steps: int) -> float:
     cycle = itertools.cycle(batches)
     rounds = [seconds_each(lambda: step(*next(cycle)), wait, steps) for _ in range(6)]
-    return float(np.median(rounds[1:]))
+    return float(np.mean(rounds[1:]))  # the first round warms up
 
 
 def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) -> dict[str, float]:
@@ -78,17 +102,14 @@ def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) 
         state = {number: initial(folder, case, number) for number in range(len(case["variables"]))}
         wait = functools.partial(jax.block_until_ready, state)
 
-        def flush(state: dict[int, Any] = state, own: bool = title == "graphfix") -> None:
-            for part in flushes if own else ():
-                part(state)
-
+        trainer = Trainer(program, flushes if title == "graphfix" else [], case["span"], state)
         for batch in itertools.islice(itertools.cycle(batches), checked_steps):
-            program(state, batch)
-        flush()
+            trainer.step(*batch)
+        trainer.flush()
         trained[title] = [state[number].copy() for number in weights]
-        figures[title] = median_step(functools.partial(program, state), [[batch] for batch in batches], wait, steps)
-        if title == "graphfix":
-            figures["flush"] = seconds_each(flush, wait, 1)
+        figures[title] = mean_step(trainer.step, batches, wait, steps)
+        if trainer.flushes:
+            figures["flush"] = seconds_each(trainer.flush, wait, 3)
 
     def farthest(others: list[Any]) -> float:
         return float(np.max([abs(dense - other).max() for dense, other in zip(trained["dense"], others)]))
@@ -100,6 +121,7 @@ def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) 
 
 def measure_pytorch(rows: int | None, drawn: list[list[np.ndarray]], steps: int) -> dict[str, float]:
     import torch
+
     from benchmarks.torch_models import click_step, single_table_step
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -108,7 +130,7 @@ def measure_pytorch(rows: int | None, drawn: list[list[np.ndarray]], steps: int)
     figures = {}
     for title, sparse in (("SparseAdam", True), ("fused Adam", False)):
         step = single_table_step(rows, sparse, device) if rows else click_step(sparse, device)
-        figures[title] = median_step(step, batches, wait, min(steps, 40))
+        figures[title] = mean_step(step, batches, wait, min(steps, 40))
         del step
         torch.cuda.empty_cache()
     return figures

@@ -4,6 +4,7 @@ python tools/benchmark.py overheads [--crossover]
 """
 
 import argparse
+import dataclasses
 import gc
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import tensorflow as tf
 import graphfix
 from benchmarks.headline import Workload, with_keras
 from benchmarks.timing import Timing, interleaved
-from graphfix.passes.sparse import variables
+from graphfix.passes.sparse import costs
 
 DECORATORS = {"stock": tf.function, "graphfix": graphfix.optimize}
 
@@ -76,12 +77,12 @@ def tracing(embedded: bool) -> str:
 
 
 def crossover() -> None:
-    """The thresholds in passes/sparse/variables.py come from where these ratios pass 1."""
+    """The thresholds in passes/sparse/costs.py come from where these ratios pass 1."""
     print("the sparse update over the dense one, at width 32")
     for batch, rows in [(16, 2**power) for power in range(8, 14)] + [(1024, 2**power) for power in range(10, 15)]:
         steps = {}
         for name, fewest in (("dense", 2**62), ("sparse", 0)):
-            with mock.patch.multiple(variables, FEWEST_ELEMENTS=fewest, ROWS_PER_ID=0):
+            with mock.patch.object(costs, "CPU", dataclasses.replace(costs.CPU, fixed=fewest, rows_per_id=0)):
                 steps[name] = with_keras(Workload(rows, 32, batch), 100, graphfix.optimize).step
                 steps[name]()
         dense, sparse = interleaved(steps, seconds=0.03, warm_up=20).values()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
 from benchmarks.click_data import FIELD_ROWS, HIDDEN, NUMBERS, WIDTH
 
 Step = Callable[..., Any]

@@ -64,5 +64,4 @@ def spell_out(node: Node, context: Context) -> Node | None:
 
     context.edit.emit(build, handles, inputs, in_place_of=[node])
     context.edit.remove(node)
-    context.facts.forget()
-    return context.edit.created[-1]
+    return next(new for new in reversed(context.edit.created) if new.op == "AssignVariableOp")

@@ -10,8 +10,9 @@ from graphfix._engine.rules import Decline
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES, skip
 from graphfix.passes.sparse.rows import REGROUPING, ZERO_AT_ZERO, Rows
+from graphfix.passes.sparse.updates.obstacles import dense_share
 from graphfix.passes.sparse.updates.scalars import Scalar, choose, over, plus, root, times
-from graphfix.passes.sparse.updates.updates import Update
+from graphfix.passes.sparse.updates.updates import Update, uniform_source
 from graphfix.passes.sparse.variables import SCATTERS, handle_of
 
 
@@ -200,6 +201,8 @@ class _Interpreter:
         sparse = self.facts[Rows](value)
         if sparse is not None and sparse.fill is not None:
             return Form({None: float(sparse.fill)})
+        if (source := uniform_source(value)) is not None:
+            return self._scalar(source)
         tall = self.facts[Rows].tall_inputs(node)
         if tall is None:
             return Opaque(node)
@@ -335,9 +338,5 @@ def _no_closed_form(reason: str) -> Decline:
 
 def _explain(culprit: Node, update: Update, facts: Facts) -> Decline:
     if culprit.output in update.values and facts[Rows].tall_inputs(culprit) is None:
-        return Decline(
-            f"every row gets a share of a dense tensor (from {culprit.op}), "
-            "as with tied weights, a regularizer or added noise",
-            "Only a gradient that comes from lookups alone can be applied row by row.",
-        )
+        return dense_share(culprit)
     return _no_closed_form(f"it goes through {culprit.op}, which is neither linear nor of Adam's form")

@@ -1,126 +1,173 @@
-"""Decides what history an idle step needs."""
-
-import math
-from collections.abc import Generator
-from dataclasses import replace
-from typing import Any
-
-import networkx as nx
-import numpy as np
-import tensorflow as tf
+"""Chooses a method for each of a step's tables. Nothing here changes the graph."""
 
 from graphfix._analysis.base import Facts
-from graphfix._analysis.constants import Constants
+from graphfix._engine.options import Options
 from graphfix._engine.rules import Decline
-from graphfix._ir.edit import Edit
-from graphfix._ir.graph import Value
-from graphfix._runtime.history import Coefficients, Damping, Layout
-from graphfix._runtime.interpolation import choose_points
-from graphfix.passes.sparse.updates.idle import IdleStep
-from graphfix.passes.sparse.updates.scalars import Scalar, evaluate, may_drop
-from graphfix.passes.sparse.variables import outermost, spread
-
-# Of an idle move, best first. The interpolation errs alike in all of a row, so in a sum it outweighs rounding.
-_TOLERANCES = {tf.float32: (1e-7, 1e-6, 1e-5), tf.float64: (1e-12,)}
-
-
-class Settings(Constants):
-    """Constants, and what follows from the present values of variables that the step only reads."""
-
-    def transfer(self, value: Value) -> Generator[Value, np.ndarray | None, np.ndarray | None]:
-        if value.op != "ReadVariableOp" or value.shape.num_elements() != 1:
-            return (yield from super().transfer(value))
-        handle = outermost(value.node.inputs[0], self.facts)
-        if handle.node.binding is None or any(n.op != "ReadVariableOp" for n in spread(handle, self.facts)[1]):
-            return None
-        with tf.init_scope():
-            return tf.raw_ops.ReadVariableOp(resource=handle.node.binding, dtype=value.dtype).numpy()
-
-    def number(self, scalar: Scalar) -> float | None:
-        def leaf(item: float | Value) -> Any:
-            known = item if isinstance(item, float) else self(item)
-            return np.float64(np.nan if known is None else np.ravel(known)[0])
-
-        with np.errstate(all="ignore"):
-            result = float(evaluate(scalar, leaf, np))
-        return None if math.isnan(result) else result
+from graphfix._ir.graph import Node, Value
+from graphfix._runtime import xla
+from graphfix._source import describe
+from graphfix.passes.sparse import variables
+from graphfix.passes.sparse.merging import batch_size
+from graphfix.passes.sparse.placement import costs_for, is_remote
+from graphfix.passes.sparse.updates import arithmetic, obstacles, wording
+from graphfix.passes.sparse.updates.grouping import group_tables
+from graphfix.passes.sparse.updates.idle import idle_step
+from graphfix.passes.sparse.updates.layouts import layout_for
+from graphfix.passes.sparse.updates.plan import Method, Plan, Site, TablePlan
+from graphfix.passes.sparse.updates.program import seems_to_settle
+from graphfix.passes.sparse.updates.scattering import is_measured, linear_leaf
+from graphfix.passes.sparse.updates.totals import multiple_of_squares, totals_of
+from graphfix.passes.sparse.updates.updates import Update, Updates, outside_user
+from graphfix.passes.sparse.updates.watchability import Watchability, is_in_shared_function
+from graphfix.passes.sparse.variables import READS, WRITES, handle_of, outermost, spread, uses_of
 
 
-def plan(step: IdleStep, dtype: tf.DType, elements: int, facts: Facts) -> Layout:
-    if dtype not in _TOLERANCES:
+def make_plan(facts: Facts, options: Options) -> Plan:
+    plan = Plan()
+    planned: set[int] = set()
+    for update in (update for graph in facts.module.graphs() for update in facts[Updates].in_graph(graph)):
+        if id(update) not in planned:
+            plan.tables.append(table := plan_table(update, facts, options))
+            planned.update(id(site.update) for site in table.sites if table.method is not Method.DENSE)
+    if options.host is not None:
+        roots = [
+            root for table in plan.tables if table.method not in (Method.ROWS, Method.LAZY) for root in table.roots
+        ]
+        plan.shared_handles = [root for root in roots if is_in_shared_function(root, facts)]
+    plan.groups = group_tables([t for t in plan.tables if t.method not in (Method.DENSE, Method.SCATTER)], facts)
+    return plan
+
+
+def plan_table(update: Update, facts: Facts, options: Options) -> TablePlan:
+    record = variables.table_record(update.table, update.shape(update.table), facts)
+    table = TablePlan(record, update, costs_for(update.table, facts, options), _batch_size(update, facts, options))
+    try:
+        table.method = _choose(table, facts, options)
+    except Decline as decline:
+        _note(table, Method.DENSE, decline)
+    return table
+
+
+def _batch_size(update: Update, facts: Facts, options: Options) -> int:
+    """A short last batch is traced for any size. Planned as the earlier trace was, it can reuse that one's state."""
+    ids, handle = batch_size(update.sources, facts), outermost(update.table, facts).node.binding
+    if options.host is None or handle is None:
+        return ids
+    known = options.host.batch_sizes
+    known[id(handle)] = max(ids, known.get(id(handle), 0))
+    return known[id(handle)]
+
+
+def _note(table: TablePlan, method: Method, decline: Decline) -> None:
+    table.method, table.reason, table.advice = method, decline.outcome.message, decline.outcome.advice
+
+
+def _choose(table: TablePlan, facts: Facts, options: Options) -> Method:
+    update = table.update
+    remote = any(is_remote(handle, facts) for handle in update.variables)
+    if (leaf := linear_leaf(update, facts)) and (remote or not is_measured(update, leaf)):
+        return Method.SCATTER
+    if remote:
+        raise Decline(*obstacles.REMOTE)
+    if update.stale or any(handle_of(write) not in update.variables for write in update.writes):
+        raise Decline("the update uses a copy of the table from before another write")
+    if options.sparse != "lazy" and not table.costs.favours_rows(update.rows, update.shape(update.table), table.ids):
+        raise Decline("the table is too small to gain, for a batch of this size")
+
+    handles = list(update.variables)
+    site = Site(update, handles, arithmetic.of_update(update, handles, facts))
+    table.sites, table.roots = [site], [outermost(handle, facts) for handle in handles]
+    if options.sparse == "lazy":
+        if dense := update.dense_input(facts):
+            raise obstacles.dense_share(dense.node)
+        return Method.LAZY
+    try:
+        site.idle_step = idle_step(update, handles, facts)
+    except Decline as no_closed_form:
+        return _pass_over_rows(table, no_closed_form, facts, options)
+    if site.idle_step.changes_nothing:
+        return Method.ROWS
+    facts[Watchability].require(table.roots, options)
+    if not all(update.shape(handle).is_fully_defined() for handle in handles):
+        raise Decline("the shape of the rows is not known while tracing")
+    try:
+        _defer(table, facts)
+    except Decline as decline:
+        table.sites = [site]
+        return _pass_over_rows(table, decline, facts, options)
+    return Method.DEFERRED
+
+
+def _users(table: TablePlan, facts: Facts) -> list[Node]:
+    return [user for root in table.roots for user in spread(root, facts)[1]]
+
+
+def _defer(table: TablePlan, facts: Facts) -> None:
+    """Every use of the variables must be an update with a like idle step, a lookup, or a sum of squares."""
+    for user in _users(table, facts):
+        if user.op not in READS and not any(user in site.update.writes for site in table.sites):
+            table.sites.append(_other_site(user, table, facts))
+    dtypes = {value.dtype for value in table.update.variables.values()}
+    steps = [site.idle_step for site in table.sites if site.idle_step]
+    layouts = {(layout_for(step, dtype, facts), dtype) for step in steps for dtype in dtypes}
+    if len(layouts) != 1:
+        raise Decline("the step updates the table in more than one way", "Give each optimizer a step of its own.")
+    layout = table.layout = layouts.pop()[0]
+    _find_reads(table, [table.roots[index] for index in layout.moving], facts)
+    is_linear = not (layout.damping or layout.floors or layout.erased)
+    alike = len({tuple(table.update.shape(handle)) for handle in table.update.variables}) == 1
+    for total in table.totals:
+        if not (is_linear and alike) or multiple_of_squares(total, facts) is None:
+            raise obstacles.needs_all_rows(total.reduction)
+
+
+def _other_site(user: Node, table: TablePlan, facts: Facts) -> Site:
+    update = facts[Updates].of(user) if user.op in WRITES else None
+    by_root = {outermost(handle, facts): handle for handle in update.variables} if update else {}
+    if update is None or update.stale or set(by_root) != set(table.roots):
         raise Decline(
-            f"its variables are {dtype.name}, where the rounding of each step decides the result",
-            "Keep the variables in float32 and cast the rows, as mixed precision does.",
+            f"the step also uses the table in another way, {describe(user.line)}",
+            "Move that use out of the step; from outside, the table always looks current.",
         )
-    feeds: nx.DiGraph = nx.DiGraph([(j, i) for i, j in step.matrix])
-    feeds.add_nodes_from(range(step.size))
-    reach = {j: {j, *nx.descendants(feeds, j)} for j in range(step.size)}
-    in_cycle = {j for j in reach for k in reach[j] if k != j and j in reach[k]}
-    unit = {j for j in reach if step.matrix.get((j, j)) == 1.0 and j not in in_cycle}
-    pairs = sorted((i, j) for j in reach for i in reach[j] if i != j or j not in unit)
-    moved = sorted({i for j in step.pushes for i in reach[j]})
-    damping = _damping(step, tuple(moved), _TOLERANCES[dtype], facts) if step.push else None
-    floors = tuple(sorted((index, other) for index, (other, _) in step.floors.items()))
-    erased = tuple(j for j in reach if may_drop(step.matrix.get((j, j), 0.0)))
-    layout = Layout(0, step.size, tuple(pairs), floors, damping, _proved_constants(step), erased)
-    # A step costs about six times as much for a number in the history as a flush for an element; this balances the two.
-    numbers = sum(map(len, layout.columns.values()))
-    return replace(layout, span=2 ** min(max(round(math.log2(elements / (6 * numbers)) / 2), 8), 14))
+    handles = [by_root[root] for root in table.roots]
+    return Site(update, handles, arithmetic.of_update(update, handles, facts), idle_step(update, handles, facts))
 
 
-def _damping(step: IdleStep, moved: tuple[int, ...], tolerances: tuple[float, ...], facts: Facts) -> Damping:
-    assert step.push is not None
-    damper, numerator, base = step.push.damper, step.push.slot.index, step.push.damper.slot.index
-    momentum, decay = (facts[Settings].number(step.matrix.get((index, index), 0.0)) for index in (numerator, base))
-    gain = facts[Settings].number(damper.gain)
-    if momentum is None or decay is None or not (gain is None or 0 < gain < math.inf):
-        raise Decline(
-            "the optimizer's decay rates change from step to step, or its epsilon is not positive",
-            'Use fixed betas and an epsilon above 0, or sparse="lazy" if idle rows may stand still.',
-        )
-    for tolerance in tolerances:
-        if chosen := choose_points(momentum, decay, damper.inner, damper.outer, gain is None, tolerance):
-            return Damping(numerator, base, damper.inner, damper.outer, moved, *chosen, tolerance)
-    raise Decline(
-        f"with decay rates of {momentum:.6g} and {decay:.6g}, an idle row's moves die away too slowly to be summed",
-        "Keep beta_1 well below the square root of beta_2.",
-    )
+def _find_reads(table: TablePlan, guarded: list[Value], facts: Facts) -> None:
+    """Raises Decline if anything but an update or a total needs the whole of a `guarded` variable."""
+    users = _users(table, facts)
+    updates = filter(None, (facts[Updates].of(user) for user in users if user.op in WRITES))
+    inside = {node for update in updates for node in (*update.writes, *(value.node for value in update.values))}
+    table.reads, table.totals = [], []
+    for read in dict.fromkeys(user for user in users if user.op in READS):
+        table.reads.append(uses := uses_of(read, facts))
+        if outermost(handle_of(read), facts) in guarded and outside_user(uses, inside, facts):
+            totals = totals_of(read, facts) if read.op == "ReadVariableOp" else []
+            within = inside | {value.node for total in totals for value in total.values}
+            if outsider := outside_user(uses, within, facts, ends={total.reduction for total in totals}):
+                raise obstacles.needs_all_rows(outsider)
+            table.totals += [total for total in totals if total.reads[0] is read]
 
 
-def is_proved_to_fit(step: IdleStep) -> bool:
-    """Whether the coefficients that the layout was sized for are constants, so that no step needs checking."""
-    return _proved_constants(step) is not None
+def _pass_over_rows(table: TablePlan, obstacle: Decline, facts: Facts, options: Options) -> Method:
+    """For an update that works row by row, but cannot be deferred. Otherwise the obstacle is raised again."""
+    found, write = table.sites[0].arithmetic, table.update.writes[-1]
+    if found.unknown is not None or not found.program.has_static_shapes:
+        raise obstacle
+    obstacle = wording.in_the_users_words(table, facts) or obstacle
+    if options.host is None or options.target == "xla" or facts.sites.under_xla(write.graph):
+        raise obstacle
+    _find_reads(table, table.roots, facts)
+    only_writer = all(user.op in READS or user in table.update.writes for user in _users(table, facts))
+    can_watch = facts[Watchability].allows(table.roots, options)
+    if only_writer and not table.totals and can_watch and seems_to_settle(found.program):
+        return Method.SETTLED
+    if not can_compile_pass(table, options):
+        raise obstacle
+    _note(table, Method.ONE_PASS, obstacle)
+    return Method.ONE_PASS
 
 
-def _proved_constants(step: IdleStep) -> tuple[Scalar, ...] | None:
-    watched: list[Scalar] = []
-    if step.push:
-        slots = (step.push.slot.index, step.push.damper.slot.index)
-        watched += [step.push.damper.gain, *(step.matrix.get((index, index), 0.0) for index in slots)]
-    for index, (other, ratio) in step.floors.items():
-        own = step.matrix.get((index, index), 0.0)
-        floor = 0.0 if other is None else step.matrix.get((other, other), 0.0)
-        if not (isinstance(own, float) and isinstance(floor, float) and own >= floor >= 0):
-            return None
-        watched += [ratio, own, floor]
-    return tuple(watched) if all(isinstance(scalar, float) for scalar in watched) else None
-
-
-def coefficients(step: IdleStep, edit: Edit) -> Coefficients:
-    """Inside `build`: the step's scalars in float64."""
-
-    def leaf(item: float | Value) -> tf.Tensor:
-        if isinstance(item, float):
-            return tf.constant(item, tf.float64)
-        scalar = tf.reshape(edit.tensor(item), []) if item.shape.rank else edit.tensor(item)
-        return scalar if scalar.dtype == tf.bool else tf.cast(scalar, tf.float64)
-
-    def tensor(scalar: Scalar) -> tf.Tensor:
-        return evaluate(scalar, leaf, tf)
-
-    return Coefficients(
-        {pair: tensor(scalar) for pair, scalar in step.matrix.items()},
-        {index: tensor(scalar) for index, scalar in step.pushes.items()},
-        tensor(step.push.damper.gain) if step.push else None,
-        {index: tensor(ratio) for index, (_, ratio) in step.floors.items()},
-    )
+def can_compile_pass(table: TablePlan, options: Options) -> bool:
+    large = table.update.shape(table.update.table).num_elements() >= table.costs.compiled_pass
+    return large and options.may_compile and bool(table.device) and xla.works_on(table.device)

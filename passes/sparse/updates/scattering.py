@@ -32,7 +32,10 @@ def is_measured(update: Update, leaf: Node) -> bool:
 
 
 def scatter_directly(update: Update, leaf: Node, context: Context, checked: bool) -> None:
-    """Unless a lookup has `checked` the ids, negative ones are dropped, as the densifier dropped them."""
+    """Unless a lookup has `checked` the ids, negative ones are dropped, as the densifier dropped them.
+
+    The caller removes the write.
+    """
     edit, write = context.edit, update.writes[0]
 
     def build(handle: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor) -> None:
@@ -44,4 +47,3 @@ def scatter_directly(update: Update, leaf: Node, context: Context, checked: bool
 
     context.facts[Liveness].let_go(update.values)
     edit.emit(build, handle_of(write), *leaf.inputs[:2], in_place_of=[write])
-    edit.remove(write)

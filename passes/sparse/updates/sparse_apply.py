@@ -1,52 +1,62 @@
 """A dense optimizer update of a sparse gradient touches only the rows of the batch."""
 
+from dataclasses import replace
+
 from graphfix._analysis.base import Facts
-from graphfix._engine.rules import Context, Decline, Declined, Outcome, Promise, Repaired, Stage, rule
+from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._ir.calls import bodies
-from graphfix._ir.graph import Node
+from graphfix._ir.graph import SINK, Node
 from graphfix._ir.paths import upstream
+from graphfix._runtime import xla
 from graphfix.passes.sparse import variables
-from graphfix.passes.sparse.merging import batch_size, is_looked_up
-from graphfix.passes.sparse.placement import colocate, is_remote, shape_of
-from graphfix.passes.sparse.rows import DENSIFIERS, REDUCTIONS, Rows, rows_of
-from graphfix.passes.sparse.updates.applying import apply_immediately
-from graphfix.passes.sparse.updates.deferring import defer
+from graphfix.passes.sparse.dense_copy import dense_copies
+from graphfix.passes.sparse.placement import is_remote, shape_of
+from graphfix.passes.sparse.rows import REDUCTIONS, Rows
+from graphfix.passes.sparse.updates import obstacles
+from graphfix.passes.sparse.updates.accumulators import make_accumulators_sparse
+from graphfix.passes.sparse.updates.emitting import emit
 from graphfix.passes.sparse.updates.fused_updates import FUSED, spell_out
-from graphfix.passes.sparse.updates.idle import idle_step
-from graphfix.passes.sparse.updates.scattering import is_measured, linear_leaf, scatter_directly
-from graphfix.passes.sparse.updates.updates import Update, Updates
-
-_REMOTE = (
-    "it is on a parameter server, where another worker could write between a gather and its scatter, "
-    "or read a row that has not been caught up",
-    "Use plain SGD, or an optimizer with a sparse kernel such as tf_keras.optimizers.legacy.Adagrad.",
-)
+from graphfix.passes.sparse.updates.plan import Method
+from graphfix.passes.sparse.updates.planning import make_plan, plan_table
+from graphfix.passes.sparse.updates.updates import Updates
+from graphfix.passes.sparse.updates.wording import outcome_of, stays_dense, without_xla
 
 
-@rule("sparse-apply", on=variables.WRITES | FUSED.keys(), promise=Promise.DENSE_RESULT, stage=Stage.SPEED)
+@rule("sparse-apply", on={SINK, *variables.WRITES, *FUSED}, promise=Promise.DENSE_RESULT, stage=Stage.SPEED)
 def sparse_apply(node: Node, context: Context) -> Outcome | None:
     """Update only the rows that the batch touched, and catch the others up exactly when they are next read."""
-    write = spell_out(node, context) if node.op in FUSED else node
-    update = write and context.facts[Updates].of(write)
-    if not update:
-        return _remote_whole_read(node, context.facts) or _lost_rows(node, context.facts)
-    if node is write and write is not update.writes[-1]:
+    facts = context.facts
+    if node.op in FUSED:
+        return _spell_out_if_it_gains(node, context)
+    if node.op != SINK:
+        return None if facts[Updates].of(node) else _remote_whole_read(node, facts) or _lost_rows(node, facts)
+    if node.graph is not facts.module.main:  # one plan covers all graphs
         return None
-    handle = update.table
-    table = variables.describe(handle, update.shape(handle), context.facts)
-    gradients = [context.facts.root(rows_of(value.node)) for value in update.values if value.op in DENSIFIERS]
-    try:
-        how = _rewrite(update, context)
-    except Decline as decline:
-        return _stays_dense(table, decline.outcome.message, decline.outcome.advice)
-    context.facts.module.applied_by_rows.update(dict.fromkeys(gradients, update.rows))
-    colocate(context.edit, handle, context.facts)
-    context.facts.forget()
-    return Repaired(f"The update of {table} touches only the rows in the batch. {how}")
+
+    if make_accumulators_sparse(context):
+        return Repaired("")
+    plan = make_plan(facts, context.options)
+    if plan.shared_handles:
+        for handle in plan.shared_handles:
+            variables.spread(handle, facts, specialize=True)
+        return Repaired("")
+    sparse = [table for table in plan.tables if table.method is not Method.DENSE]
+    if not sparse:  # dense tables are logged here, as the driver asks again after every repair
+        declines = list(map(outcome_of, plan.tables))
+        return replace(declines[0], also=tuple(declines[1:])) if declines else None
+    warnings = dense_copies([(value, table.update.rows) for table in sparse for value in table.update.values], facts)
+    emit(plan, context)
+    warnings += [without_xla(table) for table in sparse if xla.has_failed_on(table.device)][:1]
+    return Repaired("", also=(*map(outcome_of, sparse), *warnings))
 
 
-def _stays_dense(table: str, reason: str, advice: str) -> Declined:
-    return Declined(f"The update of {table} stays dense, and right: {reason}.", advice)
+def _spell_out_if_it_gains(node: Node, context: Context) -> Outcome | None:
+    """A fused dense update is faster than its parts, so it is kept unless they will become sparse."""
+    write = spell_out(node, context)
+    if not (update := write and context.facts[Updates].of(write)):
+        return None
+    table = plan_table(update, context.facts, context.options)
+    return replace(outcome_of(table), at=node) if table.method is Method.DENSE else Repaired("")
 
 
 def _remote_whole_read(write: Node, facts: Facts) -> Declined | None:
@@ -59,7 +69,7 @@ def _remote_whole_read(write: Node, facts: Facts) -> Declined | None:
     shape = shape_of(handle, facts)
     for read in upstream(value.node for value in write.inputs):
         if read.op == "ReadVariableOp" and read.output.shape == shape and variables.uses_of(read, facts).others:
-            return _stays_dense(variables.describe(handle, shape, facts), *_REMOTE)
+            return stays_dense(variables.table_record(handle, shape, facts), *obstacles.REMOTE, write)
     return None
 
 
@@ -76,44 +86,6 @@ def _lost_rows(write: Node, facts: Facts) -> Declined | None:
         takes_rows = any(found.leaves and found.height == height for found in filter(None, map(rows, taken)))
         if takes_rows and node.op not in REDUCTIONS | variables.MEASURES and not any(map(rows, node.outputs)):
             reason = f"its gradient goes through {node.op}, which graphfix cannot follow row by row"
-            table = variables.describe(handle, change.shape, facts)
-            return _stays_dense(table, reason, "Clip or scale it with elementwise ops and reductions.")
+            table = variables.table_record(handle, change.shape, facts)
+            return stays_dense(table, reason, "Clip or scale it with elementwise ops and reductions.", write)
     return None
-
-
-def _rewrite(update: Update, context: Context) -> str:
-    facts, options = context.facts, context.options
-    remote = any(is_remote(handle, facts) for handle in update.variables)
-    if (leaf := linear_leaf(update, facts)) and (remote or not is_measured(update, leaf)):
-        scatter_directly(update, leaf, context, checked=is_looked_up(leaf, facts))
-        return "It is linear, so it is one scatter."
-    if remote:
-        raise Decline(*_REMOTE)
-    if update.stale or any(variables.handle_of(write) not in update.variables for write in update.writes):
-        raise Decline("it uses a copy of the table from before another write")
-    if options.sparse == "lazy":
-        if dense := update.dense_input(facts):
-            raise Decline(f"every row gets a share of a dense tensor (from {dense.op}), as with tied weights")
-        apply_immediately(update, context)
-        return 'Idle rows stand still, as sparse="lazy" asks. This differs from dense training.'
-
-    step = idle_step(update, list(update.variables), facts)
-    if not variables.is_large(update.rows, update.shape(update.table), batch_size(update.sources, facts)):
-        raise Decline("the table is too small to gain, for a batch of this size")
-    if step.changes_nothing:
-        apply_immediately(update, context)
-        return "The other rows do not change in a dense step either."
-    if options.offline or options.sparse == "immediate":
-        where = "a rewritten file has nothing beside it to catch" if options.offline else 'sparse="immediate" never'
-        raise Decline(
-            f"idle rows change on every step, and {where} {'outside reads' if options.offline else 'defers them'}",
-            "Train with @graphfix.optimize and its defaults, or choose lazy updates if idle rows may stand still.",
-        )
-    if facts.module.deferrals is None:
-        facts.module.could_defer = True
-        raise Decline(
-            "idle rows change on every step, and cannot be deferred in a graph that graphfix does not call itself",
-            "Put @graphfix.optimize on the outermost function.",
-        )
-    facts.module.add_deferral(defer(update, context))
-    return "Each idle row is caught up before it is next read, so the result is that of the dense update."

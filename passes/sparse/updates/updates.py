@@ -1,5 +1,7 @@
 """Finds updates: runs of writes to variables of one height that feed each other, row by row."""
 
+import functools
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -9,6 +11,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.liveness import Liveness
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import skip
+from graphfix._ir.paths import walk
 from graphfix.passes.sparse.merging import Ids, ids_of
 from graphfix.passes.sparse.rows import DENSIFIERS, Rows
 from graphfix.passes.sparse.rowwise import region
@@ -31,7 +34,7 @@ class Update:
         leaves = [value.node for value in self.values if value.op in DENSIFIERS]
         return [ids_of(node) for node in (*leaves, *self.writes) if node.op not in ASSIGNS]
 
-    @property
+    @functools.cached_property
     def table(self) -> Value:
         """The handle of the weights: the widest variable, and among those the one that is looked up or written last."""
         written = list(dict.fromkeys(handle_of(write) for write in reversed(self.writes)))
@@ -41,6 +44,10 @@ class Update:
             return self.shape(handle).num_elements() or 0, any("Gather" in user.op for user in users)
 
         return max(filter(self.variables.__contains__, written), key=weight)
+
+    @property
+    def last_table_write(self) -> Node:
+        return next(write for write in reversed(self.writes) if handle_of(write) is self.table)
 
     def dense_input(self, facts: Facts) -> Value | None:
         """A table-sized tensor that is added in and is neither a variable nor sparse, such as a tied gradient."""
@@ -58,17 +65,23 @@ def _reaches_sum(value: Value) -> bool:
     return any(user.op in ("Add", "AddN", "AddV2", "Sub") for user in value.users)
 
 
-def outside_user(uses: Uses, inside: set[Node], facts: Facts) -> Node | None:
+def uniform_source(value: Value) -> Value | None:
+    """The one number that fills the value, as the gradient of a sum does."""
+    position = {"Fill": 1, "Tile": 0, "BroadcastTo": 0}.get(value.op)
+    source = None if position is None else value.node.inputs[position]
+    return source if source is not None and source.shape.num_elements() == 1 else None
+
+
+def outside_user(uses: Uses, inside: Container[Node], facts: Facts, ends: Container[Node] = ()) -> Node | None:
     """A node that needs the whole of a read, or of what is made from it, and is not a row-wise part of an update."""
-    pending = list(uses.others)
-    seen = set(pending)
-    for node in pending:
-        if node not in inside or not (node.op in ASSIGNS or facts[Rows].tall_inputs(node)):
-            return node
-        fresh = [user for value in node.outputs for user in facts[Liveness].users(value) if user not in seen]
-        seen.update(fresh)
-        pending.extend(fresh)
-    return None
+
+    def users(node: Node) -> list[Node]:
+        return [] if node in ends else [user for value in node.outputs for user in facts[Liveness].users(value)]
+
+    def is_row_wise(node: Node) -> bool:
+        return node in inside and (node.op in ASSIGNS or bool(facts[Rows].tall_inputs(node)))
+
+    return next((node for node in walk(uses.others, users) if node not in ends and not is_row_wise(node)), None)
 
 
 class Updates:
@@ -80,9 +93,17 @@ class Updates:
         self._positions: dict[Graph, dict[Node, int]] = {}
 
     def of(self, write: Node) -> Update | None:
-        if write.graph not in self._found:
-            self._found[write.graph] = {node: update for update in self._find(write.graph) for node in update.writes}
-        return self._found[write.graph].get(write)
+        return self._by_write(write.graph).get(write)
+
+    def in_graph(self, graph: Graph) -> list[Update]:
+        """In the order in which they run."""
+        found = (update for write, update in self._by_write(graph).items() if write is update.writes[-1])
+        return sorted(found, key=lambda update: self.position(update.writes[-1]))
+
+    def _by_write(self, graph: Graph) -> dict[Node, Update]:
+        if graph not in self._found:
+            self._found[graph] = {write: update for update in self._find(graph) for write in update.writes}
+        return self._found[graph]
 
     def position(self, node: Node) -> int:
         """Where a node comes in one order in which its graph can run."""

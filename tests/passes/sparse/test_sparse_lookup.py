@@ -16,6 +16,7 @@ from training import (
     assert_trains_as_dense,
     batches,
     pair,
+    watch_of,
 )
 
 import graphfix
@@ -87,9 +88,8 @@ LOOKUPS = {
 def test_lookups(name):
     ours = assert_trains_as_dense(momentum, batches(15), loss=LOOKUPS[name], options={"autograph": name == "in a loop"})
     ours.step(*batches(1)[0])
-    (state,) = ours.step.get_concrete_function(*batches(1)[0])._graphfix_twin.deferrals
-    stamps = state.store.state[0].numpy()
-    assert np.count_nonzero(stamps) <= 48, "more rows were touched than the batch names"
+    stamps = watch_of(ours.table).stores[0].stamps.read().numpy()
+    assert np.count_nonzero(stamps == stamps.max()) <= 48, "more rows were touched than the batch names"
 
 
 @pytest.mark.parametrize("name", ["read twice", "gather_nd of a read", "in a branch"])

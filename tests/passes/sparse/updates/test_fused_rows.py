@@ -1,4 +1,4 @@
-"""On a large table, a step that is not compiled hands its row arithmetic to XLA."""
+"""A step that is not compiled hands the arithmetic on its rows to XLA, once that size of batch is common."""
 
 import keras
 import numpy as np
@@ -11,13 +11,14 @@ from training import (
     assert_sparse,
     assert_trains_as_dense,
     batches,
+    function_that_runs,
     fusing_small_tables,
-    graph_that_runs,
     lookup_loss,
     pair,
 )
 
 import graphfix
+from graphfix._ir.paths import walk
 
 ANY_BATCH = {"input_signature": [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 1])]}
 
@@ -33,8 +34,12 @@ def clipping_adam():
 
 
 def compiled_calls(step, *args):
-    operations = graph_that_runs(step, *args).get_operations()
-    return sum("graphfix_rows" in op.get_attr("f").name for op in operations if "PartitionedCall" in op.type)
+    reached = walk([function_that_runs(step, *args)], lambda function: function.children)
+    return sum(
+        function.cached_definition.attr["_XlaMustCompile"].b
+        for function in reached
+        if "_XlaMustCompile" in function.cached_definition.attr
+    )
 
 
 def test_batches_of_any_size_past_a_flush():
@@ -50,7 +55,7 @@ def by_largest(gradient):
 def by_shifted_total(gradient):
     """Padding must not be counted beside the idle rows."""
     gradient = tf.convert_to_tensor(gradient)
-    return gradient * 1e-4 / tf.reduce_sum(tf.square(gradient) + 1.0)
+    return gradient * 1e-3 / tf.reduce_sum(tf.square(gradient) + 1.0)
 
 
 def twice(table, ids, targets):
@@ -62,23 +67,22 @@ def by_coordinates(table, ids, targets):
 
 
 @pytest.mark.parametrize(
-    ("options", "calls"),
+    "options",
     [
-        ({}, 2),
-        ({"transform": by_largest}, 2),
-        ({"transform": by_shifted_total}, 3),
-        ({"loss": twice}, 2),
-        ({"loss": by_coordinates}, 2),
+        {},
+        {"transform": by_largest},
+        {"transform": by_shifted_total},
+        {"loss": twice},
+        {"loss": by_coordinates},
     ],
 )
-def test_a_fixed_batch_takes_one_computation_to_read_and_one_to_write(options, calls):
-    """A measure that XLA is not given needs the sums first, which makes a third."""
+def test_a_fixed_batch_takes_one_computation_to_read_and_one_to_write(options):
     ours = assert_trains_as_dense(clipping_adam, **options)
-    assert compiled_calls(ours.step, *batches(1)[0]) == calls
+    assert compiled_calls(ours.step, *batches(1)[0]) == 2
 
 
-@pytest.mark.parametrize(("clip", "calls"), [("clipnorm", 4), ("global_clipnorm", 6)])
-def test_two_tables_with_the_same_ids(clip, calls):
+@pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm"])
+def test_two_tables_with_the_same_ids_share_them(clip):
     def train(decorate):
         tables = [tf.Variable(tf.random.stateless_normal([ROWS, 8], [seed, 0])) for seed in (1, 2)]
         optimizer = keras.optimizers.Adam(0.01, **{clip: 1.0})
@@ -95,7 +99,7 @@ def test_two_tables_with_the_same_ids(clip, calls):
         return step, start, np.stack(tables)
 
     step, start, got = train(graphfix.optimize)
-    assert compiled_calls(step, *batches(1)[0]) == calls
+    assert compiled_calls(step, *batches(1)[0]) == 2
     assert_equal_to_dense(got, train(tf.function)[2], start)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import line_of, remarks, with_rules
+from support import line_of, remarks
 from tensorflow.python.eager import context
 from training import (
     ROWS,
@@ -14,13 +14,13 @@ from training import (
     assert_same_state,
     assert_trains_as_dense,
     batches,
+    function_that_runs,
     graph_that_runs,
     lookup_loss,
     pair,
 )
 
 import graphfix
-from graphfix.passes import RULES
 
 SETTINGS = {
     "sgd": ("SGD", {}),
@@ -88,19 +88,11 @@ def test_long_runs_cross_several_flushes(name):
 def test_xla_updates_the_table_in_place():
     trainer = Trainer(graphfix.optimize(jit_compile=True), maker(keras, "clipnorm"))
     concrete = trainer.step.get_concrete_function(*batches(1)[0])
-    twin = concrete._graphfix_twin.function
-    arguments = [*batches(1)[0], *concrete.captured_inputs, *twin.state]
-    program = context.context().get_compiler_ir("/device:CPU:0", None, twin.name, arguments, [], "optimized_hlo")
+    bare = function_that_runs(trainer.step, *batches(1)[0])
+    arguments = [*batches(1)[0], *concrete.captured_inputs, *bare.state]
+    program = context.context().get_compiler_ir("/device:CPU:0", None, bare.name, arguments, [], "optimized_hlo")
     lines = [line for line in str(program).replace("\\n", "\n").splitlines() if f"[{ROWS}" in line]
     assert any("scatter" in line for line in lines) and not any(" copy(" in line for line in lines)
-
-
-def test_rewritten_for_a_gpu_the_update_makes_no_trip_to_the_host():
-    ours = Trainer(with_rules(*RULES, target="gpu"), maker(keras, "clipnorm"))
-    dense = Trainer(tf.function, maker(keras, "clipnorm"), densify=True)
-    ours.run(batches(10)), dense.run(batches(10))
-    assert remarks(ours.step, "sparse-apply", "repaired") and not remarks(ours.step, "host-trip")
-    assert_same_state(ours, dense)
 
 
 def test_float64():
@@ -249,13 +241,11 @@ def with_py_func(table, ids, targets):
     ("make", "options", "words"),
     [
         (lambda: keras.optimizers.Lion(0.01), {}, "cannot be caught up"),
-        (lambda: keras.optimizers.Ftrl(0.01), {}, "cannot be caught up"),
         (lambda: keras.optimizers.Adafactor(0.01), {}, "dense"),
         (lambda: keras.optimizers.Lamb(0.01), {}, "all of its rows"),
         (lambda: keras.optimizers.Adam(0.01, beta_1=0.95, beta_2=0.9), {}, "die away too slowly"),
         (adam, {"loss": tied}, "tied weights"),
         (adam, {"loss": regularized}, "regularizer"),
-        (maker(keras, "sgd"), {"loss": regularized}, "regularizer"),
         (adam, {"loss": with_py_func}, "py_func"),
         (adam, {"transform": lambda g: g + tf.random.stateless_normal([ROWS, WIDTH], [1, 2])}, "noise"),
         (adam, {"options": {"sparse": "immediate"}}, "immediate"),

@@ -8,9 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._ir.paths import walk
+from graphfix._tf import private
 
 
-class Census:
+class HeapScan:
     """One pass over the heap. Everything is filed under the id of a variable's handle."""
 
     def __init__(self) -> None:
@@ -18,7 +20,7 @@ class Census:
         self.pipelines: dict[int, list[Any]] = defaultdict(list)  # the tensors of the datasets that capture it
         self.streamed: set[int] = set()  # an iterator that may come from such a dataset is open
         roots = _tf.resource_variable_ops.BaseResourceVariable, _tf.DatasetV2, tf.data.Iterator
-        families = {kind: index for index, root in enumerate(roots) for kind in _with_subclasses(root)}
+        families = {kind: index for index, root in enumerate(roots) for kind in walk([root], type.__subclasses__)}
         found: list[list[Any]] = [[] for _ in roots]
         for item in gc.get_objects():
             if type(item) in families:
@@ -26,9 +28,9 @@ class Census:
 
         variables, datasets, iterators = found
         for variable in variables:
-            if (handle := vars(variable).get("_handle")) is not None:
+            if (handle := vars(variable).get(private.handle.name)) is not None:
                 self.variables[id(handle)].append(weakref.ref(variable))
-        open_specs = [vars(iterator).get("_element_spec") for iterator in iterators]
+        open_specs = [private.iterator_spec.get(iterator) for iterator in iterators]
         for dataset in datasets:
             if (tensor := eager_tensor_of(dataset)) is None:
                 continue
@@ -39,26 +41,15 @@ class Census:
 
 
 def eager_tensor_of(dataset: Any) -> tf.Tensor | None:
-    tensor = vars(dataset).get("_variant_tensor_attr")
+    tensor = vars(dataset).get(private.dataset_tensor.name)
     return None if tensor is None or tf.is_symbolic_tensor(tensor) else tensor
 
 
 def captures_of(dataset: Any) -> list[tf.Tensor]:
     """What the functions of a dataset capture, and those of the datasets that it is made from."""
-    datasets, seen = [dataset], {id(dataset)}
-    for current in datasets:
-        fresh = {id(other): other for other in current._inputs() if id(other) not in seen}
-        seen.update(fresh)
-        datasets.extend(fresh.values())
+    datasets = walk([dataset], lambda current: private.dataset_inputs(current)())
     return [tensor for each in datasets for tensor in own_captures(each)]
 
 
 def own_captures(dataset: Any) -> list[tf.Tensor]:
-    return [tensor for wrapper in dataset._functions() for tensor in wrapper.function.captured_inputs]
-
-
-def _with_subclasses(kind: type) -> list[type]:
-    kinds = [kind]
-    for known in kinds:
-        kinds.extend(type.__subclasses__(known))
-    return kinds
+    return [tensor for wrapper in private.dataset_functions(dataset)() for tensor in wrapper.function.captured_inputs]

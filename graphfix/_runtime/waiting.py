@@ -1,0 +1,34 @@
+"""Which ops may wait for input or run the user's Python. No lock may be held around those."""
+
+import functools
+import re
+import weakref
+from typing import Any
+
+from graphfix._ir.ops import op_def
+from graphfix._ir.paths import walk
+from graphfix._ir.state import PY_FUNCS
+
+# The ops with state that finish by themselves. A call, a conditional or a loop waits only if an op inside it does.
+_NEVER_WAITS = re.compile(
+    r"Resource.*|.*Variable(Op|Shape)|Var(Handle|IsInitialized)Op|Rng.*|Stateful.*|.*Random.*|.*Normal|Multinomial"
+    r"|.*CandidateSampler|LookupTable.*|TensorArray.*|Collective.*|Nccl.*|Cudnn.*|Xla.*|.*Summary"
+    r"|_Arg|If|Case|While|Assert|CheckNumerics(V2)?|Print(V2)?|Timestamp|Empty"
+)
+
+_known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def op_may_wait(op: str) -> bool:
+    """An unknown op with state may."""
+    definition = op_def(op)
+    return op in PY_FUNCS or (definition is not None and definition.is_stateful and not _NEVER_WAITS.fullmatch(op))
+
+
+def function_may_wait(function: Any) -> bool:
+    """For an AtomicFunction, with all that it calls."""
+    if function not in _known:
+        reached = walk([function], lambda caller: caller.children)
+        _known[function] = any(op_may_wait(node.op) for each in reached for node in each.cached_definition.node_def)
+    return _known[function]

@@ -1,0 +1,25 @@
+"""When work on a batch's rows beats work on the whole table, for each kind of device."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In elements. A sparse update costs as much as a dense one on `fixed`, plus `rows_per_id` for each id."""
+
+    fixed: int
+    rows_per_id: int
+    compiled_pass: int  # from this size on, one compiled pass over a table repays its compilation
+    compiled_rows: int  # the smallest batch of rows whose arithmetic is ever compiled
+    compilation: int  # the work on rows, done uncompiled, after which compiling that size of batch is worth its time
+
+    def favours_rows(self, rows: int, shape: tf.TensorShape, ids: int = 0) -> bool:
+        return (rows - self.rows_per_id * ids) * (shape[1:].num_elements() or 1) >= self.fixed
+
+
+# `tools/benchmark.py overheads --crossover` measures the first two.
+CPU = Costs(fixed=2**16, rows_per_id=2, compiled_pass=2**19, compiled_rows=2**15, compilation=2**21)
+# Estimates, not yet measured: a GPU passes over memory a hundred times as fast, and launches kernels no faster.
+GPU = Costs(fixed=2**22, rows_per_id=4, compiled_pass=2**22, compiled_rows=0, compilation=0)

@@ -1,0 +1,158 @@
+"""Loads, updates and splits the touched rows of tables that have the same arithmetic, joined end to end."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix._engine.rules import Context
+from graphfix._ir.graph import Value
+from graphfix._runtime import xla
+from graphfix._runtime.deferral import Deferral
+from graphfix._runtime.store import Store, Table
+from graphfix.passes.sparse.costs import Costs
+from graphfix.passes.sparse.merging import Merge
+from graphfix.passes.sparse.rowwise import RowValues
+from graphfix.passes.sparse.updates.plan import Site
+from graphfix.passes.sparse.updates.program import GRADIENT, updating
+from graphfix.passes.sparse.variables import handle_of
+
+# The numbers of rows for which arithmetic is compiled: three for each doubling, whatever the batch's shape.
+_SIZES = np.minimum(np.ceil(2 ** (np.arange(18, 94) / 3)), 2**31 - 1).astype(np.int32)
+
+
+class Style(enum.Enum):
+    OPS = enum.auto()  # TensorFlow gathers and scatters. The arithmetic between may be compiled.
+    XLA = enum.auto()  # the step is compiled anyway. Ids are padded with one past the last row.
+    CALLS = enum.auto()  # as XLA, in one compiled call to load and one to store, so that a GPU never waits
+
+    def section(self, build: Callable[[], Any]) -> Any:
+        return xla.call_compiled(build) if self is Style.CALLS else build()
+
+
+class Batch:
+    """The methods that give tensors are for use inside `build`."""
+
+    def __init__(self, sites: Sequence[Site], merges: Sequence[Merge], context: Context) -> None:
+        self.sites, self.merges, self.edit, self.facts = sites, merges, context.edit, context.facts
+        self.program = sites[0].arithmetic.program
+        self.deferral: Deferral | None = None
+        self.stores: list[Store] = []
+        self.choose_size: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]] | None = None
+        self.loaded: dict[str, Any] = {}  # what `load` gave, if that was emitted ahead of the update
+
+    def tables(self, member: int) -> list[Table]:
+        if self.stores:
+            return self.stores[member].tables
+        update, handles = self.sites[member].update, self.sites[member].handles
+        return [Table(self.edit.tensor(x), update.variables[x].dtype, update.shape(x)) for x in handles]
+
+    @property
+    def ids(self) -> list[tf.Tensor]:
+        return [self.edit.tensor(merge.ids) for merge in self.merges]
+
+    def load(self) -> dict[str, Any]:
+        """The current "rows" of each variable; the "sizes" of their parts; and whether arithmetic is "compiled"."""
+        if self.loaded:
+            return tf.nest.map_structure(self.edit.tensor, self.loaded)
+        ids, loaded = self.ids, dict[str, Any]()
+        sizes = [self.edit.tensor(merge.count) for merge in self.merges]
+        if self.merges[0].padded:  # XLA must know these while it compiles
+            sizes = [tf.size(x) if x.shape[0] is None else x.shape[0] for x in ids]
+        if self.choose_size:
+            loaded["compiled"], padding = self.choose_size(tf.add_n(sizes))
+            ids[-1] = tf.concat([ids[-1], tf.zeros([padding], ids[-1].dtype)], 0)  # row 0, whose result is dropped
+            sizes.append(padding)
+        if not self.merges[0].padded and len(sizes) > 1:
+            loaded["sizes"] = tf.stack(sizes)
+        columns = zip(*([table.gather(x) for table in self.tables(member)] for member, x in enumerate(ids)))
+        rows = list(map(_joined, columns))
+        if self.deferral:
+            kind, entries = self.stores[0].kind, self.deferral.history.read()
+            stamps = _joined([store.stamps.gather(x) for store, x in zip(self.stores, ids)])
+            if self.choose_size:
+                rows = _either(loaded["compiled"], kind.catching_up, entries, stamps, *rows)
+            else:
+                rows = list(kind.caught_up(entries, stamps, dict(enumerate(rows)), range(len(rows))).values())
+        return loaded | {"rows": rows}
+
+    def split(self, joined: tf.Tensor, loaded: dict[str, Any]) -> list[tf.Tensor]:
+        """Each table's own rows."""
+        if "sizes" in loaded:
+            return tf.split(joined, loaded["sizes"], num=loaded["sizes"].shape[0])[: len(self.sites)]
+        if len(self.sites) == 1:
+            return [joined]
+        return tf.split(joined, [tf.size(x) if x.shape[0] is None else x.shape[0] for x in self.ids])
+
+    def gradients(self, loaded: dict[str, Any] | None) -> list[list[tf.Tensor]]:
+        """For each table. `loaded` is needed only where a gradient is computed from the variables' rows."""
+        needs_rows = any(site.arithmetic.needs_rows for site in self.sites)
+        parts = [self.split(rows, loaded) for rows in loaded["rows"]] if loaded and needs_rows else []
+        found = []
+        for member, (site, merge) in enumerate(zip(self.sites, self.merges)):
+            rows = RowValues(merge, self.edit, self.facts)
+            before = [read for read, write in site.update.follows.items() if write is None and parts]
+            rows.known |= {read.output: parts[site.handles.index(handle_of(read))][member] for read in before}
+            found.append([gradient(rows) for gradient in site.arithmetic.gradients])
+            for tensor, expected in zip(found[-1], self.program.inputs(GRADIENT)):
+                tensor.set_shape([None, *(expected.shape or ())])  # a scatter's rows may have lost their shape
+        return found
+
+    @property
+    def scalars(self) -> list[tf.Tensor]:
+        """The first table's, to which the others' are equal."""
+        return list(map(self.edit.tensor, self.sites[0].arithmetic.scalars))
+
+    def updated(self, loaded: dict[str, Any], gradients: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+        """The joined new rows of the variables that are written."""
+        columns = [list(column) for column in zip(*gradients)]
+        if not self.choose_size:
+            return self.program.run(loaded["rows"], list(map(_joined, columns)), self.scalars)
+        padding = loaded["sizes"][-1]
+        padded = [_joined([*x, tf.zeros([padding, *x[0].shape[1:]], x[0].dtype)]) for x in columns]
+        update = functools.partial(updating, self.program)
+        return _either(loaded["compiled"], update, loaded["rows"], padded, self.scalars)
+
+    def scatter(self, parts: Sequence[Sequence[tf.Tensor]]) -> None:
+        """`parts` has each written variable's rows, split."""
+        for member, ids in enumerate(self.ids):
+            tables = self.tables(member)
+            for index, column in zip(self.program.written, parts):
+                tables[index].scatter(ids, column[member])
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for site in self.sites for value in site.update.values]
+
+
+def size_chooser(counts: Table, width: int, costs: Costs) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
+    """Gives, for a number of rows, whether to use compiled arithmetic, and the rows to add to reach a compiled size.
+
+    A size is compiled once the work done at it, weighed by its share of all steps, would have paid for that.
+    """
+    elements = _SIZES * np.float64(width)
+    needed = np.where(elements >= costs.compiled_rows, costs.compilation / elements, np.inf)
+
+    def choose(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        index = tf.reduce_sum(tf.cast(rows > _SIZES, tf.int32))
+        seen = counts.read() + tf.one_hot(index, len(_SIZES), dtype=tf.float64)
+        counts.assign(seen)
+        compiled = tf.gather(tf.square(seen) >= tf.reduce_sum(seen) * needed, index)
+        return compiled, tf.where(compiled, tf.gather(_SIZES, index) - rows, 0)
+
+    return choose
+
+
+def new_size_counts(device: str) -> Table:
+    return Table.new("sizes", np.zeros(len(_SIZES)), device)
+
+
+def _either(compiled: tf.Tensor, function: Callable[[bool], Any], *args: Any) -> list[tf.Tensor]:
+    return tf.nest.flatten(tf.cond(compiled, lambda: function(True)(*args), lambda: function(False)(*args)))
+
+
+def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    return parts[0] if len(parts) == 1 else tf.concat(list(parts), 0)

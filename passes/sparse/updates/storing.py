@@ -1,0 +1,138 @@
+"""Inside `build`: updates a group's rows and stores them, by each method."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphfix._runtime import flushing, history, squares
+from graphfix._runtime.deferral import Deferral
+from graphfix._runtime.history import Coefficients
+from graphfix._runtime.settling import Settling
+from graphfix._runtime.store import once_all_are_ready
+from graphfix.passes.sparse.updates.batches import Batch, Style
+from graphfix.passes.sparse.updates.layouts import coefficients, is_proved_to_fit
+from graphfix.passes.sparse.updates.program import passing
+
+
+class _Updated:
+    """A batch's rows before and after the update."""
+
+    def __init__(self, batch: Batch, gradients: list[list[tf.Tensor]] | None = None) -> None:
+        self.batch, self.loaded = batch, batch.load()
+        self.joined = batch.updated(self.loaded, gradients or batch.gradients(self.loaded))
+        self.parts = [batch.split(rows, self.loaded) for rows in self.joined]
+
+    @property
+    def rows(self) -> list[tf.Tensor]:
+        return [rows for column in self.parts for rows in column]
+
+    def store(self) -> None:
+        self.batch.scatter(self.parts)
+
+
+def store_rows(batches: Sequence[Batch], style: Style, deferral: Deferral | None = None, flushes: bool = False) -> None:
+    """With a deferral, idle rows take a step too. If it `flushes`, the graph itself sees to a full history."""
+    # A gradient's shape follows the batch's, so its rows are summed outside a compiled call.
+    loads = [batch.load() if any(x.arithmetic.needs_rows for x in batch.sites) else None for batch in batches]
+    summed = [batch.gradients(loaded) for batch, loaded in zip(batches, loads)]
+
+    def build() -> None:
+        updates = [_Updated(batch, gradients) for batch, gradients in zip(batches, summed)]
+        if deferral is not None:
+            return _store_deferred(updates, deferral, style, flushes)
+        with once_all_are_ready(rows for update in updates for rows in update.rows):
+            for update in updates:
+                update.store()
+
+    style.section(build)
+
+
+def store_after_pass(batch: Batch, settling: Settling | None, compiled: bool) -> None:
+    """Every row takes the idle step, unless it is known to change none. Then the touched rows are put right."""
+    update, program, scalars = _Updated(batch), batch.program, batch.scalars
+    tables = batch.tables(0)
+    idle_step = passing(program, tables[0].shape[0], compiled, settling is not None)
+
+    def pass_over_all() -> tf.Tensor:
+        return idle_step([table.handle for table in tables], scalars)
+
+    with tf.control_dependencies(update.rows):
+        if settling is None:
+            pass_over_all()
+        else:
+            flat = (tf.cast(tf.reshape(scalars[index], [-1]), tf.float64) for index in program.idle_scalars)
+            now = tf.concat([*flat, np.zeros(1)], 0)
+            was_settled = tf.reduce_all(settling.settled_under.read() == now)
+            settled = tf.cond(was_settled, lambda: tf.constant(True), pass_over_all)
+            settled &= program.is_settled(program.merged(update.loaded["rows"], update.joined), scalars)
+            settling.settled_under.assign(tf.where(settled, now, np.float64(np.nan)))
+    update.store()
+
+
+def _store_deferred(updates: Sequence[_Updated], deferral: Deferral, style: Style, flushes: bool) -> None:
+    """The touched rows, their stamps, the history and the clock all change together."""
+    first, layout = updates[0].batch, deferral.setup.layout
+    idle_step = first.sites[0].idle_step
+    assert idle_step is not None
+    step, entries, clock = coefficients(idle_step, first.edit), deferral.history.read(), deferral.clock.read()
+    steps, flushed, limit = tf.unstack(clock)
+    now = tf.cast(steps % layout.entries, tf.float32)
+    stamp = (now + 1) % layout.entries
+    ready = [rows for update in updates for rows in update.rows]
+
+    needed = None
+    if flushes:
+        needed = steps - flushed >= limit
+        if not is_proved_to_fit(idle_step):
+            needed |= ~history.fits(layout, entries, now, steps - flushed, step)
+        clock = tf.stack([steps, tf.where(needed, steps, flushed), limit])
+        if style is Style.OPS:
+            with tf.control_dependencies(ready):
+                ready.append(tf.cond(needed, lambda: _flush(deferral, entries, now), lambda: now))
+    state = [
+        (deferral.history, history.advance(layout, entries, now, step)),
+        (deferral.clock, clock + np.array([1.0, 0.0, 0.0])),
+        *(pair for update in updates for pair in _products(update, deferral, step)),
+    ]
+    with once_all_are_ready([*ready, stamp, *(value for _, value in state)]):
+        for update in updates:
+            update.store()
+            for member, (store, ids) in enumerate(zip(update.batch.stores, update.batch.ids)):
+                own = stamp if style is Style.OPS else _after_the_reads(stamp, [x[member] for x in update.parts])
+                store.stamps.scatter(ids, own)
+        for table, value in state:
+            table.assign(value)
+    for store in deferral.stores if needed is not None and style is not Style.OPS else ():
+        flushing.flush_under_xla(store, entries, now, needed, deferral.setup.on_gpu)
+
+
+def _flush(deferral: Deferral, entries: tf.Tensor, now: tf.Tensor) -> tf.Tensor:
+    for store in deferral.stores:
+        flush = flushing.flushing_in_graph(store.kind, deferral.setup.on_gpu, deferral.compiles_flushes)
+        flush(entries, now, tf.constant(store.rows, tf.int64), *store.handles)
+    return now
+
+
+def _after_the_reads(stamp: tf.Tensor, rows: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The stamp for each row, seeming to depend on the new rows. Otherwise XLA would copy the stamps to write them."""
+    firsts = (new[(slice(None), *[0] * (new.shape.rank - 1))] for new in rows)
+    return tf.maximum(stamp, -tf.cast(tf.math.is_nan(sum(firsts)), tf.float32))
+
+
+def _products(update: _Updated, deferral: Deferral, step: Coefficients) -> list[tuple[Any, tf.Tensor]]:
+    """The new value of each sum of squares that is kept."""
+    batch, found = update.batch, []
+    if deferral.products.keys().isdisjoint(batch.stores):
+        return []
+    old = [batch.split(rows, update.loaded) for rows in update.loaded["rows"]]
+    new = batch.program.merged(old, update.parts)
+    for member, (store, ids) in enumerate(zip(batch.stores, batch.ids)):
+        if products := deferral.products.get(store):
+            before, after = ([column[member] for column in columns] for columns in (old, new))
+            if batch.merges[member].padded:
+                real = (ids < store.rows)[(..., *[None] * (before[0].shape.rank - 1))]
+                before, after = ([tf.where(real, x, tf.zeros_like(x)) for x in rows] for rows in (before, after))
+            found.append((products, squares.stepped(products.read(), step, before, after)))
+    return found

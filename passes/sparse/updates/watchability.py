@@ -1,0 +1,131 @@
+"""Whether graphfix can stand between a table and everything outside the step, as deferring its rows requires."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from graphfix._analysis.base import Facts
+from graphfix._engine.options import Options
+from graphfix._engine.rules import Decline
+from graphfix._ir.graph import ARG, Value
+from graphfix._ir.state import PY_FUNCS
+from graphfix._runtime import hooks
+from graphfix._runtime.heap_scan import HeapScan
+from graphfix._runtime.store import Table
+from graphfix._runtime.watch import Watch, watching
+from graphfix._source import describe
+from graphfix.passes.sparse.updates.sections import hold_mutexes
+from graphfix.passes.sparse.variables import spread
+
+AnyWatch = TypeVar("AnyWatch", bound=Watch)
+_NEVER = 'sparse="immediate" never defers them'
+
+
+class Watchability:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+
+    def allows(self, roots: Sequence[Value], options: Options) -> bool:
+        try:
+            self.require(roots, options)
+        except Decline:
+            return False
+        return True
+
+    def require(self, roots: Sequence[Value], options: Options) -> None:
+        main = self.facts.module.main
+        if options.offline or options.sparse == "immediate":
+            why = "a rewritten file has nothing beside it to catch outside reads"
+            raise Decline(
+                f"idle rows change on every step, and {why if options.offline else _NEVER}",
+                "Train with @graphfix.optimize and its defaults, or choose lazy updates if idle rows may stand still.",
+            )
+        if options.host is None:
+            raise Decline(
+                "idle rows change on every step, and cannot be deferred in a graph that graphfix does not call itself",
+                "Put @graphfix.optimize on the outermost function.",
+            )
+        if missing := hooks.missing():
+            raise Decline(
+                f"this release of TensorFlow lacks a hook that graphfix needs to catch outside reads ({missing[0]})",
+                "Run `graphfix doctor`, and use a release of TensorFlow that graphfix supports.",
+            )
+        if any(root.node.graph is not main for root in roots):
+            raise Decline(
+                "the update is in a function that TensorFlow calls by itself, as the body of `for batch in dataset` is",
+                "Write `for batch in iter(dataset)`, or loop in Python.",
+            )
+        handles = [root.node.binding if root.op == ARG else None for root in roots]
+        if any(handle is None or not self._variables(handle) for handle in handles) or len(set(roots)) < len(roots):
+            raise Decline(
+                "the variables are arguments of the step, or not plain variables, so outside reads cannot be caught",
+                "Let the step capture its variables instead of taking them as arguments.",
+            )
+        if any(map(self._is_streamed, handles)):
+            raise Decline(
+                "a tf.data pipeline reads the table while the step runs, where no flush can run",
+                "Run that pipeline only outside training, as with compute_metrics=not training in a retrieval task.",
+            )
+        if options.host.obstacle is not None:
+            raise Decline(*options.host.obstacle)
+        if self._py_func is not None:
+            raise Decline(
+                f"a py_func {self._py_func} may read the table in the middle of the step, where no flush can run",
+                "Move the Python call out of the step.",
+            )
+
+    def keep(
+        self,
+        variables: Sequence[Table],
+        identity: Any,
+        make: Callable[[], AnyWatch],
+        steps: int | None,
+        options: Options,
+    ) -> AnyWatch:
+        """The watch for this graph, which takes at most `steps` steps a call.
+
+        Graphs that treat the same variables in the same way share one, and so need no flush in between.
+        """
+        handles = [id(variable.handle) for variable in variables]
+        alike = (known for known in watching([variables[0].handle]) if known.identity == identity)
+        watch: Any = next((known for known in alike if list(map(id, known.handles)) == handles), None)
+        if watch is None:
+            watch = make()
+            watch.variables = [variable for handle in watch.handles for variable in self._variables(handle)]
+            watch.pipelines = [pipeline for handle in watch.handles for pipeline in self._pipelines(handle)]
+        host = options.host
+        host.watches[watch], host.finish = steps, hold_mutexes
+        self.facts.module.journal.append(lambda: host.watches.pop(watch))
+        return watch
+
+    def _variables(self, handle: object) -> list[Any]:
+        """The heap is scanned only for a table that is not watched yet. From then on the hooks keep track."""
+        known = [x for watch in watching([handle]) for x in watch.variables if hooks.handle_behind(x()) is handle]
+        return known or self._heap.variables[id(handle)]
+
+    def _pipelines(self, handle: object) -> list[Any]:
+        watches = watching([handle])
+        return [x for watch in watches for x in watch.pipelines] if watches else self._heap.pipelines[id(handle)]
+
+    def _is_streamed(self, handle: object) -> bool:
+        watches = watching([handle])
+        is_open = any(watch.banned for watch in watches) if watches else id(handle) in self._heap.streamed
+        return is_open or not self._captured.isdisjoint(map(id, self._pipelines(handle)))
+
+    @functools.cached_property
+    def _heap(self) -> HeapScan:
+        return HeapScan()
+
+    @functools.cached_property
+    def _captured(self) -> set[int]:
+        return {id(node.binding) for node in self.facts.module.main.args}
+
+    @functools.cached_property
+    def _py_func(self) -> str | None:
+        nodes = (node for graph in self.facts.module.graphs() for node in graph.nodes.values())
+        return next((describe(node.line) for node in nodes if node.op in PY_FUNCS), None)
+
+
+def is_in_shared_function(root: Value, facts: Facts) -> bool:
+    """Whether a function that takes this handle has other callers, who may pass it another variable."""
+    return any(alias is not root and facts.sites.only(alias.node.graph) is None for alias in spread(root, facts)[0])

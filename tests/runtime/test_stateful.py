@@ -1,0 +1,203 @@
+"""Steps, outside reads and writes, checkpoints, threads and faults, in any order, against dense Adam in NumPy.
+
+GRAPHFIX_LONG=2000 runs that many sequences.
+"""
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from training import assert_sparse, with_costs
+
+import graphfix
+from graphfix._runtime import flushing, xla
+from graphfix._runtime.store import Table
+from graphfix.passes.sparse.updates import emitting
+
+LONG = int(os.environ.get("GRAPHFIX_LONG") or 0)
+ROWS, WIDTHS, RATE, DECAY = 24, (3, 1), 0.05, 0.1
+IDS = st.lists(st.integers(0, ROWS - 1), min_size=3, max_size=3)
+WHICH = st.integers(0, 5)  # two tables, and their moments
+
+
+@functools.cache
+def traced():
+    """One model for all sequences. Its three steps share their deferred state, and one waits on a queue."""
+    tables = [tf.Variable(np.zeros([ROWS, width])) for width in WIDTHS]
+    optimizer = keras.optimizers.Adam(RATE, weight_decay=DECAY)
+    optimizer.build(tables)
+    queue, ids = tf.queue.FIFOQueue(1, [tf.int32], [[3]]), tf.TensorSpec([3], tf.int32)
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(tf.square(tf.gather(table, ids) - 1)) for table in tables)
+        optimizer.apply(tape.gradient(loss, tables), tables)
+        return loss
+
+    def thrice(ids):
+        tf.while_loop(lambda i: i < 3, lambda i: [(step(ids), i + 1)[1]], [0])
+
+    steps = [graphfix.optimize(f, autograph=False) for f in (step, lambda: step(queue.dequeue()), thrice)]
+    for function, arguments in zip(steps, ([ids], [], [ids])):
+        function.get_concrete_function(*arguments)
+        assert_sparse(function)
+    variables = [*tables, *(slot.value for slot in (*optimizer._momentums, *optimizer._velocities))]
+    read = tf.function(lambda: [variable + 0 for variable in variables], autograph=False)
+    count = optimizer.iterations.value
+    saver = tf.train.Checkpoint(variables=variables, count=count)
+    return SimpleNamespace(steps=steps, queue=queue, variables=variables, read=read, count=count, saver=saver)
+
+
+class Fault(Exception):
+    pass
+
+
+class Training(RuleBasedStateMachine):
+    folder = None
+
+    def __init__(self):
+        super().__init__()
+        self.model, rng = traced(), np.random.default_rng(0)
+        self.dense = [rng.normal(size=(ROWS, w)) for w in WIDTHS] + [np.zeros((ROWS, w)) for w in WIDTHS * 2]
+        self.count, self.saved = 0, None
+        for variable, value in zip([*self.model.variables, self.model.count], [*self.dense, 0]):
+            variable.assign(value)
+
+    def dense_step(self, ids):
+        """With Keras's float32 rate and betas."""
+        rate, beta_1, beta_2, decay = (float(np.float32(x)) for x in (RATE, 0.9, 0.999, DECAY))
+        self.count, loss = self.count + 1, 0.0
+        for w, m, v in zip(self.dense[:2], self.dense[2:4], self.dense[4:]):
+            g, loss = np.zeros_like(w), loss + np.sum((w[ids] - 1) ** 2)
+            np.add.at(g, ids, 2 * (w[ids] - 1))
+            w -= w * decay * rate
+            m += (g - m) * 0.1
+            v += (g * g - v) * 0.001
+            w -= rate * np.sqrt(1 - beta_2**self.count) / (1 - beta_1**self.count) * m / (np.sqrt(v) + 1e-7)
+        return loss
+
+    def check(self, got, want):
+        np.testing.assert_allclose(got, want, rtol=2e-4, atol=2e-5)
+
+    @rule(batches=st.lists(IDS, min_size=1, max_size=7))
+    def train(self, batches):
+        for ids in batches:
+            self.check(self.model.steps[0](tf.constant(ids)), self.dense_step(ids))
+
+    @rule(ids=IDS)
+    def train_in_a_loop(self, ids):
+        self.model.steps[2](tf.constant(ids))
+        for _ in range(3):
+            self.dense_step(ids)
+
+    @rule(which=WHICH)
+    def read(self, which):
+        self.check(self.model.variables[which].numpy(), self.dense[which])
+
+    @rule()
+    def read_in_a_function(self):
+        for got, want in zip(self.model.read(), self.dense):
+            self.check(got, want)
+
+    @rule(which=WHICH, row=st.integers(0, ROWS - 1))
+    def write(self, which, row):
+        self.dense[which][row] = 0.25
+        self.model.variables[which].scatter_nd_update([[row]], self.dense[which][row][None])
+
+    @rule(ids=IDS, which=WHICH)
+    def visit_while_a_step_waits(self, ids, which):
+        waiting = threading.Thread(target=self.model.steps[1])
+        waiting.start()
+        try:
+            self.read(which)
+            self.write(which, ids[0])
+        finally:
+            self.model.queue.enqueue([ids])
+            waiting.join()
+        self.dense_step(ids)
+
+    @rule(batches=st.lists(IDS, min_size=2, max_size=4), waits=st.booleans())
+    def read_while_another_thread_trains(self, batches, waits):
+        def train():
+            for ids in batches:
+                (self.model.queue.enqueue([ids]), self.model.steps[1]()) if waits else self.model.steps[0](
+                    tf.constant(ids)
+                )
+
+        tables = [self.dense[0].copy(), *((self.dense_step(ids), self.dense[0].copy())[1] for ids in batches)]
+        trainer = threading.Thread(target=train)
+        trainer.start()
+        seen = [self.model.variables[0].numpy() for _ in batches]
+        trainer.join()
+        assert all(any(np.allclose(got, want, rtol=2e-4, atol=2e-5) for want in tables) for got in seen)
+
+    @rule()
+    def save_or_restore(self):
+        path = os.path.join(self.folder, "checkpoint")
+        if self.saved is None:
+            self.model.saver.write(path)
+            self.saved = [value.copy() for value in self.dense], self.count
+        else:
+            self.model.saver.read(path).assert_consumed()
+            (self.dense, self.count), self.saved = self.saved, None
+
+    @rule(point=st.integers(0, 14), after=st.booleans())
+    def fail_in_a_flush(self, point, after):
+        """At any of the calls and assignments that a flush is made of, before it acts or after."""
+        left = [point]
+
+        def failing(action):
+            def act(*args):
+                left[0] -= 1
+                result = action(*args) if after or left[0] != -1 else None
+                if left[0] == -1:
+                    raise Fault
+                return result
+
+            return act
+
+        with (
+            mock.patch.object(xla, "run", failing(xla.run)),
+            mock.patch.object(Table, "assign", failing(Table.assign)),
+            contextlib.suppress(Fault),
+        ):
+            graphfix.flush()
+
+    @rule(ids=IDS)
+    def fail_in_a_step(self, ids):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            self.model.steps[0](tf.constant([*ids[:2], ROWS]))
+        self.model.count.assign(self.count)  # the counter may have run before the failure, as it may when dense
+
+    def teardown(self):
+        for which in range(6):
+            self.read(which)
+
+
+def test_any_sequence_equals_dense_training():
+    with (
+        tempfile.TemporaryDirectory() as Training.folder,
+        with_costs(fixed=1),
+        mock.patch.object(emitting, "span_for", lambda *_: 5),
+        mock.patch.object(flushing, "PIECE_ELEMENTS", 24),
+    ):
+        chosen = settings(
+            max_examples=LONG or 15,
+            stateful_step_count=14,
+            deadline=None,
+            database=None,
+            derandomize=True,
+            suppress_health_check=list(HealthCheck),
+        )
+        run_state_machine_as_test(Training, settings=chosen)
