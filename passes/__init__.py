@@ -8,6 +8,7 @@ from graphfix.passes.devices.constant_tables import current_table, known_height
 from graphfix.passes.devices.host_trip import host_trip
 from graphfix.passes.devices.lazy_update import lazy_update
 from graphfix.passes.devices.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
+from graphfix.passes.devices.portable_ops import portable_ops
 from graphfix.passes.gradients.expanded_distance import expanded_distance
 from graphfix.passes.gradients.gradient_hazards import infinite_slope, unstable_log
 from graphfix.passes.gradients.log_formulas import log_across_calls, stable_log
@@ -91,5 +92,6 @@ RULES: tuple[Rule, ...] = (
     missing_bfloat16_kernel,
     known_height,
     current_table,
+    portable_ops,
     host_trip,
 )  # fmt: skip

@@ -11,7 +11,7 @@ from absl import logging
 
 from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
-from graphfix._engine.rules import Context, Decline, Declined, Outcome, Promise, Repaired, Rule, Stage
+from graphfix._engine.rules import FINAL, Context, Decline, Declined, Outcome, Promise, Repaired, Rule, Stage
 from graphfix._errors import GraphfixError
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Module, Node
@@ -70,10 +70,14 @@ class _Sweeper:
 
     def _refresh(self) -> None:
         self.facts = Facts(self.module, self.options.disable)
-        self.nodes = [node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink)]
+        nodes = (node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink))
+        self.nodes = [node for node in nodes if not node.name.startswith(f"graphfix/{FINAL}/")]
+        self.ops = {node.op for node in self.nodes}
 
     def sweep(self, rule: Rule) -> list[tuple[Remark, bool]]:
         """Offer each node to the rule once. Cycles are looked for once at the end, and edit by edit only if found."""
+        if rule.ops is not None and rule.ops.isdisjoint(self.ops):
+            return []
         module = self.module
         module.journal.clear()
         remarks = self._offer(rule, careful=False)

@@ -12,6 +12,10 @@ from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Node
 from graphfix._log.report import TableRecord
 
+# A name scope for ops that only spell a finished repair in another way. They are offered to no rule, which would take
+# them for the fault again when a repaired file is rewritten.
+FINAL = "final"
+
 
 class Promise(enum.Enum):
     SAME_VALUES = "same values, up to rounding"

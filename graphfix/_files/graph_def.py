@@ -56,12 +56,14 @@ def is_changed(module: Module) -> bool:
 
 
 def write(module: Module) -> Any:
-    """Defaults that `read` filled in are left out again, as an older server may not know those attributes."""
+    """Leaves out each default that the source did not spell out, as the release that wrote it may not know it."""
+    spelt = {(node.op, key) for node in validate.node_protos(module.main.proto) for key in node.attr}
     for graph in module.graphs():
         for node in graph.nodes.values() if graph.changed else ():
-            if node.proto is not None and node.op != ARG:
-                added = {key: attr for key, attr in _defaults(node).items() if key not in node.proto.attr}
-                node.attrs = {key: attr for key, attr in node.attrs.items() if key not in added or attr != added[key]}
+            defaults, own = _defaults(node), getattr(node.proto, "attr", node.attrs)
+            unspelt = (key for key in defaults if key not in own or (node.op, key) not in spelt)
+            dropped = {key for key in unspelt if node.attrs.get(key) == defaults[key]}
+            node.attrs = {key: attr for key, attr in node.attrs.items() if key not in dropped}
     return write_graph_def(module)
 
 

@@ -16,6 +16,12 @@ from graphfix._log.report import Remark
 from graphfix._tracing.rewrite import Recipe
 
 _FINGERPRINT = "fingerprint.pb"
+_KERAS_REBUILDS = Remark(
+    "keras-loader",
+    "warning",
+    "This is a tf-keras model. Keras's load_model rebuilds its layers from their configs, without these repairs.",
+    "Open it with tf.saved_model.load or a server. Or call graphfix.optimize on the model that load_model returns.",
+)
 
 
 def rewrite_folder(
@@ -56,8 +62,12 @@ def _rewrite_file(path: Path, outputs: Sequence[str], recipe: Recipe) -> tuple[b
     check_variables(path.parent, saved_model)
     debug_info = _debug_info(path.parent / "debug" / "saved_model_debug_info.pb")
     results = [rewrite_meta_graph(meta, debug_info, outputs, recipe) for meta in saved_model.meta_graphs]
-    changed = any(changed for changed, _ in results)
-    return encode(saved_model, text) if changed else None, [remark for _, remarks in results for remark in remarks]
+    remarks = [remark for _, found in results for remark in found]
+    if not any(changed for changed, _ in results):
+        return None, remarks
+    if (path.parent / "keras_metadata.pb").exists():
+        remarks.append(_KERAS_REBUILDS)
+    return encode(saved_model, text), remarks
 
 
 def _check_asset(model: Path, name: str) -> None:

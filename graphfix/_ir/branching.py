@@ -7,7 +7,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._ir import calls
 from graphfix._ir.graph import ARG, Graph, Node, Value, function_attr
-from graphfix._ir.ops import CALLS, is_removable
+from graphfix._ir.ops import CALLS, cluster_of, is_removable
 
 
 def put_under_if(region: Sequence[Node], predicate: Value, like: Node) -> Node:
@@ -31,7 +31,7 @@ def put_under_if(region: Sequence[Node], predicate: Value, like: Node) -> Node:
         "else_branch": function_attr(branches[1].name),
         "_lower_using_switch_merge": _tf.AttrValue(b=True),  # only so can a branch span devices
     }
-    conditional = Node(graph, "graphfix/if", "If", attrs)
+    conditional = Node(graph, "graphfix/if", "If", attrs | cluster_of(like))
     conditional.trace = like.trace
     earlier = [control for node in region for control in node.controls if control not in inside]
     graph.add(conditional, [predicate, *passed], earlier)

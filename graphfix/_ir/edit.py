@@ -12,7 +12,7 @@ from graphfix._ir.controls import passed_over
 from graphfix._ir.frames import SWITCHES
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.live import add_live_functions, rename_callees
-from graphfix._ir.ops import is_pure, is_removable
+from graphfix._ir.ops import cluster_of, is_pure, is_removable
 from graphfix._ir.paths import downstream, upstream
 from graphfix._ir.protos import read_node
 from graphfix._ir.sharing import twin_of
@@ -20,6 +20,7 @@ from graphfix._tf import private
 
 _SMALL_CONSTANT_BYTES = 512
 _FEW_EDGES = 8
+_SCOPE = "graphfix/"
 
 
 class Edit:
@@ -61,7 +62,7 @@ class Edit:
         """
         like = like or (in_place_of[0] if in_place_of else self.anchor)
         stand_ins: dict[Value, tf.Tensor] = {}
-        with _tf.context.eager_mode(), _tf.record.stop_recording():
+        with _tf.context.eager_mode(), _tf.record.stop_recording(), _tf.without_op_callbacks():
             scratch = _tf.FuncGraph("graphfix")
             self._stand_ins.append((scratch, stand_ins))
             try:
@@ -146,6 +147,7 @@ class Edit:
         for copy in copies.values():
             self._batches[copy] = batch
             copy.device = copy.device or node.device
+            copy.attrs = cluster_of(node) | copy.attrs
             self.module.loosened[copy] = None
         effects = [copy for copy in copies.values() if not is_pure(copy)]
         self._order(effects, (), [node])
@@ -206,10 +208,10 @@ class Edit:
         operations = [operation for operation in scratch.get_operations() if operation.name not in values]
         for operation in operations:
             node = read_node(graph, operation.node_def, {})
-            node.name, node.trace = f"graphfix/{operation.name}", like.trace
+            node.name, node.trace = _SCOPE + operation.name, like.trace
             node.device = node.device or like.device
             node.attrs.pop("_class", None)
-            node.attrs.update({key: like.attrs[key] for key in ("_class",) if key in like.attrs})
+            node.attrs.update(placement_of(like))
             for value, tensor in zip(node.outputs, operation.outputs):
                 value.shape = tensor.shape
             nodes[operation.name] = graph.add(node)
@@ -249,13 +251,13 @@ class Edit:
     def _after(self, value: Value, controls: Iterable[Node], like: Node) -> Value:
         """The value again, once the given nodes have run."""
         attrs = {"T": _tf.AttrValue(type=tf.as_dtype(value.dtype).as_datatype_enum)}
-        node = Node(like.graph, "graphfix/Identity", "Identity", attrs, like.device)
+        node = Node(like.graph, f"{_SCOPE}Identity", "Identity", attrs | placement_of(like), like.device)
         node.add_output(value.dtype, value.shape, "output:0")
         like.graph.frames.join(node, like)
         return like.graph.add(node, [value], controls).output
 
     def _barrier(self, controls: Iterable[Node], like: Node) -> Node:
-        node = Node(like.graph, "graphfix/NoOp", "NoOp", device=like.device)
+        node = Node(like.graph, "graphfix/NoOp", "NoOp", cluster_of(like), like.device)
         like.graph.frames.join(node, like)
         self._batches[node] = self._batches[like]
         return like.graph.add(node, (), controls)
@@ -282,6 +284,16 @@ class Edit:
             graph.add_controls(effect, earlier)
             if not is_removable(effect) and not self._runs_on_demand(graph):
                 graph.add_controls(graph.sink, [effect])
+
+
+def is_emitted(node: Node) -> bool:
+    """Whether a repair added the node."""
+    return _SCOPE in node.name
+
+
+def placement_of(node: Node) -> dict[str, Any]:
+    """The attributes that keep a new node with this one: colocated, and in the same cluster."""
+    return cluster_of(node) | {key: node.attrs[key] for key in ("_class",) if key in node.attrs}
 
 
 def replay(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -18,6 +18,11 @@ VARIABLE_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherN
 SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 IDENTITIES = frozenset({"Identity", "Snapshot", "StopGradient", "PreventGradient"})
 
+_CLUSTER_ATTRS = (
+    *("_tpu_replicate", "_replication_info", "_xla_compile_device_type", "_xla_outside_compilation"),
+    *("_xla_compile_id", "_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients"),
+)
+
 # Stateless by the registry, but part of a graph's interface or of TF1 control flow.
 _STRUCTURAL = frozenset(
     {ARG, SINK, "Placeholder", "PlaceholderWithDefault", "NoOp", "Switch", "Merge", "Enter", "Exit", "NextIteration"}
@@ -35,14 +40,29 @@ def default_attrs(op: str) -> dict[str, Any]:
     return {attr.name: attr.default_value for attr in known if attr.HasField("default_value")}
 
 
+def cluster_of(node: Node) -> dict[str, Any]:
+    """The attributes that put a node in a TPU or XLA cluster. A new node without them would cut the cluster in two."""
+    return {key: node.attrs[key] for key in _CLUSTER_ATTRS if key in node.attrs}
+
+
 def is_reference(value: Value) -> bool:
     """Whether the value is a TF1 reference variable, which each user reads at its own moment."""
-    return any(argument.is_ref for argument in getattr(op_def(value.op), "output_arg", ()))
+    return _gives_reference(value.op)
+
+
+@functools.cache
+def _gives_reference(op: str) -> bool:
+    return any(argument.is_ref for argument in getattr(op_def(op), "output_arg", ()))
 
 
 def is_pure(node: Node) -> bool:
     """Whether running the node again, or not at all, changes nothing. An unknown op is not pure."""
-    definition = op_def(node.op)
+    return _is_pure_op(node.op)
+
+
+@functools.cache
+def _is_pure_op(op: str) -> bool:
+    definition = op_def(op)
     if definition is None or definition.is_stateful:
         return False
     return not any(argument.is_ref for argument in definition.input_arg)
@@ -70,8 +90,13 @@ def signature_outputs(signature: Any, attrs: dict[str, Any]) -> list[tuple[tf.DT
         else:
             count = attr(argument.number_attr).i if argument.number_attr else 1
             types = [attr(argument.type_attr).type if argument.type_attr else argument.type] * count
-        outputs += [(tf.as_dtype(kind) if kind else None, f"{argument.name}:{i}") for i, kind in enumerate(types)]
+        outputs += [(_dtype(kind), f"{argument.name}:{i}") for i, kind in enumerate(types)]
     return outputs
+
+
+@functools.cache
+def _dtype(kind: int) -> tf.DType | None:
+    return tf.as_dtype(kind) if kind else None
 
 
 def named_inputs(node: Node) -> dict[str, Value]:

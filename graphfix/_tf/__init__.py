@@ -1,5 +1,8 @@
 """Every private name of TensorFlow and Keras that graphfix uses, so that a new release breaks one folder."""
 
+import contextlib
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from graphfix._errors import unsupported
@@ -21,7 +24,12 @@ try:
     from tensorflow.python.data.ops.dataset_ops import DatasetV2
     from tensorflow.python.distribute.values import PerReplica
     from tensorflow.python.eager import context, execute, record
-    from tensorflow.python.eager.polymorphic_function import atomic_function, function_context, tracing_compilation
+    from tensorflow.python.eager.polymorphic_function import (
+        atomic_function,
+        function_context,
+        function_type_utils,
+        tracing_compilation,
+    )
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
     from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
     from tensorflow.python.framework import func_graph, kernels, meta_graph, op_def_registry, ops
@@ -36,3 +44,14 @@ try:
     from tensorflow.python.util import tf_decorator, tf_stack
 except ImportError as error:
     raise unsupported(f"a private module or name ({error})", tf.__version__) from error
+
+
+@contextlib.contextmanager
+def without_op_callbacks() -> Iterator[None]:
+    """Keep `enable_check_numerics` and tfdbg off graphfix's own ops, which use infinities on purpose."""
+    state = context.context()
+    before, state.invoking_op_callbacks = state.invoking_op_callbacks, True
+    try:
+        yield
+    finally:
+        state.invoking_op_callbacks = before
