@@ -13,6 +13,7 @@ BENCHMARKS = {
     "optimizers": "whether a step grows with the table, for each optimizer",
     "overheads": "what graphfix costs where it has little to gain",
     "replicas": "time and bytes of a step on two worker processes",
+    "tracing": "the time to trace a large step, against tf.function",
 }
 
 

@@ -1,6 +1,7 @@
 """How values cross into and out of calls, conditionals and loops."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -50,28 +51,33 @@ class CallSites:
 
     def __init__(self, module: Module) -> None:
         self.module = module
-        self._known: dict[Graph, list[Node]] = {}
+        self._known: dict[tuple[str, Graph], Any] = {}
         self._stamp = module.call_changes
 
+    def _memo(self) -> dict[tuple[str, Graph], Any]:
+        if self._stamp != self.module.call_changes:
+            self._known, self._stamp = {}, self.module.call_changes
+        return self._known
+
     def of(self, graph: Graph) -> list[Node]:
-        module = self.module
-        if self._stamp != module.call_changes:
-            self._known, self._stamp = {}, module.call_changes
-        if graph not in self._known:
-            self._known[graph] = []  # what a recursive function sees
+        module, known, key = self.module, self._memo(), ("of", graph)
+        if key not in known:
+            known[key] = []  # what a recursive function sees
             sites = (node for node in module.mentions.get(graph.name, ()) if node.alive)
-            self._known[graph] = [node for node in sites if graph in module.callees(node) and self.can_run(node.graph)]
-        return self._known[graph]
+            known[key] = [node for node in sites if graph in module.callees(node) and self.can_run(node.graph)]
+        return known[key]
 
     def can_run(self, graph: Graph) -> bool:
         return graph is self.module.main or graph.name in self.module.exported or bool(self.of(graph))
 
     def only(self, graph: Graph) -> Node | None:
         """The one node that runs this function, if its arguments are known to be that node's operands."""
-        sites = self.of(graph)
-        if len(sites) == 1 and graph.name not in self.module.exported and graph in bodies(sites[0]):
-            return sites[0]
-        return None
+        known, key = self._memo(), ("only", graph)
+        if key not in known:
+            sites = self.of(graph)
+            alone = len(sites) == 1 and graph.name not in self.module.exported and graph in bodies(sites[0])
+            known[key] = sites[0] if alone else None
+        return known[key]
 
     def enclosing(self, graph: Graph) -> Iterator[Node]:
         """Every node through which the graph may be reached, innermost first."""
@@ -83,9 +89,11 @@ class CallSites:
 
     def under_xla(self, graph: Graph) -> bool:
         """Whether XLA may compile this graph."""
-        return must_compile(graph) or any(
-            is_compiled(site) or must_compile(site.graph) for site in self.enclosing(graph)
-        )
+        known, key = self._memo(), ("under_xla", graph)
+        if key not in known:
+            outer = (is_compiled(site) or must_compile(site.graph) for site in self.enclosing(graph))
+            known[key] = must_compile(graph) or any(outer)
+        return known[key]
 
     def passed(self, argument: Value) -> Value | None:
         """The caller's value that an argument always equals."""

@@ -69,7 +69,7 @@ def rename_callees(node: Node, renamed: dict[str, str]) -> None:
 def _read(module: Module, atomic: Any) -> Graph:
     graph = read_function(module, atomic.cached_definition, _LiveSignatures(atomic))
     graph.origin = atomic
-    source: Any = private.cached_graph.get(atomic)
+    source: Any = getattr(atomic, "_graphfix_graph", None) or private.cached_graph.get(atomic)
     if not hasattr(source, "inputs"):  # there was none, or it was dismantled with its function
         return graph
     operations = {operation.name: operation for operation in source.get_operations()}

@@ -1,17 +1,22 @@
 """Turns the changed graphs of a module back into live functions."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import networkx as nx
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._ir.graph import Graph, Module, Node
+from graphfix._ir.calls import CallSites
+from graphfix._ir.graph import ARG, Graph, Module, Node
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import CALLS
 from graphfix._ir.protos import write_function
 from graphfix._tf import private
 from graphfix._tracing.custom_gradients import follow_copies
+
+_STALE_ATTRS = ("_input_shapes", "_construction_context")
 
 
 def register_functions(module: Module) -> None:
@@ -19,26 +24,25 @@ def register_functions(module: Module) -> None:
     graphs = module.graphs()
     call_graph: nx.DiGraph = nx.DiGraph()
     call_graph.add_nodes_from(graphs)
+    sites = CallSites(module)
+    callers = {graph: list(sites.of(graph)) for graph in graphs}
     for graph in graphs:
+        call_graph.add_edges_from((graph, site.graph) for site in callers[graph])
         for node in graph.nodes.values():
-            call_graph.add_edges_from((callee, graph) for callee in module.callees(node))
             follow_copies(node)
-    renamed: dict[str, str] = {}
     for graph in nx.topological_sort(call_graph):
-        for node in graph.nodes.values() if renamed else ():
-            rename_callees(node, renamed)
         if graph is not module.main and (graph.changed or graph.origin is None):
             name = f"{graph.name.partition('_graphfix')[0]}_graphfix_{_tf.ops.uid()}"
-            renamed[graph.name] = name
+            for site in callers[graph]:
+                rename_callees(site, {graph.name: name})
             module.rename_function(graph, name)
-            graph.origin = _tf.atomic_function.from_func_graph(name, _func_graph(graph), function_attrs(graph))
+            graph.origin = _Lowered(graph)
             graph.changed = False
     module.main.changed = False
 
 
 def function_attrs(graph: Graph) -> dict[str, Any]:
-    stale = ("_input_shapes", "_construction_context")
-    return {name: attr for name, attr in getattr(graph.proto, "attr", {}).items() if name not in stale}
+    return {name: attr for name, attr in getattr(graph.proto, "attr", {}).items() if name not in _STALE_ATTRS}
 
 
 def function_def(graph: Graph) -> tuple[Any, list[Any]]:
@@ -50,25 +54,77 @@ def function_def(graph: Graph) -> tuple[Any, list[Any]]:
     return proto, [callee.origin for callee in callees]
 
 
-def _func_graph(graph: Graph) -> Any:
-    proto, callees = function_def(graph)
-    with _tf.context.eager_mode():
-        library = _tf.FuncGraph("library")
-        for callee in callees:
-            private.add_function_recursive(library)(callee)
-        with library.as_default():
-            lowered = _tf.function_def_to_graph(proto, propagate_device_spec=True)
-    lowered.outer_graph = private.fallback_outer_graph(lowered)
-    private.output_names.set(lowered, None)
-    for callee in callees:
-        private.add_function_recursive(lowered)(callee)
-    for operation in lowered.get_operations():
-        node = graph.nodes[operation.name]
-        if node.trace is not None:
-            # A slice owns its frames, and only a slice has them shown in an error.
-            _tf.TF_SetOpStackTrace(private.c_op(operation), node.trace.get_user_frames()[:])
-        _restore_python_state(node, operation)
-    return lowered
+def debug_info(traces: dict[str, Any]) -> Any:
+    """The source line of each node, in the form that TensorFlow asks for once a call has failed."""
+    builder = _tf.tf_stack.GraphDebugInfoBuilder()
+    for name, trace in traces.items():
+        builder.AccumulateStackTrace("", name, trace.get_user_frames()[:])
+    info = builder.Build()
+    info.name_to_trace_id.update({key.rstrip("@"): trace for key, trace in info.name_to_trace_id.items()})
+    return info
+
+
+class _Blueprint:
+    """All that a graph's FuncGraph is built from. It is a copy, as the module and the traced graph may not last."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.proto, self.callees = function_def(graph)
+        nodes = graph.nodes.items()
+        self.traces = {name: node.trace for name, node in nodes if node.trace is not None}
+        self._gradients = {name: gradient for name, node in nodes if (gradient := _gradient_function(node))}
+        self._handle_data = {name: _handle_data(node) for name, node in nodes}
+
+    def func_graph(self) -> Any:
+        with _tf.context.eager_mode():
+            library = _tf.FuncGraph("library")
+            for callee in self.callees:
+                private.add_function_recursive(library)(callee)
+            with library.as_default():
+                lowered = _tf.function_def_to_graph(self.proto, propagate_device_spec=True)
+        lowered.outer_graph = private.fallback_outer_graph(lowered)
+        private.output_names.set(lowered, None)
+        for callee in self.callees:
+            private.add_function_recursive(lowered)(callee)
+        for operation in lowered.get_operations():
+            name = operation.name
+            if name in self.traces:  # a slice owns its frames, and only a slice has them shown in an error
+                _tf.TF_SetOpStackTrace(private.c_op(operation), self.traces[name].get_user_frames()[:])
+            private.gradient_function.set(operation, self._gradients.get(name))
+            for index, data in self._handle_data[name]:
+                _tf.handle_data_util.set_handle_data(operation.outputs[index], data)
+        return lowered
+
+
+class _Lowered(_tf.atomic_function.AtomicFunction):
+    """A called function, registered from its definition.
+
+    Building its Python graph would take a third of a rewrite, so that waits until a gradient or a caller asks for it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._blueprint = blueprint = _Blueprint(graph)
+        for name in _STALE_ATTRS:
+            blueprint.proto.attr.pop(name, None)
+        context = _tf.context.context()
+        context.add_function_def(blueprint.proto)
+        options = _tf.atomic_function.CallOptions(is_stateful=blueprint.proto.signature.is_stateful)
+        super().__init__(graph.name, context, None, blueprint.callees, options)
+
+    @functools.cached_property
+    def graph(self) -> Any:
+        return self._blueprint.func_graph()
+
+    @functools.cached_property
+    def function_type(self) -> Any:
+        return _tf.function_type_utils.derive_from_graph(self.graph)
+
+    @property
+    def graph_debug_info(self) -> Any:
+        return debug_info(self._blueprint.traces)
+
+    @property
+    def _graphfix_graph(self) -> Any:
+        return self.graph
 
 
 def _describe_handle(node: Node, argument: Any) -> None:
@@ -80,33 +136,35 @@ def _describe_handle(node: Node, argument: Any) -> None:
         argument.handle_data.add(dtype=entry.dtype, shape=entry.shape)
 
 
-def _restore_python_state(node: Node, operation: Any) -> None:
-    origin = node.origin
-    if origin is not None and origin.type == operation.type:
-        for old, new in zip(origin.outputs, operation.outputs):
-            if old.dtype == new.dtype and old.dtype in (tf.resource, tf.variant):
-                _tf.handle_data_util.copy_handle_data(old, new)
-    if node.op not in CALLS:
-        private.gradient_function.set(operation, private.gradient_function.get(origin))
-        return
+def _handle_data(node: Node) -> list[tuple[int, Any]]:
+    """What lies behind each output that is a handle or a variant."""
+    handles = [value for value in node.outputs if value.dtype is tf.resource or value.dtype is tf.variant]
+    if not handles or node.origin is None or node.op not in (ARG, node.origin.type):
+        return []
+    pairs = zip(node.outputs, node.origin.outputs)
+    found = [(value.index, old) for value, old in pairs if value in handles and old.dtype == value.dtype]
+    found = [(index, _tf.handle_data_util.get_resource_handle_data(old)) for index, old in found]
+    return [(index, data) for index, data in found if data.is_set and data.shape_and_type]
+
+
+def _gradient_function(node: Node) -> Callable[..., Any] | None:
+    """The op's own gradient, where it has one. A call of a changed function needs a new one."""
+    own = private.gradient_function.get(node.origin)
+    if node.op not in CALLS or (own and node.origin.get_attr("f").name == node.attr("f")):
+        return own
     callee = node.graph.module.functions[node.attr("f")].origin
-    if origin is not None and origin.get_attr("f").name == node.attr("f") and private.gradient_function(origin):
-        private.gradient_function.set(operation, private.gradient_function(origin))
-        return
-    made: list[Any] = []
 
-    def gradient(op: Any, *upstream: Any) -> Any:
-        if not made:
-            made.append(_tf.ConcreteFunction.from_func_graph(callee.graph, callee.function_type, callee.attributes))
-        return private.get_gradient_function(made[0])()(op, *upstream)
+    @functools.cache
+    def concrete() -> Any:
+        return _tf.ConcreteFunction.from_func_graph(callee.graph, callee.function_type, callee.attributes)
 
-    private.gradient_function.set(operation, gradient)
+    return lambda op, *upstream: private.get_gradient_function(concrete())()(op, *upstream)
 
 
 def rebuild(function: Any, module: Module) -> Any:
     """A ConcreteFunction that is called as `function` is, and runs the module."""
     register_functions(module)
-    old, new = function.graph, _func_graph(module.main)
+    old, new = function.graph, _Blueprint(module.main).func_graph()
     new.name = old.name
     new.structured_input_signature = old.structured_input_signature
     outputs = iter(new.outputs)
