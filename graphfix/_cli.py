@@ -59,6 +59,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     form.add_argument("--json", action="store_true", help="print JSON instead of text")
     form.add_argument("--html", nargs="?", const="-", metavar="FILE", help="write a page to FILE, or print it")
     command("rules", _rules, "List the rules with their promises.")
+    command("doctor", _doctor, "Try graphfix on the installed TensorFlow and Keras. Exit with 1 if anything fails.")
     return parser.parse_args(list(argv[1:]))
 
 
@@ -153,6 +154,20 @@ def _rules(arguments: argparse.Namespace) -> int:
     for name in sorted({rule.group for rule in rules if rule.group} - {rule.name for rule in rules}):
         _print(f"{name}: a group\n    {', '.join(rule.name for rule in rules if rule.group == name)}")
     return CLEAN
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    _import_tensorflow()
+    from graphfix._debug import doctor
+
+    _print(doctor.versions())
+    status = CLEAN
+    for check, problems in doctor.examine():
+        _print("\n    ".join([f"{'FAILED' if problems else 'ok':7}{check}", *problems]))
+        status = FOUND if problems else status
+    if status != CLEAN:
+        _print(textwrap.fill(doctor.ADVICE, 100))
+    return status
 
 
 def _import_tensorflow() -> None:

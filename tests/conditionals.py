@@ -10,12 +10,13 @@ ANY_ROWS = tf.TensorSpec([None, 3])
 ANY_VECTOR = tf.TensorSpec([None])
 
 
-def decorated(fn, *specs, jit_compile=False):
-    return graphfix.optimize(fn, jit_compile=jit_compile).get_concrete_function(*specs)
+def decorated(fn, *specs, jit_compile=False, autograph=False):
+    return graphfix.optimize(fn, jit_compile=jit_compile, autograph=autograph).get_concrete_function(*specs)
 
 
-def rewritten(fn, *specs, jit_compile=False):
-    return graphfix.rewrite_concrete_function(tf.function(fn, jit_compile=jit_compile).get_concrete_function(*specs))
+def rewritten(fn, *specs, jit_compile=False, autograph=False):
+    traced = tf.function(fn, jit_compile=jit_compile, autograph=autograph).get_concrete_function(*specs)
+    return graphfix.rewrite_concrete_function(traced)
 
 
 def run(repair, fn, *arrays, specs=None, **options):

@@ -22,6 +22,7 @@ def jit_compile(request):
 # What CI also runs on the oldest TensorFlow: all that leans on its private names, and a sample of each repair.
 CORE = (
     "tracing/test_function.py",
+    "tracing/test_other_releases.py",
     "tracing/test_models.py::test_after_compile",
     "runtime/test_hooks.py",
     "runtime/test_pipelines.py::test_a_pipeline_that_captures",

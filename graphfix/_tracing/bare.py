@@ -5,7 +5,7 @@ from typing import Any
 from graphfix import _tf
 from graphfix._ir.graph import Module
 from graphfix._tf import private
-from graphfix._tracing.lower import function_def, register_functions
+from graphfix._tracing.lower import debug_info, function_def, register_functions
 
 
 class BareFunction(_tf.atomic_function.AtomicFunction):
@@ -25,10 +25,4 @@ class BareFunction(_tf.atomic_function.AtomicFunction):
 
     @property
     def graph_debug_info(self) -> Any:
-        """The source lines, which TensorFlow asks for once a call has failed."""
-        builder = _tf.tf_stack.GraphDebugInfoBuilder()
-        for name, trace in self._traces.items():
-            builder.AccumulateStackTrace("", name, trace.get_user_frames()[:])
-        info = builder.Build()
-        info.name_to_trace_id.update({key.rstrip("@"): trace for key, trace in info.name_to_trace_id.items()})
-        return info
+        return debug_info(self._traces)

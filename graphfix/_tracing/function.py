@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +22,7 @@ class OptimizedFunction(_tf.Function):
     _recipe: Recipe
     _graphfix_remarks: list[Remark]
     _shortcuts: Shortcuts
+    autograph_info__ = None  # tells AutoGraph to call it as it is, like any tf.function
 
     def _generate_tracing_options(self, fn: Any, scope_type: Any) -> Any:
         options = super()._generate_tracing_options(fn, scope_type)
@@ -62,6 +64,9 @@ class OptimizedFunction(_tf.Function):
             adopt(bound, self._recipe)
         return bound
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_shortcuts": Shortcuts()}
+
     def _clone(self, python_function: Any) -> Any:
         """A strategy clones a per-replica function, to trace all replicas together."""
         return adopt(super()._clone(python_function), self._recipe, self._graphfix_remarks)
@@ -91,11 +96,12 @@ class _RewritingCache:
     def add(self, function: Any, context: Any) -> None:
         session = session_of(function.graph)
         noted, outer = session.remarks if session else [], current_session()
+        recipe = replace(self._recipe, options=session.options) if session else self._recipe
         if self._created and outer is None:
-            rewritten = rewrite_when_needed(copy.copy(function), self._recipe, self._log)
+            rewritten = rewrite_when_needed(copy.copy(function), recipe, self._log)
         else:  # an optimized caller finds again whatever was declined here
             log = self._log if outer is None else None
-            rewritten = rewrite(copy.copy(function), self._recipe, noted, log, self._batch_sizes)
+            rewritten = rewrite(copy.copy(function), recipe, noted, log, self._batch_sizes)
         function.__class__, function.__dict__ = rewritten.__class__, rewritten.__dict__
         if outer is not None:
             repairs = [remark for remark in getattr(function, REMARKS) if remark.outcome != "declined"]

@@ -9,6 +9,19 @@ from graphfix._ir.graph import Module, Node, Value, function_names, link_inputs
 from graphfix._ir.live import add_live_functions, rename_callees
 from graphfix._ir.protos import read_node
 from graphfix._tf import private
+from graphfix._tracing.shims import current_session
+
+
+def current_mirror() -> "Mirror":
+    """One mirror serves many questions, so that the same ancestors are not read again for each.
+
+    A mirror that holds functions is not used again: analyses see into a function only while it has a single caller.
+    """
+    session = current_session()
+    assert session is not None
+    if session.mirror is None or session.mirror.facts.module.functions:
+        session.mirror = Mirror()
+    return session.mirror
 
 
 class Mirror:
@@ -21,7 +34,11 @@ class Mirror:
         self.facts = Facts(self._module)
 
     def value(self, tensor: tf.Tensor) -> Value:
-        return self.node(tensor.op).outputs[tensor.value_index]
+        value = self.node(tensor.op).outputs[tensor.value_index]
+        if value.shape != tensor.shape:  # `set_shape` was called since it was read
+            value.shape = tensor.shape
+            self.facts.forget()
+        return value
 
     def node(self, operation: Any) -> Node:
         fresh = [] if operation in self._nodes else [self._add(operation)]
@@ -30,12 +47,14 @@ class Mirror:
             for tensor in tensors:
                 if tensor.op not in self._nodes:
                     fresh.append(self._add(tensor.op))
-            link_inputs(node, [self._nodes[tensor.op].outputs[tensor.value_index] for tensor in tensors])
+            link_inputs(node, [self.value(tensor) for tensor in tensors])
         return self._nodes[operation]
 
     def _inputs(self, operation: Any) -> list[tf.Tensor]:
         graph = operation.graph
-        if graph not in self._captured:
+        if operation.type != "Placeholder":
+            return list(operation.inputs)
+        if operation not in self._captured.get(graph, ()):
             pairs = getattr(graph, "captures", ())
             self._captured[graph] = {inner.op: outer for outer, inner in pairs if tf.is_symbolic_tensor(outer)}
         outer = self._captured[graph].get(operation)

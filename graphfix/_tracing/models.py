@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphfix import _tf
+from graphfix._errors import GraphfixError
 from graphfix._ir.paths import walk
 from graphfix._log.report import Remark
 from graphfix._tracing.function import OptimizedFunction, adopt
@@ -23,8 +24,19 @@ def is_model(target: Any) -> bool:
     return any(isinstance(target, getattr(library, "Model", ())) for library in libraries)
 
 
+def other_backend() -> str | None:
+    """The backend of Keras 3, if it is loaded and does not run on TensorFlow."""
+    backend = sys.modules["keras"].backend.backend() if "keras" in sys.modules else "tensorflow"
+    return None if backend == "tensorflow" else backend
+
+
 def optimize_model(model: Any, recipe: Recipe) -> Any:
     """Only the instance changes, and nothing that Keras saves, so its files open without graphfix."""
+    if (backend := other_backend()) and isinstance(model, sys.modules["keras"].Model):
+        raise GraphfixError(
+            f"This model runs on the {backend} backend of Keras, so it has no TensorFlow graph to repair. "
+            "Set KERAS_BACKEND=tensorflow before Keras is imported."
+        )
     log: list[Remark] = []
     vars(model)[REMARKS] = log
     unguarded = replace(recipe, options=replace(recipe.options, on_nonfinite="allow"))  # a metric must show a NaN

@@ -13,6 +13,7 @@ from graphfix._engine.options import Options
 from graphfix._engine.rules import Decline, Rule
 from graphfix._ir.graph import Module
 from graphfix._ir.live import read_concrete_function
+from graphfix._log.progress import announced
 from graphfix._log.report import Remark, Report
 from graphfix._runtime.calls import Host, WatchedCall
 from graphfix._tracing.bare import BareFunction
@@ -90,7 +91,8 @@ def _run_rules(function: Any, recipe: Recipe, host: Host | None) -> tuple[Module
     options = replace(recipe.options, traced_with_shims=session_of(function.graph) is not None, host=host)
     if _tf.control_flow_util.GraphOrParentsInXlaContext(function.graph):  # it is called from a compiled function
         options = replace(options, target="xla")
-    return module, driver.run(module, recipe.rules, options)
+    with announced(f"rewriting the graph of {function.graph.name}, which it does once for each trace"):
+        return module, driver.run(module, recipe.rules, options)
 
 
 @driver.without_collections()

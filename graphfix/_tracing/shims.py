@@ -1,38 +1,43 @@
 """Installs shims while graphfix traces. They act only on what is being built for that trace."""
 
 import contextlib
-import functools
-import inspect
 import sys
 import threading
-import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from graphfix import _tf
 from graphfix._engine.options import Options
 from graphfix._log.drawing import draw_line
 from graphfix._log.report import Remark
 from graphfix._source import Line, user_line
+from graphfix._tracing.patching import patch
 
 _ATTRIBUTE = "_graphfix_session"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shim:
-    """`replacement(original, *args, **kwargs)` runs in place of `module.name`, unless `rule` is disabled.
-
-    The function's code is swapped, not its name, so earlier `from ... import` aliases are caught too. A missing
-    operator of a class is added. A module that is not imported, or has no such name, is passed over.
-    """
+    """`replacement(original, *args, **kwargs)` runs in place of `module.name`, unless `rule` is disabled."""
 
     module: str
     name: str
     replacement: Callable[..., Any]
     rule: str | None = None
+    probe: Callable[[Any], None] | None = None  # given the library, uses it in a way that must reach this shim
+    needed_by: tuple[str, ...] = ()  # the rules, besides `rule`, that are turned off if it does not take
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
 
 
 @dataclass
@@ -41,6 +46,8 @@ class Session:
 
     options: Options
     remarks: list[Remark] = field(default_factory=list)
+    reached: set[Shim] = field(default_factory=set)  # the shims that were called, and returned
+    mirror: Any = None  # see mirror.py
     _places: dict[Remark, tuple[Any, int]] = field(default_factory=dict)  # a graph, and a position among its ops
 
     def note(
@@ -56,11 +63,13 @@ class Session:
 
     def draw(self) -> None:
         """Once the trace is whole, give each note a drawing of what its line became."""
+        drawn, operations = {}, cache(lambda graph: graph.get_operations())
         for remark, (graph, position) in self._places.items():
             repaired = remark.outcome == "repaired"
-            drawing = draw_line(graph.get_operations(), position, (remark.file, remark.line), repaired)
+            drawing = draw_line(operations(graph), position, (remark.file, remark.line), repaired)
             side: dict[str, Any] = {"after" if repaired else "before": drawing}
-            self.remarks[self.remarks.index(remark)] = replace(remark, **side)
+            drawn[remark] = replace(remark, **side)
+        self.remarks[:] = [drawn.get(remark, remark) for remark in self.remarks]
         self._places.clear()
 
 
@@ -70,7 +79,8 @@ class _State(threading.local):
 
 _state = _State()
 _lock = threading.Lock()
-_installed: dict[Shim, tuple[int, Callable[[], None]]] = {}
+_installed: dict[Shim, tuple[int, Callable[[], None]]] = {}  # how many traces use each, and how to remove it
+_failures: dict[Shim, str] = {}  # for each shim that was checked: why it does not take, or ""
 
 
 def current_line() -> Line | None:
@@ -93,23 +103,103 @@ def session_of(graph: Any) -> Session | None:
 
 @contextlib.contextmanager
 def shimmed(shims: Sequence[Shim], options: Options) -> Iterator[Session]:
-    """Make the shims act on the default graph or, under `run_functions_eagerly`, on this thread."""
-    session, outer = Session(options), _state.eager_session
+    """Make the shims act on the default graph or, under `run_functions_eagerly`, on this thread.
+
+    The session's options leave out whatever depends on a shim that does not take, and its log says so.
+    """
+    failed, session = failed_shims(shims), Session(options)
+    for shim, why in failed.items():
+        _do_without(shim, why, session)
+    with _active([shim for shim in shims if _is_loaded(shim.library) and shim not in failed], session):
+        yield session
+    session.draw()
+    session.mirror = None
+
+
+def failed_shims(shims: Sequence[Shim]) -> dict[Shim, str]:
+    """The shims that do not take in the installed releases, and why. Each is tried once in a process."""
+    if fresh := [shim for shim in shims if shim not in _failures and _is_loaded(shim.library)]:
+        # A new thread is outside the caller's graph, tapes, strategy and name scopes, so it leaves no mark on them.
+        thread = threading.Thread(target=lambda: _failures.update(_try_out(fresh)), name="graphfix probes")
+        thread.start()
+        thread.join()
+        for shim in fresh:
+            if _failures.setdefault(shim, "it could not be tried"):
+                logging.warning("graphfix cannot intercept %s: %s. Run `graphfix doctor`.", shim, _failures[shim])
+    return {shim: _failures[shim] for shim in shims if _failures.get(shim)}
+
+
+def _is_loaded(library: str) -> bool:
+    """Whether a step can be using the library. Keras on another backend builds no TensorFlow ops."""
+    return library in sys.modules and (library != "keras" or sys.modules[library].backend.backend() == "tensorflow")
+
+
+def _try_out(shims: Sequence[Shim]) -> dict[Shim, str]:
+    failures = dict.fromkeys(shims, "")
+    for shim in shims:
+        try:
+            with _installing([shim]):
+                pass
+        except (ImportError, AttributeError) as error:
+            failures[shim] = f"it is missing, or is not a Python function ({error})"
+    usable, session = [shim for shim in shims if not failures[shim]], Session(Options())
+    errors = {}
+    for probe, library in dict.fromkeys((shim.probe, shim.library) for shim in usable if shim.probe):
+        try:
+            with (
+                _tf.context.eager_mode(),
+                _tf.FuncGraph("probe").as_default(),
+                _active(usable, session),
+            ):
+                probe(sys.modules[library])
+        except Exception as error:
+            logging.vlog(1, "graphfix: the probe %s failed", probe.__name__, exc_info=True)
+            errors[probe, library] = f"trying it raised {type(error).__name__}: {str(error).strip()[-200:]}"
+    for shim in usable:
+        if shim.probe and shim not in session.reached:
+            failures[shim] = errors.get((shim.probe, shim.library), "calls no longer pass through it")
+    return failures
+
+
+def _do_without(shim: Shim, why: str, session: Session) -> None:
+    options, off = session.options, [name for name in (shim.rule, *shim.needed_by) if name]
+    sparse = "immediate" if options.sparse == "exact" else options.sparse
+    session.options = replace(options, disable=options.disable.union(off), sparse=sparse)
+    library = "TensorFlow" if shim.library == "tensorflow" else "Keras"
+    loss = f"These repairs are off: {', '.join(off)}. " if off else ""
+    message = f"graphfix cannot intercept {shim} in this release of {library}: {why}. {loss}No row is deferred."
+    advice = f"Run `graphfix doctor`, and install a release of {library} that graphfix supports."
+    session.remarks.append(Remark("doctor", "warning", message, advice))
+
+
+@contextlib.contextmanager
+def _active(shims: Sequence[Shim], session: Session) -> Iterator[None]:
+    outer = _state.eager_session
     if tf.executing_eagerly():
         _state.eager_session = session
     else:
         setattr(tf.compat.v1.get_default_graph(), _ATTRIBUTE, session)
-    with _lock:
-        for shim in shims:
-            users, undo = _installed.get(shim) or (0, _install(shim))
-            _installed[shim] = users + 1, undo
     try:
-        yield session
-        session.draw()
+        with _installing(shims):
+            yield
     finally:
         _state.eager_session = outer
+
+
+@contextlib.contextmanager
+def _installing(shims: Sequence[Shim]) -> Iterator[None]:
+    """Traces on several threads share one installation. An error part of the way leaves nothing behind."""
+    held = []
+    try:
         with _lock:
-            for shim in reversed(shims):
+            for shim in shims:
+                users, undo = _installed.get(shim) or (0, patch(shim.module, shim.name, partial(_dispatcher, shim)))
+                _installed[shim] = users + 1, undo
+                held.append(shim)
+        yield
+    finally:
+        with _lock:
+            for shim in reversed(held):
                 users, undo = _installed.pop(shim)
                 if users > 1:
                     _installed[shim] = users - 1, undo
@@ -117,48 +207,13 @@ def shimmed(shims: Sequence[Shim], options: Options) -> Iterator[Session]:
                     undo()
 
 
-def _install(shim: Shim) -> Callable[[], None]:
-    *path, name = shim.name.split(".")
-    owner: Any = sys.modules.get(shim.module)
-    for step in path:
-        owner = getattr(owner, step, None)
-    if owner is None:
-        return lambda: None
-    if not hasattr(owner, name):
-        if not name.startswith("__"):
-            return lambda: None
-        setattr(owner, name, _dispatcher(shim, lambda *_: NotImplemented))
-        return lambda: delattr(owner, name)
-    target = inspect.unwrap(getattr(owner, name))
-    code = target.__code__
-    original = types.FunctionType(code, target.__globals__, target.__name__, target.__defaults__, target.__closure__)
-    original.__kwdefaults__ = target.__kwdefaults__
-    template = _trampoline(len(code.co_freevars))
-    dispatch = _dispatcher(shim, original)
-    target.__code__ = template.replace(co_consts=tuple(dispatch if c == "dispatch" else c for c in template.co_consts))
-    return lambda: setattr(target, "__code__", code)
-
-
 def _dispatcher(shim: Shim, original: Callable[..., Any]) -> Callable[..., Any]:
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         session = current_session()
         if session is None or shim.rule in session.options.disable:
             return original(*args, **kwargs)
-        return shim.replacement(original, *args, **kwargs)
+        result = shim.replacement(original, *args, **kwargs)
+        session.reached.add(shim)
+        return result
 
-    return tf.autograph.experimental.do_not_convert(dispatch) if shim.name.endswith("__") else dispatch
-
-
-@functools.cache
-def _trampoline(free_variables: int) -> types.CodeType:
-    """Code that calls its constant "dispatch". A function's new code must have as many free variables as the old."""
-    names = ", ".join(f"cell{i}" for i in range(free_variables))
-    source = (
-        f"def outer({names}):\n"
-        f"    def shim(*args, **kwargs):\n"
-        f"        if args is None: [{names}]\n"
-        f"        call = 'dispatch'\n"
-        f"        return call(*args, **kwargs)\n"
-    )
-    outer = compile(source, "<graphfix shim>", "exec").co_consts[0]
-    return next(constant for constant in outer.co_consts if isinstance(constant, types.CodeType))
+    return _tf.autograph_api.autograph_artifact(dispatch)  # or AutoGraph would convert an operator that was added

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._tf import private
 
 _MOST = 16
 _HANDLES = (tf.resource, tf.variant)
@@ -18,10 +19,10 @@ class Shortcuts:
     def call(self, function: Any, args: Sequence[Any]) -> Any:
         """As `tf.function` would, for a function that has been called before."""
         if (key := _key(args)) is None:
-            return _tf.Function._call(function, *args)
+            return private.call(_tf.Function)(function, *args)
         if trace := self._traces.get(key):
-            return trace._call_flat(list(args), trace.captured_inputs)
-        result = _tf.Function._call(function, *args)
+            return private.call_flat(trace)(list(args), trace.captured_inputs)
+        result = private.call(_tf.Function)(function, *args)
         if key not in self._traces and len(self._traces) < _MOST:
             self._traces[key] = _chosen(function, args)
         return result
@@ -33,15 +34,15 @@ class Shortcuts:
 
 def _key(args: Sequence[Any]) -> Any:
     if tf.executing_eagerly() and all(type(x) is _tf.ops.EagerTensor and x.dtype not in _HANDLES for x in args):
-        return _tf.function_context.make_function_context(), *((x._datatype_enum(), x._shape_tuple()) for x in args)
+        return _tf.function_context.make_function_context(), *((x.dtype, private.shape_tuple(x)()) for x in args)
     return None
 
 
 def _chosen(function: Any, args: Sequence[Any]) -> Any:
     """The trace that was just run, unless the choice also rests on a default value or on a capture by reference."""
-    options = (
-        function._no_variable_creation_config if function._created_variables else function._variable_creation_config
+    config = (
+        private.no_variable_creation_config if private.created_variables(function) else private.variable_creation_config
     )
-    trace = _tf.tracing_compilation.trace_function(args, {}, options)
+    trace = _tf.tracing_compilation.trace_function(args, {}, config(function))
     by_arguments = len(trace.function_type.parameters) == len(args) == len(trace.function_type.flat_inputs)
     return trace if by_arguments and not trace.graph.function_captures.by_ref_internal else None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -25,11 +26,22 @@ _MODEL_CODE = ("train_step", "test_step", "predict_step", "compute_loss", "compu
 _lock = threading.Lock()  # replicas trace the same layers on threads of their own
 
 
-class _Converting(threading.local):
-    depth = 0
+class _Converting(_tf.ag_ctx.ControlStatusCtx):
+    """AutoGraph's state in code that only graphfix converts. Such code keeps Python's meaning wherever it has one."""
+
+    def __init__(self) -> None:
+        super().__init__(_tf.ag_ctx.Status.ENABLED)
+        self.stock = _stock_status()
 
 
-_converting = _Converting()
+def _stock_status() -> Any:
+    """The state that AutoGraph would be in without graphfix."""
+    status = _tf.ag_ctx.control_status_ctx()
+    return status.stock if isinstance(status, _Converting) else status
+
+
+def _is_plain_python() -> bool:
+    return isinstance(_tf.ag_ctx.control_status_ctx(), _Converting)
 
 
 def _is_users(function: Any) -> bool:
@@ -45,19 +57,14 @@ def _is_users(function: Any) -> bool:
 
 
 def _converted(function: Callable[..., Any]) -> Callable[..., Any]:
-    enabled = _tf.ag_ctx.ControlStatusCtx(_tf.ag_ctx.Status.ENABLED)
-    convert = _tf.autograph_api.convert(recursive=True, user_requested=False, conversion_ctx=enabled)
-    converted = convert(function)
+    converted = _tf.autograph_api.convert(recursive=True, user_requested=False)(function)
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly() or current_session() is None:
             return function(*args, **kwargs)
-        _converting.depth += 1
-        try:
+        with _Converting():
             return converted(*args, **kwargs)
-        finally:
-            _converting.depth -= 1
 
     return _tf.autograph_api.autograph_artifact(run)
 
@@ -86,8 +93,18 @@ def _calling(names: tuple[str, ...], original: Original, owner: Any, /, *args: A
         return original(owner, *args, **kwargs)
 
 
+def _calling_in_tf_keras(names: tuple[str, ...], original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Unless AutoGraph is off, tf-keras converts `call` and `fn` itself, and they keep that meaning."""
+    with _stock_status() as status:
+        if status.status != _tf.ag_ctx.Status.DISABLED:
+            names = tuple(name for name in names if name not in ("call", "fn"))
+        return _calling(names, original, owner, *args, **kwargs)
+
+
 def _run_step(original: Original, strategy: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
     """Keras 3 hands a strategy the model's step itself, and tf-keras a closure over the model."""
+    if _stock_status().status == _tf.ag_ctx.Status.ENABLED and _is_users(fn):  # the strategy converts this itself
+        return original(strategy, fn, *args, **kwargs)
     kinds = tuple(sys.modules[name].Model for name in ("keras", "tf_keras") if name in sys.modules)
     held = inspect.getclosurevars(fn).nonlocals.values() if inspect.isfunction(fn) else [getattr(fn, "__self__", None)]
     models = {id(item): item for item in held if isinstance(item, kinds)}
@@ -97,30 +114,44 @@ def _run_step(original: Original, strategy: Any, fn: Any, *args: Any, **kwargs: 
         return original(strategy, fn, *args, **kwargs)
 
 
-def _is_eager(item: Any) -> bool:
-    """Unconverted code may use such a tensor as a Python value, and must still be able to."""
-    return bool(_converting.depth) and isinstance(item, tf.Tensor) and not tf.is_symbolic_tensor(item)
+def _has_truth_value(item: Any) -> bool:
+    """Whether unconverted code could test this tensor while it is traced."""
+    is_eager = isinstance(item, tf.Tensor) and not tf.is_symbolic_tensor(item)
+    return is_eager and item.shape.num_elements() <= 1 and _is_plain_python()
 
 
 def _is_graph_condition(original: Original, item: Any) -> bool:
-    return not (_is_eager(item) and item.shape.num_elements() == 1) and original(item)
+    return not _has_truth_value(item) and original(item)
+
+
+def _logical(plain: Callable[..., Any], original: Original, first: Any, *rest: Any) -> Any:
+    return (plain if _has_truth_value(first) else original)(first, *rest)
 
 
 def _builtin(original: Original, builtin: Callable[..., Any]) -> Callable[..., Any]:
+    """AutoGraph's `range`, `int`, `print` and the like are used only where Python's own cannot work."""
+    overload = original(builtin)
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        tensors = [item for item in args if tf.is_tensor(item)]
-        return (builtin if tensors and all(map(_is_eager, tensors)) else original(builtin))(*args, **kwargs)
+        if any(isinstance(item, tf.data.Dataset | tf.data.Iterator) for item in args):
+            return overload(*args, **kwargs)
+        with contextlib.suppress(TypeError) if any(map(tf.is_tensor, args)) else contextlib.nullcontext():
+            return builtin(*args, **kwargs)
+        return overload(*args, **kwargs)
 
-    return call if _converting.depth else original(builtin)
-
-
-def _for_statement(original: Original, items: Any, *args: Any) -> Any:
-    return original(list(items) if _is_eager(items) else items, *args)
+    return call if overload is not builtin and _is_plain_python() else overload
 
 
 def _entry(module: str, name: str, code: tuple[str, ...]) -> Shim:
-    return Shim(module, name, functools.partial(_calling, code), wording.RULE)
+    calling = _calling_in_tf_keras if module.startswith("tf_keras") else _calling
+    return Shim(module, name, functools.partial(calling, code), wording.RULE)
 
+
+def _operator(name: str, plain: Callable[..., Any]) -> Shim:
+    return Shim(f"{_AUTOGRAPH}.operators.logical", name, functools.partial(_logical, plain), wording.RULE)
+
+
+_AUTOGRAPH = "tensorflow.python.autograph"
 
 SHIMS = (
     _entry("keras.src.layers.layer", "Layer.__call__", _LAYER_CODE),
@@ -128,8 +159,12 @@ SHIMS = (
     _entry("keras.src.metrics.reduction_metrics", "MeanMetricWrapper.update_state", _METRIC_CODE),
     _entry("tf_keras.src.engine.base_layer", "Layer.__call__", _LAYER_CODE),
     _entry("tf_keras.src.losses", "Loss.__call__", _LOSS_CODE),
+)
+AUTOGRAPH_SHIMS = (
     Shim("tensorflow.python.distribute.distribute_lib", "StrategyBase.run", _run_step, wording.RULE),
-    Shim("tensorflow.python.autograph.utils.tensors", "is_dense_tensor", _is_graph_condition, wording.RULE),
-    Shim("tensorflow.python.autograph.operators.py_builtins", "overload_of", _builtin, wording.RULE),
-    Shim("tensorflow.python.autograph.operators.control_flow", "for_stmt", _for_statement, wording.RULE),
+    Shim(f"{_AUTOGRAPH}.utils.tensors", "is_dense_tensor", _is_graph_condition, wording.RULE),
+    Shim(f"{_AUTOGRAPH}.operators.py_builtins", "overload_of", _builtin, wording.RULE),
+    _operator("_tf_lazy_and", lambda first, second: first and second()),
+    _operator("_tf_lazy_or", lambda first, second: first or second()),
+    _operator("_tf_not", operator.not_),
 )

@@ -15,7 +15,7 @@ from graphfix._tracing.shims import Shim, current_line
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.guards import STEEP
 from graphfix.passes.conditionals.plan import may_be_one
-from graphfix.passes.conditionals.trace import Branch, Conditional, guardable, is_tensor_wide
+from graphfix.passes.conditionals.trace import Branch, Conditional, guardable, is_tensor_wide, trace_loop
 
 Original = Callable[..., Any]
 
@@ -197,6 +197,10 @@ def _return(original: Original, scope: Any, value: Any, did_return: Any) -> Any:
     return original(scope, value, did_return)
 
 
+def _while_loop(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return trace_loop(lambda: original(*args, **kwargs))
+
+
 def _loop_condition(original: Original, cond: Any, tag: str) -> Any:
     if tag == "while loop" and _is_boolean_tensor(cond) and not may_be_one(tf.TensorShape(cond.shape)):
         raise wording.loop_error(current_line())
@@ -211,20 +215,23 @@ SHIMS = (
     Shim(f"{_OPS}.cond_v2", "cond_v2", _cond, wording.RULE),
     Shim(f"{_OPS}.cond_v2", "indexed_case", _switch_case, wording.RULE),
     Shim(f"{_OPS}.control_flow_case", "_case_helper", _case, wording.RULE),
+    Shim(f"{_OPS}.while_v2", "while_loop", _while_loop, wording.RULE),
     Shim(f"{_OPS}.array_ops", "gather", _lookup, wording.RULE),
     *(
         Shim(f"{_OPS}.gen_math_ops", _WRAPPERS.get(op, op.lower()), functools.partial(_steep, position), wording.RULE)
         for op, position in STEEP.items()
     ),
     Shim("tensorflow.python.framework.smart_cond", "smart_constant_value", _constant_predicate, wording.RULE),
-    Shim("tf_keras.src.backend", "switch", _backend_switch, wording.RULE),
-    Shim("keras.src.legacy.backend", "switch", _backend_switch, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.conditional_expressions", "_tf_if_exp", _ternary, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.control_flow", "_tf_if_stmt", _if_statement, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.control_flow", "_py_for_stmt", _python_for, wording.RULE),
     Shim(f"{_AUTOGRAPH}.converters.conditional_expressions", _TERNARY_VISITOR, _convert_ternary, wording.RULE),
     Shim(f"{_AUTOGRAPH}.impl.api", "PyToTF.get_caching_key", _separate_conversions, wording.RULE),
-    Shim("tensorflow.python.util.traceback_utils", "include_frame", _hide_own_frames),
     Shim(f"{_AUTOGRAPH}.core.function_wrappers", "FunctionScope.ret", _return, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.control_flow", "_verify_tf_condition", _loop_condition, wording.LOOP_RULE),
+)
+DIRECT_SHIMS = (
+    Shim("tf_keras.src.backend", "switch", _backend_switch, wording.RULE),
+    Shim("keras.src.legacy.backend", "switch", _backend_switch, wording.RULE),
+    Shim("tensorflow.python.util.traceback_utils", "include_frame", _hide_own_frames),
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._engine.rules import Outcome
 from graphfix._tf import private
-from graphfix._tracing.mirror import Mirror
+from graphfix._tracing.mirror import current_mirror
 from graphfix._tracing.shims import current_line, current_session
 from graphfix.passes.conditionals import promotion, wording
 from graphfix.passes.conditionals.guards import STEEP
@@ -24,6 +25,32 @@ Branch = Callable[[], Any]
 
 _DEPTH = "_graphfix_open_branches"  # on a graph: how many elementwise branches are being traced into it
 _GUARDABLE = "_graphfix_guardable"
+
+
+class _Loops(threading.local):
+    widened = 0  # how many conditionals that may have one element gave a result more axes than its branches have
+    must_keep_shapes = False
+
+
+_loops = _Loops()
+
+
+def trace_loop(trace: Callable[[], Any]) -> Any:
+    """A loop's variables cannot change shape. If selecting makes one grow, its conditionals are traced as scalars."""
+    session = current_session()
+    assert session is not None
+    widened, logged = _loops.widened, len(session.remarks)
+    try:
+        return trace()
+    except (ValueError, TypeError):
+        if _loops.widened == widened or _loops.must_keep_shapes:
+            raise
+    del session.remarks[logged:]
+    _loops.must_keep_shapes = True
+    try:
+        return trace()
+    finally:
+        _loops.must_keep_shapes = False
 
 
 def guardable(operand: Any) -> Any:
@@ -79,6 +106,10 @@ class Conditional:
                 traced = self._trace_branches()
             if traced.plan.splits:
                 self._check_loop_can_grow(traced)
+            if may_be_one(shape) and self._widens(traced):
+                _loops.widened += 1
+                if _loops.must_keep_shapes:
+                    raise wording.loop_variable_grows()
         except Obstacle as obstacle:
             if not may_be_one(shape):
                 raise obstacle.error(self.line) from None
@@ -106,7 +137,7 @@ class Conditional:
         gaps = {(i, branch) for i, row in enumerate(rows) for branch, x in enumerate(row) if id(x) not in own[branch]}
         items = [[self._leaf(item) for item in row] for row in rows]
         values = [[promotion.convert(item, promotion.common_type(row)) for item in row] for row in items]
-        mirror = Mirror()
+        mirror = current_mirror()
         nodes = [mirror.node(operation) for operation in graph.get_operations()[mark:]]
         mirrored = [[mirror.value(value) for value in row] for row in values]
         plan = make_plan(mirror.value(self.selector), mirrored, nodes, mirror.facts, gaps)
@@ -184,6 +215,12 @@ class Conditional:
         rank = self.selector.shape.rank
         fits = (isinstance(item, bool) or value.shape.rank == rank for item, value in zip(items, values))
         return rank is not None and values[0].dtype == tf.bool and all(fits)
+
+    def _widens(self, traced: _Traced) -> bool:
+        """Whether some branch has fewer axes than the selector."""
+        rank = self.selector.shape.rank
+        ranks = (value.shape.rank for values in traced.values for value in values)
+        return any(own is not None and (rank is None or own < rank) for own in ranks)
 
     def _check_loop_can_grow(self, traced: _Traced) -> None:
         """A scalar that a loop carries must stay one, and a predicate of unknown rank is most likely a scalar."""

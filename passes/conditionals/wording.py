@@ -73,6 +73,11 @@ def not_a_tensor(what: str) -> Obstacle:
     return Obstacle(f"a branch gives {what}, which cannot be selected element by element", advice)
 
 
+def loop_variable_grows() -> Obstacle:
+    advice = f"Start each value that the loop carries with the predicate's shape, and do not break. {REDUCE_FIRST}"
+    return Obstacle("a value that the loop around it carries, or its break, would take the predicate's shape", advice)
+
+
 def structures_differ(outlines: Sequence[object]) -> Obstacle:
     given = " and ".join(str(outline).replace("'tensor'", "tensor") for outline in outlines)
     return Obstacle(f"the branches give {given}", "Let every branch give the same structure.")

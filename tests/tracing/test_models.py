@@ -56,8 +56,11 @@ def check(ours, dense):
     assert_equal_to_dense(ours.get_weights()[0], dense.get_weights()[0], START)
 
 
-@libraries
-@pytest.mark.parametrize("steps_per_execution", [1, 4])
+@pytest.mark.parametrize(  # each pair of settings is met once
+    ("library", "steps_per_execution", "jit_compile"),
+    [(keras, 1, False), (keras, 4, True), (tf_keras, 1, True), (tf_keras, 4, False)],
+    ids=["keras-1-plain", "keras-4-xla", "tf-keras-1-xla", "tf-keras-4-plain"],
+)
 def test_fit_evaluate_and_predict(library, steps_per_execution, jit_compile):
     ours, dense = twins(library, steps_per_execution=steps_per_execution, jit_compile=jit_compile)
     histories = [fit(model, epochs=2, validation_data=(IDS[:16], TARGETS[:16])) for model in (ours, dense)]

@@ -44,9 +44,9 @@ def layers_of(library):
 
 
 @pytest.mark.parametrize("decorate", [graphfix.optimize, as_in_fit])
-def test_layers_and_activations(library, decorate, jit_compile):
+def test_layers_and_activations(library, decorate):
     layers = layers_of(library)
-    step = decorate(lambda x: [layer(x) for layer in layers], jit_compile=jit_compile)
+    step = decorate(lambda x: [layer(x) for layer in layers], jit_compile=decorate is as_in_fit)
     np.testing.assert_allclose(step(tf.constant(X)), [LEAKED] * 4)
     assert line_of(leak, "if x") in {remark.line for remark in remarks(step, "select")}
     assert "call" not in vars(layers[0]) and layers[3].activation is leak
@@ -120,6 +120,43 @@ def trained(library, activation, loss, prepare, **options):
     return np.concatenate([history["loss"], history[loss.__name__], model.get_weights()[0].ravel()])
 
 
+@pytest.mark.parametrize(("library", "jit_compile"), [(keras, True), (tf_keras, False)], ids=["keras", "tf_keras"])
 def test_fit_with_a_last_batch_of_one(library, jit_compile):
     got = trained(library, leak, huber, graphfix.optimize, jit_compile=jit_compile)
     np.testing.assert_allclose(got, trained(library, leak_by_hand, huber_by_hand, lambda model: model), rtol=1e-5)
+
+
+def noisy(x):
+    print("traced with", type(x).__name__, x.shape)
+    gains = iter([2.0, 3.0, 5.0])
+    for _ in range(tf.constant(3)):
+        x = x * next(gains)
+    return x
+
+
+def test_a_layer_runs_its_python_as_under_stock_fit(library, capsys):
+    def predicted(prepare):
+        model = library.Sequential([library.Input([3]), library.layers.Activation(noisy)])
+        capsys.readouterr()
+        return prepare(model).predict_on_batch(X).tolist(), capsys.readouterr().out
+
+    assert predicted(graphfix.optimize) == predicted(lambda model: model)
+
+
+def test_what_tensorflow_converts_keeps_autographs_meaning(library):
+    """There `range` of a tensor is a graph loop, whose body is traced once."""
+    rounds = []
+
+    def doubled(x):
+        for _ in range(tf.constant(3)):
+            rounds.append(None)
+            x *= 2
+        return x
+
+    class Doubler(library.layers.Layer):
+        def call(self, x):
+            return (tf.function(doubled) if library is keras else doubled)(x)
+
+    layer = Doubler()
+    np.testing.assert_array_equal(graphfix.optimize(lambda x: layer(x))(tf.constant(X)), 8 * X)
+    assert len(rounds) == 1

@@ -85,7 +85,7 @@ def test_inside_a_loop_and_a_called_function(repair, jit_compile):
     want = X
     for _ in range(2):
         want = np.where(want < 1, np.where(want > 0, want, want / 4) + 1, want - 3)
-    check(run(repair, step, X, jit_compile=jit_compile), want)
+    check(run(repair, step, X, jit_compile=jit_compile, autograph=True), want)
 
 
 def test_switch_case_sends_an_index_out_of_range_to_the_last_branch(repair, jit_compile):
@@ -106,7 +106,7 @@ def test_python_forms_with_sizes_unknown(repair, jit_compile):
 
     x = X.ravel()
     want = np.where(x > 0, x, -2 * x) + np.where(((x > 0) & (x < 2)) | ~(x > -1), 0, 100)
-    check(run(repair, step, x, specs=[ANY_VECTOR], jit_compile=jit_compile), want)
+    check(run(repair, step, x, specs=[ANY_VECTOR], jit_compile=jit_compile, autograph=True), want)
 
 
 def test_a_constant_predicate_does_not_abort(repair):
@@ -161,7 +161,15 @@ def test_a_scalar_flag_and_a_tensor(jit_compile, scale):
     def step(x, s):
         return tf.cond(s > 0 and x > 0, lambda: x, lambda: 0)
 
-    got = run(decorated, step, X, scale, specs=[ANY_ROWS, tf.TensorSpec([], tf.int32)], jit_compile=jit_compile)
+    got = run(
+        decorated,
+        step,
+        X,
+        scale,
+        specs=[ANY_ROWS, tf.TensorSpec([], tf.int32)],
+        jit_compile=jit_compile,
+        autograph=True,
+    )
     check(got, np.where((scale > 0) & (X > 0), X, 0))
 
 

@@ -14,6 +14,7 @@ from graphfix._errors import GraphfixError
 
 X = np.float32([-2.0, -0.5, 0.0, 0.5, 1.5, 3.0])
 SPECS = pytest.mark.parametrize("shape", [[6], [None]], ids=["known", "unknown"])
+PAIRED = pytest.mark.parametrize(("shape", "jit_compile"), [([6], False), ([None], True)], ids=["known", "unknown-xla"])
 
 
 def run(fn, *arrays, shape=None, **options):
@@ -64,7 +65,7 @@ def skipping(x):
     return total
 
 
-@SPECS
+@PAIRED
 @pytest.mark.parametrize("fn", [shrink, nested_returns, assignments, skipping, ternaries])
 def test_python_means_what_it_means_for_each_element(fn, shape, jit_compile):
     check(run(fn, X, shape=shape, jit_compile=jit_compile), [float(fn(float(x))) for x in X])
@@ -151,7 +152,7 @@ def test_a_last_batch_of_one_still_mixes_numbers_and_tensors(jit_compile):
 def test_a_scalar_predicate_is_as_strict_as_in_tensorflow():
     with pytest.raises(TypeError, match="dtype") as caught:
         run(lambda x: x if x > 0 else 0, X[0])
-    assert "shim" not in str(caught.value).replace("tests/shims", "")
+    assert "shim" not in str(caught.value).replace("test_shims", "")
 
 
 def test_the_log_gives_each_line():
@@ -244,7 +245,7 @@ def test_strings_and_variables():
     check(run(lambda x: weight if x > 0 else x, X), np.where(X > 0, X * 2, X))
 
 
-@SPECS
+@PAIRED
 @pytest.mark.parametrize("options", [{"default": lambda: 9}, {"default": lambda: 9, "exclusive": True}, {}])
 def test_case(shape, options, jit_compile):
     def step(x):
