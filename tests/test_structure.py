@@ -76,6 +76,30 @@ def test_private_tensorflow_names_are_imported_in_one_folder():
     assert importers and all(module.startswith("graphfix._tf") for module in importers)
 
 
+def private_names(module):
+    """The private attributes that a module uses on other objects than `self`, and whether each is on `super()`."""
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
+        if isinstance(node, ast.Attribute):
+            owner, name = ast.unparse(node.value), node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            owner, name = ast.unparse(node.args[0]), str(getattr(node.args[1], "value", ""))
+        else:
+            continue
+        if owner != "self" and re.match(r"_(?!_|graphfix)", name):
+            yield name, owner == "super()"
+
+
+def test_private_attributes_are_used_in_one_folder():
+    own = {"_recipe", "_shortcuts", "_summary", "_replace"}  # graphfix's, and a named tuple's
+    checked = {item.name for item in vars(private).values() if isinstance(item, private.Attribute)}
+    assert not [
+        (module, name)
+        for module in IMPORTS
+        for name, overrides in private_names(module)
+        if not (module.startswith("graphfix._tf") or name in own or (overrides and name in checked))
+    ]
+
+
 def test_this_release_has_every_private_attribute():
     assert private.missing() == []
 

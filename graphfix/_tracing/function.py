@@ -74,7 +74,8 @@ class OptimizedFunction(_tf.Function):
 
 def adopt(function: Any, recipe: Recipe, log: list[Remark] | None = None) -> OptimizedFunction:
     """Make a tf.function that has not been traced yet an optimized one."""
-    private.generate_tracing_options(function)  # without it, nothing would be rewritten and no one would know
+    for overridden in (private.generate_tracing_options, private.get_concrete_function):
+        overridden(function)  # if one were gone, the graph would silently stay as it was traced
     function.__class__ = OptimizedFunction
     function._recipe, function._shortcuts = recipe, Shortcuts()
     function._graphfix_remarks = [] if log is None else log
