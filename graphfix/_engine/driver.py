@@ -49,6 +49,9 @@ def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Rem
     sweeper = _Sweeper(module, options)
     for turn in range(_MOST_ROUNDS * len(rules)):
         index = turn % len(rules)
+        if rules[index].waits and quiet < index:
+            quiet = 0
+            continue
         remarks = sweeper.sweep(rules[index])
         repaired = [remark for remark, with_repair in remarks if with_repair]
         repairs += [remark for remark in repaired if remark.message]

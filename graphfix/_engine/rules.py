@@ -94,6 +94,7 @@ class Rule:
     group: str | None = None  # another name by which `disable` can leave it out
     stage: Stage = Stage.MEANING
     users_first: bool = False  # it is offered each node before the nodes that compute its inputs
+    waits: bool = False  # it runs only once the earlier rules of its stage find nothing more to do
 
     @property
     def names(self) -> set[str]:
