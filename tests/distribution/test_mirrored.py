@@ -8,6 +8,8 @@ from support import remarks
 from training import ROWS, assert_equal_to_dense, assert_sparse, batches, lookup_loss
 
 import graphfix
+from graphfix._ir.paths import walk
+from graphfix.passes.sparse.shims import slices
 
 DATA = batches(10, size=25)  # the shares have 13 and 12 ids
 
@@ -74,6 +76,26 @@ def test_clipping_after_an_all_reduce_equals_the_whole_batch(strategy):
 
     trainer = ReplicaTrainer(strategy, graphfix.optimize, adagrad, transform=clip_the_sum).run(DATA)
     check(trainer, whole_batch_run(adagrad, DATA, transform=lambda g: tf.clip_by_norm(g, 0.5)))
+
+
+@pytest.mark.parametrize("transform", [None, tf.convert_to_tensor], ids=["slices", "made dense"])
+def test_on_a_gpu_the_copies_sum_repeated_ids_in_a_fixed_order(strategy, monkeypatch, transform):
+    """The merge after such a sum has no id twice, so the order of its own additions cannot matter."""
+    monkeypatch.setattr(slices, "_is_gpu", lambda device: True)
+    trainer = ReplicaTrainer(strategy, graphfix.optimize, adagrad, transform=transform).run(DATA)
+    check(trainer, whole_batch_run(adagrad, DATA))
+    ops = ops_run_by(lambda: trainer.run(DATA[:1]))
+    ordered = [op for op in ops if op.type == "SparseSegmentSumWithNumSegments"]
+    before = [{x.type for x in walk([op], lambda op: (tensor.op for tensor in op.inputs))} for op in ordered]
+    assert ["CollectiveGatherV2" in types for types in before] == [True, True]
+
+
+def test_a_penalty_of_zero_does_not_make_the_table_cross(strategy):
+    def with_a_tiled_zero(gradient):
+        return tf.add_n([tf.convert_to_tensor(gradient), tf.tile(tf.reshape(0.0, [1, 1]), START.shape) * START])
+
+    trainer = ReplicaTrainer(strategy, graphfix.optimize, adagrad, transform=with_a_tiled_zero).run(DATA)
+    check(trainer, whole_batch_run(adagrad, DATA))
 
 
 def test_without_graphfix_the_whole_table_crosses(strategy):

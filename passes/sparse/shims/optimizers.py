@@ -1,5 +1,9 @@
-"""Keras optimizers are handed the dense gradient, because their own sparse branches mishandle repeated ids."""
+"""Keras optimizers are handed the dense gradient, because their sparse branches mishandle repeated ids.
 
+An optimizer whose author wrote a branch for IndexedSlices keeps it, and is handed each touched row once.
+"""
+
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,11 +11,13 @@ import tensorflow as tf
 
 from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
-from graphfix.passes.sparse.shims.slices import RULE, dense_of_shape, is_slices, merged
+from graphfix.passes.sparse.shims.own_branch import has_own_branch
+from graphfix.passes.sparse.shims.slices import RULE, dense_of_shape, distinct, is_slices, merged
 
 _KERAS = "keras.src.backend.tensorflow.optimizer"
 _KERAS_BASE = "keras.src.optimizers.base_optimizer"
 _KERAS_SCALING = "keras.src.optimizers.loss_scale_optimizer"
+_SUMMED = "The optimizer sees an embedding gradient with its repeated ids summed, as in the dense gradient."
 
 
 def _has_remote_variables() -> bool:
@@ -19,16 +25,36 @@ def _has_remote_variables() -> bool:
     return "ParameterServer" in type(tf.distribute.get_strategy()).__name__
 
 
-def _plain(gradient: Any, variable: Any) -> Any:
-    if not is_slices(gradient):
-        return gradient
+def _note(outcome: str, message: str, advice: str = "") -> None:
     if (session := current_session()) is not None:
-        message = "The optimizer sees an embedding gradient with its repeated ids summed, as in the dense gradient."
-        session.note(RULE, "repaired", message)
-    shape = tf.TensorShape(variable.shape)
-    if _has_remote_variables() or not shape.is_fully_defined():
-        return merged(gradient)
-    return dense_of_shape(gradient, shape)
+        session.note(RULE, outcome, message, advice)
+
+
+def _converter(optimizer: Any) -> Callable[[Any, Any], Any]:
+    """A function from a gradient and its variable to what the optimizer is handed. It logs once, not for each table."""
+    own_branch = has_own_branch(optimizer)
+
+    @functools.cache
+    def note() -> None:
+        if own_branch:
+            message = f"{type(optimizer).__name__} has its own branch for IndexedSlices, so it still gets slices"
+            advice = "That branch decides what idle rows do. Without it, graphfix would make the dense update sparse."
+            _note("repaired", f"{message}, with repeated ids summed.", advice)
+        else:
+            _note("repaired", _SUMMED)
+
+    def convert(gradient: Any, variable: Any) -> Any:
+        if not is_slices(gradient):
+            return gradient
+        note()
+        if own_branch:
+            return distinct(gradient)
+        shape = tf.TensorShape(variable.shape)
+        if _has_remote_variables() or not shape.is_fully_defined():
+            return merged(gradient)
+        return dense_of_shape(gradient, shape)
+
+    return convert
 
 
 def _in_this_graph(gradient: Any) -> Any:
@@ -43,7 +69,8 @@ def _keras_apply(original: Callable[..., Any], optimizer: Any, grads: Any, train
         trainable_variables = list(trainable_variables)
     variables = trainable_variables or private.keras_trainable_variables.get(optimizer, ())
     if tf.distribute.get_strategy().num_replicas_in_sync == 1 and len(variables) == len(grads):
-        grads = [_in_this_graph(_plain(gradient, variable)) for gradient, variable in zip(grads, variables)]
+        convert = _converter(getattr(optimizer, "inner_optimizer", optimizer))
+        grads = [_in_this_graph(convert(gradient, variable)) for gradient, variable in zip(grads, variables)]
     return original(optimizer, grads, trainable_variables)
 
 
@@ -52,14 +79,15 @@ def _keras_clip(original: Callable[..., Any], optimizer: Any, grads: Any) -> Any
     if not (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
         return original(optimizer, grads)
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
-    if replicas > 1 and any(map(is_slices, grads)) and (session := current_session()):
-        session.note(
-            RULE,
+    if replicas > 1 and any(map(is_slices, grads)):
+        _note(
             "warning",
             "Keras 3 clips each replica's gradient before the replicas' gradients are added, and graphfix keeps that. "
             "Where the clip takes effect, the step differs from one on the whole batch.",
             "To clip the sum, use an optimizer of tf_keras; see docs/distribution.md.",
         )
+    if has_own_branch(optimizer):  # Keras decides which clips give slices, and so which branch runs
+        return original(optimizer, list(map(distinct, grads)))
     clipped = original(optimizer, [merged(g).values if is_slices(g) else g for g in grads])
     return [tf.IndexedSlices(c, g.indices, g.dense_shape) if is_slices(g) else c for g, c in zip(grads, clipped)]
 
@@ -70,10 +98,10 @@ def _keras_check_finite(original: Callable[..., Any], optimizer: Any, grads: Any
 
 
 def _keras_update(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    update_step, own = optimizer.update_step, vars(optimizer)
+    update_step, own, convert = optimizer.update_step, vars(optimizer), _converter(optimizer)
 
     def on_plain_gradient(gradient: Any, variable: Any, learning_rate: Any) -> Any:
-        return update_step(_plain(gradient, variable), variable, learning_rate)
+        return update_step(convert(gradient, variable), variable, learning_rate)
 
     saved = {name: own[name] for name in ("update_step",) if name in own}
     own["update_step"] = on_plain_gradient
@@ -88,7 +116,8 @@ def _tf_keras_apply(
     original: Callable[..., Any], optimizer: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
 ) -> Any:
     """This runs after the replicas' gradients have been added up."""
-    return original(optimizer, [(_plain(g, variable), variable) for g, variable in grads_and_vars], *args, **kwargs)
+    convert = _converter(optimizer)
+    return original(optimizer, [(convert(g, variable), variable) for g, variable in grads_and_vars], *args, **kwargs)
 
 
 SHIMS = (

@@ -14,7 +14,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._engine.rules import Promise, named_repair
-from graphfix._ir.paths import postorder
+from graphfix._ir.paths import postorder, walk
 from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
 from graphfix.passes.sparse.shims.slices import dense_of_shape, is_same_for_all_rows
@@ -26,6 +26,7 @@ sparse_all_reduce = named_repair(
 )
 
 _MODULE = "tensorflow.python.distribute.distribute_lib"
+_SUMS = kinds.ADDS | {"AddN"}
 
 
 def _tall_inputs(tensor: tf.Tensor) -> list[tf.Tensor] | None:
@@ -33,6 +34,8 @@ def _tall_inputs(tensor: tf.Tensor) -> list[tf.Tensor] | None:
     kind, inputs = tensor.op.type, list(tensor.op.inputs)
     tall = [x for x in inputs if x.shape == tensor.shape]
     others = [x for x in inputs if x.shape != tensor.shape]
+    if kind in _SUMS:
+        tall = [x for x in tall if not _is_zero_penalty(x)]
     if not tall or not all(is_same_for_all_rows(x, tensor.shape.rank) for x in others):
         return None
     if kind in ("Maximum", "Minimum"):
@@ -43,6 +46,18 @@ def _tall_inputs(tensor: tf.Tensor) -> list[tf.Tensor] | None:
     else:
         keeps_zero = kind == "Mul" or (kind in kinds.KEEPS_ZERO & kinds.ELEMENTWISE and not others)
     return tall if keeps_zero else None
+
+
+def _is_zero_penalty(term: tf.Tensor) -> bool:
+    """Whether a term has the constant 0 for a factor, so that the rule `zero-penalty` would drop it later."""
+    session = current_session()
+
+    def factors(op: tf.Operation) -> list[tf.Operation]:
+        return [x.op for x in op.inputs][: 2 if op.type == "Mul" else int(op.type in kinds.COPIES)]
+
+    scalars = (x for op in walk([term.op], factors) for x in op.outputs if x.shape.rank == 0)
+    is_on = session is not None and "zero-penalty" not in session.options.disable
+    return is_on and any(tf.get_static_value(x) == 0 for x in scalars)
 
 
 def _made_from_rows(tensor: Any) -> list[tf.Operation] | None:
@@ -68,6 +83,9 @@ def _as_slices(ops: list[tf.Operation]) -> tf.IndexedSlices:
             own = tf.reshape(own, tf.shape(leaf.inputs[1]))
             rows[leaf] = tf.math.unsorted_segment_sum(leaf.inputs[0], own, tf.size(ids))
         for op in (op for op in ops if op not in leaves):
+            if op.type in _SUMS:
+                rows[op] = tf.add_n([rows[x.op] for x in op.inputs if x.op in rows])
+                continue
             inputs = [rows.get(x.op, x) for x in op.inputs]
             attrs = {name: attr for name, attr in op.node_def.attr.items() if not name.startswith("_")}
             graph = tf.compat.v1.get_default_graph()
