@@ -1,5 +1,7 @@
 """The one list of rules, in the order in which they run. The rules of a stage repeat until none finds more to do."""
 
+from dataclasses import replace
+
 from graphfix._engine.rules import Rule
 from graphfix.passes.conditionals.loop_condition import loop_condition
 from graphfix.passes.conditionals.select_conditional import select_conditional
@@ -29,15 +31,17 @@ from graphfix.passes.sparse.joined_gradients import (
     joined_gradients,
     stacked_sum,
 )
+from graphfix.passes.sparse.moved_tables import moved_table
 from graphfix.passes.sparse.repeated_ids import repeated_ids
 from graphfix.passes.sparse.rows import scatter_into_zeros
 from graphfix.passes.sparse.shims.replicas import sparse_all_reduce
-from graphfix.passes.sparse.sparse_bags import sparse_bags
 from graphfix.passes.sparse.sparse_branches import sparse_branches
 from graphfix.passes.sparse.sparse_clipping import sparse_check, sparse_clipping
 from graphfix.passes.sparse.sparse_lookup import sparse_lookup
 from graphfix.passes.sparse.sparse_loops import sparse_loops
+from graphfix.passes.sparse.transformed_tables import shifted_gradient, sparse_bags, transformed_table
 from graphfix.passes.sparse.updates.sparse_apply import sparse_apply
+from graphfix.passes.sparse.zero_penalty import zero_penalty
 
 RULES: tuple[Rule, ...] = (
     # Stage.MEANING: what the step computes
@@ -45,6 +49,7 @@ RULES: tuple[Rule, ...] = (
     select_switch_merge,
     loop_condition,
 
+    zero_penalty,  # before the gradient rules, which would look at the term and its gradient
     no_gradient,
     log_across_calls,
     stable_log,
@@ -65,7 +70,6 @@ RULES: tuple[Rule, ...] = (
 
     sparse_all_reduce,
     repeated_ids,
-    sparse_bags,
     lazy_update,
 
     dead_assert,
@@ -79,10 +83,14 @@ RULES: tuple[Rule, ...] = (
     inner_product,
     flattened_norm,
     flattened_clipping,
+    moved_table,
+    shifted_gradient,
+    transformed_table,
+    sparse_bags,
     sparse_check,
     sparse_branches,
     sparse_clipping,
-    sparse_apply,
+    replace(sparse_apply, waits=True),  # it must see each gradient as sparse as the rules above can make it
     sparse_lookup,
     dense_copy,
 

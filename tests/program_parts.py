@@ -78,6 +78,10 @@ LOOKUPS = {
     "from a read": lambda table, ids: tf.gather(tf.convert_to_tensor(table), ids),
     "gather_nd": lambda table, ids: tf.gather_nd(table, ids[:, None]),
     "bag": lambda table, ids: tf.reduce_mean(tf.gather(table, tf.stack([ids, ids // 2], 1)), 1),
+    "normalised": lambda table, ids: tf.gather(tf.math.l2_normalize(table, 1, epsilon=0.1), ids),
+    "projected": lambda table, ids: tf.gather(tf.tanh(table @ tf.ones([WIDTH, WIDTH], tf.float64)) - table, ids),
+    "padding row": lambda table, ids: tf.gather(tf.concat([tf.zeros([1, WIDTH], tf.float64), table], 0), ids),
+    "first row replaced": lambda table, ids: tf.gather(2 * tf.pad(table[1:], [[1, 0], [0, 0]]), ids),
 }
 
 
@@ -130,6 +134,7 @@ STAGES = {
     "kernel": lambda x, b: x @ b.kernel,
     "loop": _loop,
     "call": lambda x, b: b.style.function(_looks_up(b))(x),
+    "zero penalty": lambda x, b: x + 0 * tf.reduce_sum(tf.square(b.table)),
     "tied": lambda x, b: x + tf.reduce_mean(tf.matmul(x, b.table, transpose_b=True), 1, keepdims=True),
 }
 
@@ -157,6 +162,15 @@ def _over(measure):
     return _each(lambda g: g / (measure(tf.convert_to_tensor(g)) + 1))
 
 
+def _joined(gradients):
+    """Two tasks, of which the second is made up, are weighted by their dot products."""
+    flat = tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], 0)
+    tasks = tf.stack([flat, tf.sin(3 * flat)])
+    total = tf.linalg.matvec(tasks, 1 / (1 + tf.abs(tf.linalg.matvec(tasks, flat))), transpose_a=True)
+    shapes = [tf.shape(tf.convert_to_tensor(gradient)) for gradient in gradients]
+    return list(map(tf.reshape, tf.split(total, [tf.size(tf.convert_to_tensor(g)) for g in gradients]), shapes))
+
+
 TRANSFORMS = {
     "norm": _each(lambda g: tf.clip_by_norm(g, 0.1)),
     "row norm": _each(lambda g: tf.clip_by_norm(g, 0.05, axes=[1])),
@@ -172,6 +186,7 @@ TRANSFORMS = {
     "finite": _each(lambda g: tf.where(tf.math.is_finite(g), g, tf.zeros_like(g))),
     "flattened": _each(lambda g: g / (tf.norm(tf.concat([tf.reshape(g, [-1]), tf.ones(1, tf.float64)], 0)))),
     "flat and back": _each(lambda g: tf.reshape(tf.clip_by_norm(tf.reshape(g, [-1]), 0.1), tf.shape(g))),
+    "joined": _joined,
     "stacked": _each(lambda g: tf.reduce_mean(tf.stack([tf.convert_to_tensor(g), tf.tanh(g)]), 0)),
     "checked": _each(lambda g: tf.debugging.check_numerics(g, "gradient")),
     "if large": _each(_shrink_if_large),

@@ -33,7 +33,7 @@ COMMON_OPTIONS = {
     "overwrite": {"use_ema": True, "ema_momentum": 0.8, "ema_overwrite_frequency": 3},
     "accumulate": {"gradient_accumulation_steps": 2},
 }
-REPEATS = ["once", "twice", "in a loop", "if the batch says so", "in a called function"]
+REPEATS = ["once", "twice", "in a loop", "if the batch says so", "in a called function", "after a nudge"]
 PLACES = ["beside the tape", "in a branch", "in a loop", "in a called function"]
 VISITS = ["nothing", "read", "read slots", "assign", "scatter", "function", "rate", "flush", "shorter batch"]
 
@@ -133,12 +133,17 @@ class Run:
     def _train(self, ids, more, targets):
         program, style = self.program, self.style
         batch = Batch(style, LOOKUPS[program.lookup], ids, more, targets, **self.weights)
+        if program.repeat == "after a nudge":
+            nudge = tf.math.unsorted_segment_sum(tf.sin(tf.gather(self.table, more)), more, ROWS)
+            self.table.assign_add(nudge)
         with tf.GradientTape() as tape:
             x = batch.look_up(self.table, ids)
             for stage in program.stages:
                 x = STAGES[stage](x, batch)
             loss = tf.reduce_mean(tf.square(tf.tanh(x) - targets[:, None]))
         gradients = [style.gradient(g) for g in tape.gradient(loss, self.trained)]
+        if program.repeat == "after a nudge":
+            self.table.assign_sub(nudge)
         if program.applied == "in a branch":
             if targets[1] > -0.5:
                 self._apply(gradients)

@@ -67,6 +67,9 @@ RARE = {
     "rows from a branch, applied in a compiled loop": Program(
         "gather", ("scalar if, with a lookup",), (), ("by hand", ("adam",)), options=XLA, applied="in a loop"
     ),
+    "the ids of a padded table, merged in a compiled branch": Program(
+        "padding row", (), (), ("by hand", ("adam",)), options=XLA, applied="in a branch"
+    ),
     "gather_nd in a compiled call": Program(
         "gather_nd", ("call",), ("value above zero",), ("by hand", ("sum v",)), options=XLA
     ),

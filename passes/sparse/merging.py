@@ -17,7 +17,7 @@ from graphfix._engine.options import Options
 from graphfix._engine.rules import Context
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Graph, Node, Value
-from graphfix._ir.ops import IDENTITIES, IFS, WHILES
+from graphfix._ir.ops import CALLS, IDENTITIES, IFS
 from graphfix._ir.paths import walk
 from graphfix._runtime import xla
 
@@ -155,8 +155,8 @@ class Merge:
         parts = [tf.cast(part, tf.int32 if narrow else tf.int64) for part in parts]
         ids = parts[0] if len(parts) == 1 else tf.concat(parts, 0)
         if self.target is Target.XLA:
-            in_loop = any(site.op in WHILES for site in self.facts.sites.enclosing(self.graph))
-            running_sum = _sum_by_doubling if in_loop and ids.shape[0] is None else tf.cumsum
+            is_nested = any(site.op not in CALLS for site in self.facts.sites.enclosing(self.graph))
+            running_sum = _sum_by_doubling if is_nested and ids.shape[0] is None else tf.cumsum
             distinct, places = _unique_padded(tf.clip_by_value(ids, 0, self.rows - 1), self.rows, running_sum)
             valid = _if_in_range(ids, places, self.rows)
         elif self.padded:
@@ -207,7 +207,7 @@ def _compiled_merge(rows: int) -> Any:
 
 
 def _sum_by_doubling(counts: tf.Tensor) -> tf.Tensor:
-    """A running sum. XLA aborts the process on `cumsum` in a loop, if the length comes from data outside it."""
+    """A running sum. XLA aborts on `cumsum` in a loop or a branch, if the length comes from data outside it."""
     size = tf.size(counts)
 
     def add_earlier(reach: tf.Tensor, sums: tf.Tensor) -> list[tf.Tensor]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphfix._analysis import op_kinds as kinds
-from graphfix._analysis.base import Analysis
+from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.constants import Constants, fold
 from graphfix._engine.rules import Promise, Stage, named_repair
 from graphfix._ir.graph import Node, Value
@@ -231,6 +231,12 @@ def gives_zero(node: Node, zero: Sequence[bool]) -> bool:
     rearranges = op in kinds.MOVES or op in ("ConcatV2", "Pack", "Pad", "StridedSliceGrad", "Unpack")
     data = _data_inputs(node) if rearranges or op in kinds.KEEPS_ZERO else None
     return op == "ZerosLike" or (data is not None and all(z for x, z in zip(node.inputs, zero) if x in data))
+
+
+def is_zero(value: Value, facts: Facts) -> bool:
+    """Whether a value is a small constant of floats that are all 0."""
+    known = facts[Constants](value) if value.dtype is not None and value.dtype.is_floating else None
+    return known is not None and bool(known.size) and not known.any()
 
 
 def _is_zero(fill: np.ndarray | None) -> bool:

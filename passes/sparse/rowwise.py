@@ -12,6 +12,7 @@ from graphfix._ir.calls import bodies
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import postorder, walk
+from graphfix.passes.sparse.axes import SHIFTING, row_blocks
 from graphfix.passes.sparse.merging import Merge, batch_size, ids_of
 from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows, Sparse, rows_of
 from graphfix.passes.sparse.variables import ASSIGNS, MEASURES, is_large
@@ -39,6 +40,20 @@ def on_rows(node: Node, operands: Sequence[tf.Tensor]) -> tf.Tensor:
     return result
 
 
+def pick_rows(value: Value, ids: tf.Tensor, edit: Edit) -> tf.Tensor:
+    """Inside `build`: rows of a value that is not row-wise. It is computed whole, unless a formula gives any row."""
+    inputs = value.node.inputs
+    if value.op == "Fill":
+        width = tf.cast(edit.tensor(inputs[0])[1:], tf.int32)
+        return tf.fill(tf.concat([tf.shape(ids), width], 0), edit.tensor(inputs[1]))
+    if value.op == "Range" and value.dtype in (tf.int32, tf.int64):
+        return edit.tensor(inputs[0]) + tf.cast(ids, value.dtype) * edit.tensor(inputs[2])
+    if value.op == "OneHot" and value.shape.rank == 1:
+        index, _, on, off = map(edit.tensor, inputs)
+        return tf.where(tf.equal(tf.cast(ids, tf.int64), tf.cast(index, tf.int64)), on, off)
+    return tf.gather(edit.tensor(value), ids)
+
+
 def is_worth_rows(sparse: Sparse, facts: Facts, any_size: bool = False) -> bool:
     """Whether the table is long beside the batch, and its dense form can be done without."""
     leaves = sparse.leaves
@@ -52,21 +67,23 @@ def is_long(sparse: Sparse, facts: Facts) -> bool:
     return any(is_large(sparse.height.rows, leaf.output.shape, ids) for leaf in sparse.leaves)
 
 
-def whole_user(value: Value, facts: Facts) -> Node | None:
+def whole_user(value: Value, facts: Facts, but: Callable[[Node], bool] = lambda _: False) -> Node | None:
     """A node that needs all of this table-sized value, or of one made from it, and that no rule can make sparse."""
     rows, live = facts[Rows], facts[Liveness]
 
     def passes_on(user: Node, operand: Value) -> bool:
-        return user.op in ELEMENTWISE or user.op == "CheckNumerics" or operand in (rows.tall_inputs(user) or ())
+        if user.op in ELEMENTWISE or user.op == "CheckNumerics" or operand in (rows.tall_inputs(user) or ()):
+            return True
+        return user.op in SHIFTING and bool(row_blocks(user.output, facts))
 
     def takes_rows(user: Node, operand: Value) -> bool:
         if user is user.graph.sink:
             return user.graph is not facts.module.main
         is_update = user.op in ASSIGNS or user.op.startswith("ResourceApply")
         is_reduced = user.op in _ROW_CONSUMERS or operand in (rows.reduced_inputs(user) or ())
-        return is_update or is_reduced or bool(bodies(user))
+        return is_update or is_reduced or bool(bodies(user)) or but(user)
 
-    made = walk([value], lambda x: (user.output for user in live.users(x) if passes_on(user, x)))
+    made = walk([value], lambda x: (y for user in live.users(x) if passes_on(user, x) for y in user.outputs))
     return next((user for x in made for user in live.users(x) if not (passes_on(user, x) or takes_rows(user, x))), None)
 
 
@@ -85,7 +102,7 @@ class RowValues:
         """Values that are not `within` are computed whole, as before, and their rows gathered."""
         for value in region([root], self.facts, lambda value: value not in self.known and within(value)):
             if value not in self.known:
-                self.known[value] = self._compute(value.node) if within(value) else self._gather(value)
+                self.known[value] = self._compute(value) if within(value) else self._gather(value)
         return self.known[root]
 
     def summed(self, node: Node, values: tf.Tensor) -> tf.Tensor:
@@ -95,14 +112,14 @@ class RowValues:
 
     def _gather(self, value: Value) -> tf.Tensor:
         ids = self.edit.tensor(self.merge.ids)
-        rows = tf.gather(self.edit.tensor(value), tf.minimum(ids, self.merge.rows - 1) if self.merge.padded else ids)
+        rows = pick_rows(value, tf.minimum(ids, self.merge.rows - 1) if self.merge.padded else ids, self.edit)
         if self.merge.padded and rows.dtype.is_floating:  # padding must not pick up a NaN that belongs to the last row
             real = tf.reshape(ids < self.merge.rows, [-1] + [1] * (rows.shape.rank - 1))
             rows = tf.where(real, rows, tf.ones_like(rows))
         return rows
 
-    def _compute(self, node: Node) -> tf.Tensor:
-        tensor = self.tensor
+    def _compute(self, value: Value) -> tf.Tensor:
+        node, tensor = value.node, self.tensor
         if (tall := self.facts[Rows].tall_inputs(node)) is not None:
             return on_rows(node, [self.known[x] if x in tall else tensor(x) for x in node.inputs])
         if node.op == "UnsortedSegmentSum":
@@ -114,7 +131,7 @@ class RowValues:
             indices = self.merge.indices(ids_of(node))
             rows = tf.scatter_nd(indices, tensor(rows_of(node)), tf.cast(self._with_row_count(whole), indices.dtype))
         else:
-            return self._gather(node.output)
+            return self._gather(value)
         rows.set_shape([None, *node.output.shape[1:]] if node.output.shape.rank else None)
         return rows
 

@@ -12,13 +12,12 @@ from graphfix._ir.edit import replay
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS, IFS, is_pure, skip
 from graphfix._ir.paths import ancestors, descendants
-from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, REGROUPING, Rows
+from graphfix.passes.sparse.parts import COMBINING, Parts
+from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REGROUPING, Rows
 from graphfix.passes.sparse.rowwise import is_worth_rows, region
 from graphfix.passes.sparse.variables import is_large
 
-_SAFE_TO_RUN_IN_VAIN = (
-    ELEMENTWISE | REDUCTIONS | DENSIFIERS | {ARG, "Const", "Fill", "L2Loss", "NoOp", "ReadVariableOp"}
-)
+_SAFE_TO_RUN_IN_VAIN = ELEMENTWISE | COMBINING | DENSIFIERS | {ARG, "Const", "Fill", "NoOp", "ReadVariableOp"}
 _COPYING = {"Cast", "ConcatV2", "EnsureShape", "Identity"}
 _SHAPE_ARITHMETIC = {"Shape", "Size", "Pack", "Range", "Rank"}
 
@@ -38,12 +37,15 @@ def sparse_branches(node: Node, context: Context) -> Outcome | None:
 
     incoming = [index for index, operand in enumerate(calls.operands(node)) if bodies and is_sparse(operand)]
     outgoing = any(is_sparse(result) for body in bodies for result in body.results)
-    if node.op in CALLS and (incoming or (outgoing and not calls.is_compiled(node))):
+    joined = bool(bodies) and any((x := context.facts[Parts](y)) and x.has_rows for y in calls.operands(node))
+    if node.op in CALLS and (incoming or joined or (outgoing and not calls.is_compiled(node))):
         context.edit.inline_call(node)
-    elif node.op not in IFS or not (incoming or outgoing):
+    elif node.op not in IFS or not (incoming or outgoing or joined):
         return None
     elif _is_cheap_choice(node, context.facts):
         _select(node, bodies, context)
+    elif not (incoming or outgoing):
+        return None
     else:
         bodies = calls.specialize(node, context.facts.sites)
         for index in reversed(incoming):
@@ -108,25 +110,27 @@ def _only_summed_by(values: Value, facts: Facts) -> Value | None:
 def _is_cheap_choice(node: Node, facts: Facts) -> bool:
     """Whether both branches can be run whole, and a select choose between their results."""
     inner = [other for body in calls.bodies(node) for other in body.nodes.values()]
-    return all(_is_harmless(other, facts) for other in inner) and all(_is_selectable(x, facts) for x in node.outputs)
+    return all(is_harmless(other, facts) for other in inner) and all(_is_selectable(x, facts) for x in node.outputs)
 
 
-def _is_harmless(node: Node, facts: Facts) -> bool:
+def is_harmless(node: Node, facts: Facts) -> bool:
     """Whether the op can neither fail nor change anything in a branch that was not taken."""
     if node.op in REGROUPING:
         source, *arguments = node.inputs
-        return _shape(source, facts).is_fully_defined() and all(facts[Constants](x) is not None for x in arguments)
+        is_fixed = shape_with_height(source, facts).is_fully_defined()
+        return is_fixed and all(facts[Constants](x) is not None for x in arguments)
     return node.op in _SAFE_TO_RUN_IN_VAIN or node.op in _SHAPE_ARITHMETIC
 
 
 def _is_selectable(output: Value, facts: Facts) -> bool:
     test = output.node.inputs[0]
-    first, second = (_shape(body.results[output.index], facts) for body in calls.bodies(output.node))
+    first, second = (shape_with_height(body.results[output.index], facts) for body in calls.bodies(output.node))
     plain = test.dtype == tf.bool and test.shape.rank == 0 and output.dtype not in (tf.resource, tf.variant)
     return plain and first == second and first.is_fully_defined()
 
 
-def _shape(value: Value, facts: Facts) -> tf.TensorShape:
+def shape_with_height(value: Value, facts: Facts) -> tf.TensorShape:
+    """In a branch a gradient's static shape may lack the table's length, which `Rows` still knows."""
     height = facts[Rows].height(value)
     return tf.TensorShape([height.rows]).concatenate(value.shape[1:]) if height else value.shape
 
@@ -144,7 +148,7 @@ def _can_be_chosen_outside(output: Value, facts: Facts) -> bool:
     written = {x for arg, x in handles if any(user.op != "ReadVariableOp" for user in arg.output.users)}
     return (
         _is_selectable(output, facts)
-        and all(_is_harmless(node, facts) for node in makers)
+        and all(is_harmless(node, facts) for node in makers)
         and not any(arg in makers and x in written for arg, x in handles)
     )
 
@@ -159,7 +163,7 @@ def _choose_outside(output: Value, context: Context) -> None:
         for maker in _makers(body.results[output.index]):
             if maker.op != ARG:
                 known[maker.output] = replay(maker, [known[x] for x in maker.inputs])[0]
-                known[maker.output].set_shape(_shape(maker.output, context.facts))
+                known[maker.output].set_shape(shape_with_height(maker.output, context.facts))
         return known[body.results[output.index]]
 
     test = edit.emit(tf.identity, node.inputs[0])

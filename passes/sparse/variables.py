@@ -1,6 +1,6 @@
 """How a graph reads and writes a variable."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -8,6 +8,7 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.liveness import Liveness
+from graphfix._engine.rules import Context
 from graphfix._ir import calls
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Node, Value
@@ -83,6 +84,18 @@ def all_accesses(handle: Value, facts: Facts) -> list[Node]:
 
 def is_written(handle: Value, facts: Facts) -> bool:
     return any(map(is_variable_write, all_accesses(handle, facts)))
+
+
+def may_change_gradients(handles: Iterable[Value], context: Context) -> bool:
+    """Whether an edit may leave a tape around the step with slices or None, where it got a dense gradient.
+
+    That is so if the step trains one of these variables itself, or if this graph serves only calls with no tape.
+    """
+    if any(is_written(handle, context.facts) for handle in handles):
+        return True
+    if context.options.host is not None:
+        context.options.host.relied_on = True
+    return context.options.host is not None
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,14 @@ def in_bags(table, ids):
     return bags(data=table, indices=ids, segment_ids=tf.range(16, dtype=tf.int64) // 4, sparse_gradient=True)
 
 
+def moved_and_padded(table, ids):
+    move = tf.math.unsorted_segment_sum(tf.ones([16, 8], table.dtype), ids, 10_000)
+    table.assign_add(move)
+    rows = tf.gather(tf.pad(table, [[1, 0], [0, 0]]), ids)
+    table.assign_sub(move)
+    return rows + 0 * tf.reduce_sum(tf.square(table))
+
+
 def checked_and_flattened(slices):
     gradient = tf.tensor_scatter_nd_add(tf.zeros([10_000, 8], slices.dtype), slices.indices[:, None], slices.values)
     return tf.debugging.check_numerics(gradient, "") / tf.reduce_max(tf.reshape(gradient, [-1]))
@@ -194,6 +202,7 @@ STEPS = {
     "lookup in a call": functools.partial(training, optimizers.Lion, lookup=in_a_call, transform=tf.convert_to_tensor),
     "checked and flattened": functools.partial(training, optimizers.SGD, transform=checked_and_flattened),
     "stacked and reshaped": functools.partial(training, optimizers.SGD, transform=stacked_and_reshaped),
+    "moved and padded": functools.partial(training, optimizers.SGD, lookup=moved_and_padded),
     "bags": functools.partial(training, optimizers.Adagrad, lookup=in_bags),
     "from a file": functools.partial(
         training, optimizers.SGD, transform=squared_per_token, offline=True, merge_rows=True
@@ -260,5 +269,6 @@ def test_every_emitted_op_has_a_kernel(name, dtype, target):
 
 def test_the_steps_fire_every_rule_that_repairs():
     fired = set().union(*(rewritten(*case)[0] for case in itertools.product(STEPS, [tf.bfloat16, tf.float32], TARGETS)))
-    silent = [rule.name for rule in RULES if rule.promise is not Promise.ONLY_WARNS and rule.apply not in fired]
+    repairing = [rule for rule in RULES if rule.promise is not Promise.ONLY_WARNS and rule.ops != frozenset()]
+    silent = [rule.name for rule in repairing if rule.apply not in fired]
     assert silent == ["loop-condition"], "add a step for each new rule to STEPS"  # that one only raises an error
