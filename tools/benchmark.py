@@ -4,6 +4,7 @@ import importlib
 import sys
 
 BENCHMARKS = {
+    "click": "the first epoch of a model with 52 tables, beside PyTorch",
     "conditionals": "repaired conditionals against a safe tf.where by hand",
     "gpu-export": "compiled steps as StableHLO, for a machine without TensorFlow",
     "gpu-run": "times those steps with JAX, beside PyTorch",

@@ -8,6 +8,7 @@ import tensorflow as tf
 from graphfix._errors import unsupported
 
 try:
+    from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_call_module
     from tensorflow.core.framework.attr_value_pb2 import AttrValue
     from tensorflow.core.framework.function_pb2 import FunctionDef
     from tensorflow.core.framework.graph_debug_info_pb2 import GraphDebugInfo

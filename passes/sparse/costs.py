@@ -21,5 +21,5 @@ class Costs:
 
 # `tools/benchmark.py overheads --crossover` measures the first two.
 CPU = Costs(fixed=2**16, rows_per_id=2, compiled_pass=2**19, compiled_rows=2**15, compilation=2**21)
-# Estimates, not yet measured: a GPU passes over memory a hundred times as fast, and launches kernels no faster.
-GPU = Costs(fixed=2**22, rows_per_id=4, compiled_pass=2**22, compiled_rows=0, compilation=0)
+# `fixed` is where the two met on an H200 (`tools/benchmark.py gpu-run`). The other figures are estimates.
+GPU = Costs(fixed=2**24, rows_per_id=4, compiled_pass=2**24, compiled_rows=0, compilation=0)

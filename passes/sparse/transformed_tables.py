@@ -89,7 +89,12 @@ def _cannot_follow(made: list[Value], ids: Value, facts: Facts) -> Declined | No
 def _of_the_same_length(table: Value) -> Iterator[Value]:
     """The table, and the values behind it that have its length along some axis."""
     length = table.shape[0] or -1
-    return walk([table], lambda value: (x for x in value.node.inputs if x.shape.rank and length in x.shape.as_list()))
+
+    def behind(value: Value) -> list[Value]:
+        inputs = [] if value.op in _GATHERS else value.node.inputs  # rows that were looked up are no table
+        return [x for x in inputs if x.shape.rank and length in x.shape.as_list()]
+
+    return walk([table], behind)
 
 
 @rule("shifted-gradient", on=SHIFTING, promise=Promise.SAME_VALUES, stage=Stage.SPEED, group="transformed-table")

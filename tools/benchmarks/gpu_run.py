@@ -90,24 +90,26 @@ def mean_step(step: Callable[..., object], batches: list[Any], wait: Callable[[]
 
 
 def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) -> dict[str, float]:
-    """Seconds for each contender's step and for a flush, and graphfix's `distance` from the dense weights."""
+    """Seconds for each contender's step and for a flush, and how far each one's weights are from the dense step's."""
     rng, rows = np.random.default_rng(0), case.get("rows")
     drawn = [single_table_batch(rng, rows) if rows else click_batch(rng) for _ in range(_BATCHES)]
     batches = jax.device_put(drawn)
     flushes = [Program(folder, flush) for flush in case["flushes"]]
     weights = [number for number, variable in enumerate(case["variables"]) if variable["weight"]]
     figures, trained = {}, {}
-    for title, description in case["programs"].items():
-        program = Program(folder, description)
+    programs = {title: Program(folder, description) for title, description in case["programs"].items()}
+    for title, program in (programs | {"control": programs["dense"]}).items():
         state = {number: initial(folder, case, number) for number in range(len(case["variables"]))}
-        wait = functools.partial(jax.block_until_ready, state)
-
+        if title == "control":  # how far training alone carries a difference in the last bit
+            state |= {number: jax.numpy.nextafter(state[number], np.float32(1)) for number in weights}
         trainer = Trainer(program, flushes if title == "graphfix" else [], case["span"], state)
         for batch in itertools.islice(itertools.cycle(batches), checked_steps):
             trainer.step(*batch)
         trainer.flush()
         trained[title] = [state[number].copy() for number in weights]
-        figures[title] = mean_step(trainer.step, batches, wait, steps)
+        wait = functools.partial(jax.block_until_ready, state)
+        if title != "control":
+            figures[title] = mean_step(trainer.step, batches, wait, steps)
         if trainer.flushes:
             figures["flush"] = seconds_each(trainer.flush, wait, 3)
 
@@ -115,7 +117,7 @@ def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) 
         return float(np.max([abs(dense - other).max() for dense, other in zip(trained["dense"], others)]))
 
     moved = farthest([initial(folder, case, number) for number in weights])
-    figures |= {"distance": farthest(trained["graphfix"]) / moved, "lazy distance": farthest(trained["lazy"]) / moved}
+    figures |= {f"{title} distance": farthest(trained[title]) / moved for title in ("graphfix", "control", "lazy")}
     return figures | (measure_pytorch(rows, drawn, steps) if importlib.util.find_spec("torch") else {})
 
 
@@ -139,8 +141,8 @@ def measure_pytorch(rows: int | None, drawn: list[list[np.ndarray]], steps: int)
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=200, help="in each of the five timed rounds")
-    parser.add_argument("--checked-steps", type=int, default=100, help="after which the weights are compared")
+    parser.add_argument("--steps", type=int, default=1000, help="in each of the five timed rounds")
+    parser.add_argument("--checked-steps", type=int, default=30, help="after which the weights are compared")
     arguments = parser.parse_args(argv)
     jax.config.update("jax_enable_x64", True)  # the history of idle steps is in float64
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; times in ms", flush=True)

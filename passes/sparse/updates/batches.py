@@ -41,6 +41,7 @@ class Batch:
         self.program = sites[0].arithmetic.program
         self.deferral: Deferral | None = None
         self.stores: list[Store] = []
+        self.scatter_into: Callable[[Table, tf.Tensor, tf.Tensor], None] = Table.scatter
         self.choose_size: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]] | None = None
         self.loaded: dict[str, Any] = {}  # what `load` gave, if that was emitted ahead of the update
 
@@ -121,7 +122,7 @@ class Batch:
         for member, ids in enumerate(self.ids):
             tables = self.tables(member)
             for index, column in zip(self.program.written, parts):
-                tables[index].scatter(ids, column[member])
+                self.scatter_into(tables[index], ids, column[member])
 
     @property
     def values(self) -> list[Value]:

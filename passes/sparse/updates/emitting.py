@@ -16,6 +16,7 @@ from graphfix._runtime import xla
 from graphfix._runtime.deferral import Deferral, Setup
 from graphfix._runtime.settling import Settling
 from graphfix._runtime.store import Store, Table
+from graphfix._runtime.unique_scatter import scatter_unique
 from graphfix.passes.sparse import costs
 from graphfix.passes.sparse.merging import Merge, compiles_for_gpu, ids_of, is_looked_up, pieces
 from graphfix.passes.sparse.placement import colocate
@@ -154,6 +155,10 @@ class _GroupEmitter:
     def _batch(self, tables: list[TablePlan], index: int, style: Style, deferral: Deferral | None) -> Batch:
         sites = [table.sites[index] for table in tables]
         batch = Batch(sites, [self._merge(site, style) for site in sites], self.context)
+        sized = style is Style.CALLS or all(merge.ids.shape.is_fully_defined() for merge in batch.merges)
+        sized &= batch.program.has_static_shapes
+        if self.first.costs is costs.GPU and style is not Style.OPS and sized and self.options.host is not None:
+            batch.scatter_into, self.options.host.relied_on = scatter_unique, True
         if deferral is not None:
             batch.deferral, batch.stores = deferral, [self.stores[table] for table in tables]
             if style is Style.OPS and (counts := self._size_counts(tables, batch, deferral)):

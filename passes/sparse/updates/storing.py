@@ -101,7 +101,7 @@ def _store_deferred(updates: Sequence[_Updated], deferral: Deferral, style: Styl
             update.store()
             for member, (store, ids) in enumerate(zip(update.batch.stores, update.batch.ids)):
                 own = stamp if style is Style.OPS else _after_the_reads(stamp, [x[member] for x in update.parts])
-                store.stamps.scatter(ids, own)
+                update.batch.scatter_into(store.stamps, ids, own)
         for table, value in state:
             table.assign(value)
     for store in deferral.stores if needed is not None and style is not Style.OPS else ():

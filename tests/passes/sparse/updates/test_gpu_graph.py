@@ -7,6 +7,7 @@ import tensorflow as tf
 from support import remarks, with_rules
 from training import ROWS, Trainer, assert_same_state, assert_sparse, batches, function_that_runs, with_costs
 
+from graphfix import _tf
 from graphfix._ir.paths import walk
 from graphfix.passes import RULES
 from graphfix.passes.sparse import merging
@@ -64,6 +65,19 @@ def test_it_equals_dense_past_a_flush(make, options):
     ours.run(data), dense.run(data)
     assert_sparse(ours.step)
     assert_same_state(ours, dense)
+
+
+def test_the_scatters_into_tables_are_marked_as_unique_and_work_in_place():
+    ours = Trainer(with_rules(*RULES, target="gpu", jit_compile=True), clipping_adam)
+    bare, captured = function_that_runs(ours.step, *DATA[0]), ours.step.get_concrete_function(*DATA[0]).captured_inputs
+    arguments = [*DATA[0], *captured, *bare.state]
+
+    def table_sized(stage, op):
+        program = _tf.context.context().get_compiler_ir("/device:CPU:0", None, bare.name, arguments, [], stage)
+        return [line for line in program.decode().splitlines() if f"[{ROWS}" in line and f" {op}(" in line]
+
+    assert ["unique_indices=true" in line for line in table_sized("hlo", "scatter")] == [True] * 4
+    assert not table_sized("optimized_hlo", "copy")
 
 
 def test_a_wide_id_out_of_range_lands_on_no_row():
