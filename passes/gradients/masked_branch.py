@@ -12,7 +12,8 @@ from graphfix._ir.paths import postorder, walk
 from graphfix.passes.gradients.across_calls import inline_across
 from graphfix.passes.gradients.analysis.gates import is_block
 from graphfix.passes.gradients.analysis.growth import saturates
-from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
+from graphfix.passes.gradients.analysis.masks import Zeros, is_safe_divisor, picks_by_mask, select_zeros
+from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.analysis.risks import TRANSPARENT, Hazard, Risks
@@ -71,7 +72,7 @@ def _wanted(facts: Facts, node: Node) -> Hazard:
     if facts[Provenance].is_backward(node) and node.op not in kinds.SELECTS | {"MulNoNan"}:
         return Hazard.NONE  # the slices and clamps in a gradient formula are no masks
     if node.op in _MASKS:
-        if kinds.is_reshape(node) or is_block(node):
+        if kinds.is_reshape(node) or is_block(node) or _guards_a_norm(facts, node):
             return Hazard.NONE
         if node.op in PICKERS:
             masks = picks_by_mask(facts, node)
@@ -86,6 +87,14 @@ def _wanted(facts: Facts, node: Node) -> Hazard:
     if node.op in kinds.CLAMPS | kinds.EXTREMES:
         return Hazard.STEEP | Hazard.INF
     return Hazard.INF if saturates(facts, node) else Hazard.NONE
+
+
+def _guards_a_norm(facts: Facts, node: Node) -> bool:
+    """Whether a Select only replaces a norm where that is 0. No infinity or NaN is left out there."""
+    if node.op not in kinds.SELECTS:
+        return False
+    test = facts.root(node.inputs[0]).node
+    return (test.op == "Equal" and bool(facts[Forms](node.output).bases)) or is_safe_divisor(facts, node.output)
 
 
 def _region(facts: Facts, masker: Node, wanted: Hazard) -> tuple[list[Node], list[Value]]:

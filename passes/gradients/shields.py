@@ -81,6 +81,9 @@ class Shield:
         shape = node.output.shape
         if mask is None or not self.reshapes or (shape.is_fully_defined() and mask.shape == shape):
             return mask
+        if shape.is_fully_defined() and mask.shape.is_fully_defined() and mask.shape.rank <= shape.rank:
+            axes = [axis for axis in range(-mask.shape.rank, 0) if shape[axis] == 1 and mask.shape[axis] != 1]
+            return tf.broadcast_to(tf.reduce_any(mask, axes, keepdims=True) if axes else mask, shape)
         return pull_back(tf.identity, [ones32(self.tensor(node.output))], mask)[0]
 
     def _carry_back(self, node: Node, keep: _Keep) -> list[_Keep]:

@@ -10,6 +10,7 @@ from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Warned, 
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import descendants, walk
+from graphfix.passes.gradients.analysis.masks import is_safe_divisor
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
@@ -121,7 +122,7 @@ def _origin(facts: Facts, node: Node, numerators: list[Value], norm: Value, expo
     """The origin of a vector, if each numerator over `norm ** exponent` is that vector over its own norm."""
     if not node.output.dtype or not node.output.dtype.is_floating or facts[Provenance].is_backward(node):
         return None
-    if not facts[Ranges](norm).zero or _is_guarded(facts, norm):
+    if not facts[Ranges](norm).zero or is_safe_divisor(facts, norm):
         return None
     bases = facts[Forms](norm).bases
     if not bases or any(degree * exponent > 1.001 for _, degree in bases):
@@ -130,10 +131,6 @@ def _origin(facts: Facts, node: Node, numerators: list[Value], norm: Value, expo
     if not all(origin.is_own_norm(numerator, norm, exponent) for numerator in numerators):
         return None
     return origin if facts[Reach].is_model_code(node) and not has_fallback(facts, node.output) else None
-
-
-def _is_guarded(facts: Facts, norm: Value) -> bool:
-    return norm.op in kinds.SELECTS and facts[Ranges](norm.node.inputs[1]).inf
 
 
 def warn_of_limit(origin: Origin, direction: Value) -> Warned | None:

@@ -1,6 +1,7 @@
 """Tells a mask, which leaves out data that may be no number, from other ops that drop values."""
 
 import enum
+import math
 from itertools import islice
 
 from graphfix._analysis import op_kinds as kinds
@@ -43,6 +44,11 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
 def picks_by_mask(facts: Facts, node: Node) -> bool:
     """Whether the indices of a gather or a scatter are the places where a mask is true."""
     return any(not is_float(indices) and _made_with(facts, indices, "Where") for indices in node.inputs)
+
+
+def is_safe_divisor(facts: Facts, value: Value) -> bool:
+    """Whether it is `where(zero, inf, divisor)`, with which a repair turns 0 / 0 into 0."""
+    return value.op in kinds.SELECTS and facts[Ranges](value.node.inputs[1]).low == math.inf
 
 
 def _shares_data(facts: Facts, branch: Value, other: Value) -> bool:

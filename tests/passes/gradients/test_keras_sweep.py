@@ -28,17 +28,34 @@ OPTIONS = {
     "GroupNormalization": {"groups": 2},
     "Normalization": {"mean": 1.0, "variance": 2.0},
     "EinsumDense": {"equation": "ab,bc->ac", "output_shape": 3},
+    "CategoryEncoding": {"num_tokens": 3},
+    "AugMix": {"num_chains": 1, "chain_depth": 1},
+    "Equalization": {"bins": 4},
+    "RandAugment": {"num_ops": 1},
     "Discretization": {"bin_boundaries": [0.0]},
     "Dot": {"axes": 1, "normalize": True},
     "MelSpectrogram": {"fft_length": 4, "sequence_stride": 2, "num_mel_bins": 2},
-    "STFTSpectrogram": {"frame_length": 4},
+    "STFTSpectrogram": {"frame_length": 4, "window": None},
     "RandomPosterization": {"factor": 4},
     **{name: {"layer": lambda: keras.layers.Dense(2)} for name in ("SpectralNormalization", "TimeDistributed")},
     "Bidirectional": {"layer": lambda: keras.layers.GRU(2)},
 }
 MERGING = {"Add", "Average", "Concatenate", "Dot", "Maximum", "Minimum", "Multiply", "Subtract"}
 ON_SEQUENCES = {"Bidirectional", "GRU", "LSTM", "SimpleRNN", "TimeDistributed"}
-ON_IMAGES = ("Random", "Aug", "Auto", "Center", "Contrast", "CutMix", "Equal", "MixUp", "RandAug", "Resizing", "Solar")
+ON_IMAGES = (
+    "Random",
+    "Aug",
+    "Auto",
+    "Center",
+    "Contrast",
+    "CutMix",
+    "Equal",
+    "MixUp",
+    "Mosaic",
+    "RandAug",
+    "Resizing",
+    "Solar",
+)
 # These are abstract, only wrap the user's code, are covered by the layer that runs them, or take no numbers.
 LEFT_OUT = ("Cell", "Cells", "Wrapper", "Layer", "Lookup", "Crossing", "Hashing", "Vectorization", "BoundingBoxes")
 LEFT_OUT += ("Lambda", "Pipeline", "Loss", "Metric")
@@ -64,14 +81,16 @@ def shape_for(name):
     if name == "STFTSpectrogram":
         return (2, 8, 1)
     on_sequences = name in ON_SEQUENCES or name.endswith("Attention")
-    return BY_SUFFIX.get(name[-2:]) or (SEQUENCES if on_sequences else IMAGES if name.startswith(ON_IMAGES) else ROWS)
+    return BY_SUFFIX.get(name.removesuffix("Transpose")[-2:]) or (
+        SEQUENCES if on_sequences else IMAGES if name.startswith(ON_IMAGES) else ROWS
+    )
 
 
 def forward(kind):
     """A function of a float tensor that uses the class as documented, and that tensor's shape."""
     name, item = kind.__name__, make(kind)
     if not isinstance(item, keras.Layer):
-        sparse = "Sparse" in name or name == "Circle"
+        sparse = "Sparse" in name or name in ("Circle", "CategoricalGeneralizedCrossEntropy")
 
         def score(x, y):
             labels = tf.cast(y[:, :2] if name == "CTC" else y[:, 0], tf.int32) if sparse or name == "CTC" else y
