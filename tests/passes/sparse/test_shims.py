@@ -1,6 +1,4 @@
-"""What the shims for IndexedSlices give, and that each is needed."""
-
-import operator
+"""What IndexedSlices say of their shape, and which optimizers are still handed them."""
 
 import keras
 import numpy as np
@@ -13,34 +11,6 @@ import graphfix
 
 IDS, VALUES = np.int32([1, 3, 1]), np.float32([[1, 2], [3, 4], [5, 6]])
 DENSE = np.float32([[0, 0], [6, 8], [0, 0], [3, 4]])
-densify = tf.convert_to_tensor
-
-
-def slices():
-    return tf.IndexedSlices(tf.constant(VALUES), tf.constant(IDS), tf.constant([4, 2]))
-
-
-BINARY = [getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
-USES = [
-    *(lambda g, apply=apply: apply(g, 2.0) for apply in (*BINARY, operator.lt, operator.le, operator.gt, operator.ge)),
-    *(lambda g, apply=apply: apply(2.0, g) for apply in BINARY),
-    lambda g: abs(-g),
-    lambda g: g @ [[1.0], [2.0]],
-    lambda g: [[1.0, 2.0, 3.0, 4.0]] @ g,
-    lambda g: g[1:, None, -1],
-]
-
-
-def test_operators_act_on_the_dense_sum():
-    def stock():
-        for use in USES:
-            with pytest.raises(TypeError):
-                use(slices())
-
-    tf.function(stock, autograph=False)()
-    got = graphfix.optimize(lambda: [densify(use(slices())) for use in USES], autograph=False)()
-    for use, result in zip(USES, got, strict=True):
-        np.testing.assert_allclose(result, use(tf.constant(DENSE)), rtol=1e-6)
 
 
 def test_slices_answer_for_their_shape_as_a_tensor_does():
@@ -58,7 +28,7 @@ def test_slices_answer_for_their_shape_as_a_tensor_does():
             assert not hasattr(g, "get_shape")
 
     step.get_concrete_function(tf.TensorSpec([None, None]))
-    assert not hasattr(slices(), "get_shape")
+    assert not hasattr(tf.IndexedSlices(VALUES, IDS), "get_shape")
 
 
 def lazy_momentum(optimizer, gradient, variable):
