@@ -134,8 +134,19 @@ STAGES = {
     "kernel": lambda x, b: x @ b.kernel,
     "loop": _loop,
     "call": lambda x, b: b.style.function(_looks_up(b))(x),
-    "zero penalty": lambda x, b: x + 0 * tf.reduce_sum(tf.square(b.table)),
     "tied": lambda x, b: x + tf.reduce_mean(tf.matmul(x, b.table, transpose_b=True), 1, keepdims=True),
+}
+
+PENALTIES = {
+    "l2": lambda table: 0.01 * tf.reduce_sum(tf.square(table)),
+    "l2_loss": lambda table: tf.nn.l2_loss(table) / 20,
+    "l1": lambda table: 0.01 * tf.reduce_sum(tf.abs(table)),
+    "zero": lambda table: 0 * tf.reduce_sum(tf.square(table)),
+}
+CONSTRAINTS = {
+    "not negative": lambda w: w * tf.cast(w >= 0, w.dtype),
+    "unit norm": lambda w: w / (1e-7 + tf.norm(w, axis=1, keepdims=True)),
+    "in a box": lambda w: tf.clip_by_value(w, -0.4, 0.4),
 }
 
 

@@ -10,7 +10,19 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 from hypothesis import strategies as st
-from program_parts import LOOKUPS, ROWS, STAGES, STATEMENTS, TRANSFORMS, WIDTH, Batch, Meant, Written
+from program_parts import (
+    CONSTRAINTS,
+    LOOKUPS,
+    PENALTIES,
+    ROWS,
+    STAGES,
+    STATEMENTS,
+    TRANSFORMS,
+    WIDTH,
+    Batch,
+    Meant,
+    Written,
+)
 
 import graphfix
 
@@ -52,6 +64,8 @@ class Program:
     fused: bool = False  # the rows are computed by XLA, as those of a large table are
     seed: int = 0
     applied: str = "beside the tape"
+    penalty: str | None = None
+    constraint: str | None = None  # optimizers by hand have statements for these
 
 
 def _some(names, most, least=0):
@@ -89,6 +103,8 @@ programs = st.builds(
     fused=_mostly(False, [True], odds=4),
     seed=st.integers(0, 2**32),
     applied=_mostly(PLACES[0], PLACES[1:], odds=2),
+    penalty=_mostly(None, list(PENALTIES), odds=2),
+    constraint=_mostly(None, list(CONSTRAINTS), odds=3),
 )
 
 
@@ -114,7 +130,10 @@ class Run:
         self.program, self.style = program, Written if optimized else Meant
         self.random = np.random.default_rng(program.seed)
         shapes = {"table": (ROWS, WIDTH), "other": (ROWS, WIDTH), "kernel": (WIDTH, WIDTH)}
-        self.weights = {name: tf.Variable(self.random.normal(0, 0.5, shape)) for name, shape in shapes.items()}
+        self.weights = {
+            name: tf.Variable(self.random.normal(0, 0.5, shape), constraint=CONSTRAINTS.get(program.constraint))
+            for name, shape in shapes.items()
+        }
         self.table = self.weights["table"]
         self.trained = [v for name, v in self.weights.items() if name == "table" or name in " ".join(program.stages)]
         self.optimizer = self._make_optimizer(*program.optimizer)
@@ -141,6 +160,7 @@ class Run:
             for stage in program.stages:
                 x = STAGES[stage](x, batch)
             loss = tf.reduce_mean(tf.square(tf.tanh(x) - targets[:, None]))
+            loss += PENALTIES[program.penalty](self.table) if program.penalty else 0
         gradients = [style.gradient(g) for g in tape.gradient(loss, self.trained)]
         if program.repeat == "after a nudge":
             self.table.assign_sub(nudge)
