@@ -117,8 +117,11 @@ def whole_table_ops(step, *args, rows=ROWS):
     proto = graph_that_runs(step, *args).as_graph_def(add_shapes=True)
     bodies = {function.signature.name: function.node_def for function in proto.library.function}
 
-    def look_in(nodes, function=""):
+    def look_in(nodes, function="", is_main=False):
+        used = {name.partition(":")[0] for node in nodes for name in node.input}
         for node in nodes:
+            if node.op == "Fill" and node.name not in used and is_main:
+                continue  # a tape makes such zeros for a custom gradient, and TensorFlow prunes them
             if any(shape.dim and shape.dim[0].size == rows for shape in node.attr["_output_shapes"].list.shape):
                 yield node.op
             is_sweep = node.op == "While" and "graphfix" in function + node.name  # the flush of a compiled step
@@ -128,7 +131,7 @@ def whole_table_ops(step, *args, rows=ROWS):
                     body = bodies.get(name) or _tf.context.context().get_function_def(name).node_def
                     yield from look_in(body, name if "graphfix_compiled" in name else "")
 
-    return list(look_in(proto.node))
+    return list(look_in(proto.node, is_main=True))
 
 
 @contextlib.contextmanager

@@ -39,9 +39,11 @@ def transformed_table(node: Node, context: Context) -> Outcome | None:
     """Transform the rows that are looked up, where the whole table was normalised, scaled or padded first."""
     edit, facts, (table, ids, *segments) = context.edit, context.facts, node.inputs
     is_plain = skip(table, ["Identity", "Cast"]).op == "ReadVariableOp"
-    if (is_plain and node.op in _GATHERS) or not _is_lookup(node, facts):
+    if (is_plain and node.op in _GATHERS) or not (_is_lookup(node, facts) and table.dtype and table.dtype.is_floating):
         return None
     made = postorder([table], lambda value: _sources(value, facts))
+    if _drop_custom_gradients(made, ids, context):
+        return Repaired("")
     reads = [value for value in made if value.op == "ReadVariableOp"]
     if not reads:
         return _cannot_follow(made, ids, facts)
@@ -72,11 +74,21 @@ def _is_large(table: Value, ids: Value) -> bool:
     return height is not None and variables.is_large(height.rows, table.shape, ids.shape.num_elements() or 0)
 
 
+def _drop_custom_gradients(made: list[Value], ids: Value, context: Context) -> bool:
+    """An IdentityN only carries a custom gradient, which a graph that no tape can differentiate has no more use for."""
+    host = context.options.host
+    marks = {x.node: None for x in made if x.op == "IdentityN" and next(_tables_behind(x, ids), None)} if host else {}
+    for node in marks:
+        host.relied_on = True
+        for output, operand in zip(node.outputs, node.inputs):
+            context.edit.replace(output, operand)
+    return bool(marks)
+
+
 def _cannot_follow(made: list[Value], ids: Value, facts: Facts) -> Declined | None:
     """For a table that the step trains, and that reaches its lookup only through an op that is not row-wise."""
-    for value in (x for x in made if x.shape.rank and not _sources(x, facts) and not facts[Rows](x)):
-        reads = (x for x in _of_the_same_length(value) if x.op == "ReadVariableOp" and _is_large(x, ids))
-        if read := next((x for x in reads if variables.is_written(x.node.inputs[0], facts)), None):
+    for value in (x for x in made if not _sources(x, facts) and not facts[Rows](x)):
+        if read := next((x for x in _tables_behind(value, ids) if variables.is_written(x.node.inputs[0], facts)), None):
             name = variables.describe(read.node.inputs[0], read.shape, facts)
             return Declined(
                 f"All of {name} is transformed before a lookup, because graphfix cannot follow {value.op} row by row.",
@@ -86,15 +98,15 @@ def _cannot_follow(made: list[Value], ids: Value, facts: Facts) -> Declined | No
     return None
 
 
-def _of_the_same_length(table: Value) -> Iterator[Value]:
-    """The table, and the values behind it that have its length along some axis."""
-    length = table.shape[0] or -1
+def _tables_behind(table: Value, ids: Value) -> Iterator[Value]:
+    """The large reads that a value is computed from, by way of values that have its length along some axis."""
+    length = (table.shape[0] if table.shape.rank else None) or -1
 
     def behind(value: Value) -> list[Value]:
         inputs = [] if value.op in _GATHERS else value.node.inputs  # rows that were looked up are no table
         return [x for x in inputs if x.shape.rank and length in x.shape.as_list()]
 
-    return walk([table], behind)
+    return (value for value in walk([table], behind) if value.op == "ReadVariableOp" and _is_large(value, ids))
 
 
 @rule("shifted-gradient", on=SHIFTING, promise=Promise.SAME_VALUES, stage=Stage.SPEED, group="transformed-table")

@@ -82,6 +82,7 @@ TRANSFORMS = {
     "through a layer": (lambda w, k, b: tf.nn.softmax(tf.nn.relu(tf.nn.bias_add(w @ k, b))), [TABLE, THIN, (WIDTH,)]),
     "low rank": (lambda w, a, b: w + 0.5 * tf.einsum("ik,kj->ij", a, b), [TABLE, TABLE, THIN]),
     "columns": (lambda w: tf.concat([tf.sin(w[:, :3]), w[:, 3:]], 1) ** 2, [TABLE]),
+    "custom gradient": (tf.nn.silu, [TABLE]),
     "padding row": (with_zeros_on_top, [TABLE]),
     "first row replaced": (lambda w: with_zeros_on_top(w[1:]), [TABLE]),
     "padded and scaled": (lambda w: 2 * tf.pad(w, [[1, 0], [0, 0]]), [TABLE]),
@@ -139,6 +140,8 @@ def test_an_id_beyond_a_sliced_table_is_still_refused():
 def test_a_tape_around_the_function_still_gets_a_dense_gradient(loss):
     table = tf.Variable(tf.ones(TABLE))
     function = graphfix.optimize(lambda ids: loss(table, ids), autograph=False)
+    np.testing.assert_array_equal(function(DATA[0][0]), loss(table, DATA[0][0]))
+    assert not whole_table_ops(function, DATA[0][0]), "a call with no tape reads only its rows"
     got, want = (gradients(f, [table], DATA[0][0])[1][0] for f in (lambda _, ids: function(ids), loss))
     assert isinstance(got, tf.Tensor)
     np.testing.assert_array_equal(got, want)
