@@ -11,9 +11,11 @@ from graphfix.passes.devices.host_trip import host_trip
 from graphfix.passes.devices.lazy_update import lazy_update
 from graphfix.passes.devices.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
 from graphfix.passes.devices.portable_ops import portable_ops
-from graphfix.passes.gradients.expanded_distance import expanded_distance
-from graphfix.passes.gradients.gradient_hazards import infinite_slope, unstable_log
-from graphfix.passes.gradients.log_formulas import log_across_calls, stable_log
+from graphfix.passes.gradients.formulas.overflow import log_across_calls, stable_log, stable_quotient, unstable_log
+from graphfix.passes.gradients.formulas.rounding import expanded_distance, rounded_range
+from graphfix.passes.gradients.formulas.singularities import removable_singularity
+from graphfix.passes.gradients.formulas.spectral import matrix_function
+from graphfix.passes.gradients.gradient_hazards import infinite_slope
 from graphfix.passes.gradients.masked_branch import masked_branch
 from graphfix.passes.gradients.masked_gradient import masked_gradient
 from graphfix.passes.gradients.safe_norm import safe_angle, safe_norm, weighted_norm
@@ -52,8 +54,12 @@ RULES: tuple[Rule, ...] = (
     zero_penalty,  # before the gradient rules, which would look at the term and its gradient
     no_gradient,
     log_across_calls,
-    stable_log,
+    matrix_function,
+    removable_singularity,
+    rounded_range,
     expanded_distance,
+    stable_log,
+    stable_quotient,
     unit_vector,
     inverse_norm,
     zero_weight,

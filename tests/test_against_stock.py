@@ -11,6 +11,7 @@ import pytest
 from formula_programs import FALLBACK, Program, meaning
 
 from graphfix.passes.gradients.analysis import ingredients, vectors
+from graphfix.passes.gradients.formulas import vanishing
 
 FIRST, COUNT = int(os.environ.get("GRAPHFIX_SEED") or 0), int(os.environ.get("GRAPHFIX_LONG") or 10)
 RESULTS = ["mask", "value", "gradient for x", "gradient for w", "second for x", "second for w"]
@@ -57,6 +58,7 @@ def test_a_random_program(seed):
 )
 def test_a_convention_that_does_not_yield_is_caught(owner, name, formula):
     program = Program(0, formula, fallback=False, order=1, tapes_inside=1, route="decorator")
-    check(program)
-    with mock.patch.object(owner, name, lambda *_: None), pytest.raises(AssertionError, match="mpmath"):
+    with mock.patch.object(vanishing.Vanishing, "plan", lambda *_: None):  # its series would come first
         check(program)
+        with mock.patch.object(owner, name, lambda *_: None), pytest.raises(AssertionError, match="mpmath"):
+            check(program)

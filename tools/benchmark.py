@@ -8,6 +8,7 @@ BENCHMARKS = {
     "conditionals": "repaired conditionals against a safe tf.where by hand",
     "gpu-export": "compiled steps as StableHLO, for a machine without TensorFlow",
     "gpu-run": "times those steps with JAX, beside PyTorch",
+    "formulas": "a restated formula against the stable one written by hand",
     "gradients": "what the gradient repairs cost a training step",
     "nonfinite": "what on_nonfinite costs",
     "offline": "time and memory of rewriting a file",

@@ -22,6 +22,7 @@ from graphfix._log.report import Remark, Report
 from graphfix._recipe import make_recipe
 from graphfix._source import Line
 from graphfix._tracing.models import is_model
+from graphfix._tracing.rewrite import REMARKS
 from graphfix._tracing.shims import current_line
 
 _MOST_BATCHES = 10
@@ -92,16 +93,36 @@ def _explain(call: Call, spare_python: bool) -> Remark | None:
     others = f" (and {len(ends) - 1} more results or variables)" if len(ends) > 1 else ""
     lines = [words.origin(), words.values(), *words.turn(), f"Path: {words.path()} -> {end}{others}"]
     advice = words.cure()
-    if call.recipe is None and call.can_retrace and _optimizing_cures(call):
+    optimized = _optimized(call) if call.recipe is None and call.can_retrace else None
+    cures = optimized is not None and _is_finite(optimized)
+    if cause := _formula_at_fault(optimized or call, [words.line(link.event.node) for link in chain], cures):
+        lines.append(f"Cause, at {cause.file}:{cause.line}: {cause.message.partition('. ')[0].removesuffix('.')}.")
+    if cures:
         advice = f"Use graphfix.optimize in place of tf.function: this batch is then finite. Or by hand: {advice}"
     file, line = words.line(words.culprit) or (None, None)
     drawing = draw_path([link.event.node for link in chain])
     return Remark("explain", "warning", "\n".join(lines), advice, file, line, before=drawing)
 
 
-def _optimizing_cures(call: Call) -> bool:
+def _optimized(call: Call) -> Call:
+    return call.under(make_recipe(sparse="immediate"), one_recipe=True)
+
+
+def _formula_at_fault(call: Call, lines: list[Line | None], cured: bool) -> Remark | None:
+    """What a rule for formulas says of a line on the bad value's path. A repair counts only if the batch is cured."""
+    formulas = {rule.name for rule in make_recipe().rules if rule.group == "formulas"}
     try:
-        return not faulty_ends(call.under(make_recipe(sparse="immediate"), one_recipe=True), spare_python=True)
+        remarks = [remark for remark in getattr(call.concrete, REMARKS, ()) if remark.rule in formulas]
+    except Exception:  # only one line of the explanation depends on this
+        logging.vlog(1, "graphfix: could not trace the repaired step", exc_info=True)
+        return None
+    remarks = [remark for remark in remarks if cured or remark.outcome != "repaired"]
+    return next((remark for line in lines for remark in remarks if line and (remark.file, remark.line) == line), None)
+
+
+def _is_finite(optimized: Call) -> bool:
+    try:
+        return not faulty_ends(optimized, spare_python=True)
     except Exception:  # only the advice depends on this
         logging.vlog(1, "graphfix: could not try the repaired step", exc_info=True)
         return False

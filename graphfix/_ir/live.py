@@ -75,7 +75,8 @@ def _read(module: Module, atomic: Any) -> Graph:
     operations = {operation.name: operation for operation in source.get_operations()}
     arguments = {node: tensor.op for node, tensor in zip(graph.args, source.inputs)}
     for node in graph.nodes.values():
-        operation = arguments.get(node) or operations.get(node.name)
+        # A FunctionDef adds `_0` to an op whose name an argument or a result has taken.
+        operation = arguments.get(node) or operations.get(node.name) or operations.get(node.name.removesuffix("_0"))
         if operation is not None and (node in arguments or operation.type == node.op):
             node.origin, node.trace = operation, operation.traceback
             for value, tensor in zip(node.outputs, operation.outputs):

@@ -4,6 +4,7 @@ import functools
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.links import receivers, sources
+from graphfix._analysis.op_kinds import SELECTS
 from graphfix._analysis.provenance import Provenance, carries, is_float
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
@@ -44,12 +45,19 @@ class _Fallbacks:
         return any(self._is_forward(user) for x in outcomes for user, i in x.uses if _chooses(user, i))
 
     def _is_forward(self, chooser: Node) -> bool:
-        results = [value for value in chooser.outputs if is_float(value) and value.uses]
+        # The guard on the shift of a logsumexp is no fallback: the result does not depend on the shift.
+        is_shift = _guards_shift(chooser)
+        results = [value for value in chooser.outputs if is_float(value) and value.uses and not is_shift]
         inside = [node for body in bodies(chooser) for node in body.nodes.values()]
         provenance = self.facts[Provenance]
         if any(provenance.from_gradient(x) for node in (chooser, *inside) for x in node.inputs):
             return False
         return bool(results) and self.facts[Reach].is_model_code(chooser)
+
+
+def _guards_shift(chooser: Node) -> bool:
+    is_of_maximum = chooser.op in SELECTS and chooser.inputs[1].op in ("Max", "Maximum")
+    return is_of_maximum and any(user.op == "StopGradient" for user in chooser.output.users)
 
 
 def _chooses(user: Node, index: int) -> bool:

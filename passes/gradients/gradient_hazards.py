@@ -6,10 +6,9 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance
-from graphfix._engine.rules import Context, Declined, Outcome, Promise, Warned, rule
+from graphfix._engine.rules import Context, Outcome, Promise, Warned, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import walk
-from graphfix.passes.gradients.analysis.gates import is_block
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.reach import Reach
@@ -62,46 +61,3 @@ def _has_bare_gradient(facts: Facts, node: Node) -> bool:
     """Whether the op is differentiated here, by a gradient that no mask or guard stands before."""
     masked = all(user.op in kinds.SELECTS for user in node.output.users if not facts[Provenance].is_backward(user))
     return facts[Reach].is_differentiated(node) and not masked
-
-
-@rule("unstable-log", on="Log", promise=Promise.ONLY_WARNS)
-def unstable_log(node: Node, context: Context) -> Outcome | None:
-    """Point out log(1 - softmax(x)) and log(sum(exp(x))), and in a saved graph the log of a clipped softmax."""
-    facts = context.facts
-    ops = [value.op for value in _chain(facts, node.inputs[0])]
-    if ops[-1] not in ("Softmax", "Exp") or not facts[Reach].is_model_code(node):
-        return None
-    between, known = set(ops[:-1]), facts[Ranges](node.inputs[0])
-    if ops[-1] == "Exp":
-        if between & kinds.SUMS and known.inf and not _is_shifted(facts, _chain(facts, node.inputs[0])[-1]):
-            return Warned("log(sum(exp(x))) overflows for large x.", "Write it as tf.reduce_logsumexp(x).")
-    elif known.zero and between & {"Sub", "Sum", *kinds.CLAMPS}:
-        return Warned(
-            "This log of a value made from a softmax is infinite once the softmax saturates.",
-            "Work from tf.nn.log_softmax, or use tf.nn.softmax_cross_entropy_with_logits.",
-        )
-    elif not known.zero and context.options.offline:
-        return Declined(
-            "This log of a softmax is kept finite by a clip or an epsilon, which was left as written.",
-            "The guard also zeroes the gradient of confident mistakes. tf.nn.log_softmax needs none.",
-        )
-    return None
-
-
-def _chain(facts: Facts, value: Value) -> list[Value]:
-    """Follow the one input that is not a constant or a mask, through sums, shifts, scales and clamps."""
-    found = [value]
-    while len(found) < _NEAREST:
-        node = found[-1].node
-        passes = node.op in kinds.LINEAR | kinds.CLAMPS | kinds.MOVES | kinds.SUMS or node.op == "Mul"
-        inputs = sources(facts, found[-1]) or [x for x in node.inputs if passes and not facts[Forms].is_fixed(x)]
-        if len(inputs) != 1:
-            break
-        found += inputs
-    return found
-
-
-def _is_shifted(facts: Facts, exponential: Value) -> bool:
-    """Whether something was subtracted first, as a stable logsumexp subtracts the maximum."""
-    exponent = facts.root(exponential.node.inputs[0]).node
-    return (facts.root(exponent.inputs[1]).op if is_block(exponent) else exponent.op) == "Sub"

@@ -12,6 +12,7 @@ from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
 from graphfix.passes.gradients.analysis.gates import gated
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
+from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
 
 _MOST_FACTORS = 8
@@ -195,6 +196,8 @@ def _factors(facts: Facts, product: Value) -> list[Value]:
 def is_root(facts: Facts, node: Node) -> bool:
     """Whether the op is a root, of any order, of something that may be zero."""
     ranges = facts[Ranges]
+    if is_promised(node):
+        return False
     if node.op == "Pow":
         power = ranges(node.inputs[1])
         return power.low < 1 and power.high > 0 and not power.zero and ranges(node.inputs[0]).zero

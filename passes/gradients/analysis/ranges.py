@@ -15,6 +15,7 @@ from graphfix._analysis.constants import Constants, stored
 from graphfix._analysis.links import same, sources
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix.passes.gradients.analysis.intervals import INF, Range, either, exactly, made_of
+from graphfix.passes.gradients.analysis.promises import is_promised, promised
 
 _ONE = exactly(1.0)
 _INPUTS = frozenset({ARG, "Placeholder", "ReadVariableOp", "VariableV2", "IteratorGetNext"})
@@ -104,7 +105,7 @@ class Ranges(Analysis[Range]):
         copied = sources(self.facts, value)
         for operand in copied or _operands(node):
             parts.append((yield operand))
-        found = either(parts) if copied else self._compute(node, parts, dtype)
+        found = either(parts) if copied else promised(node, self._compute(node, parts, dtype), parts)
         if dtype.is_complex:
             return replace(made_of([found]), nonzero=not found.zero and op in kinds.COPIES)
         if not dtype.is_floating:
@@ -242,6 +243,8 @@ def _compared(known: Range, op: str, bound: float, holds: bool, mirrored: bool) 
 
 def is_steep(ranges: Ranges, node: Node) -> bool:
     """Whether the op's slope may be infinite where its value is finite."""
+    if is_promised(node):
+        return False
     if node.op in ("Sqrt", "Pow"):
         return ranges(node.inputs[0]).zero and (node.op == "Sqrt" or _below_one(ranges(node.inputs[1])))
     if node.op in ("Asin", "Acos", "Acosh"):

@@ -198,7 +198,7 @@ def test_remarks_point_at_the_forward_line():
         with tf.GradientTape() as tape:
             length = tf.sqrt(total(v * v))
             angle = tf.acos(tf.clip_by_value(v, -1, 1))
-            spread = tf.math.log(total(tf.exp(v)))
+            spread = tf.math.log(1 - tf.nn.softmax(v))
             loss = length + angle + spread
         v.assign_sub(tape.gradient(loss, v))
 
@@ -206,7 +206,7 @@ def test_remarks_point_at_the_forward_line():
     assert {(remark.rule, remark.outcome, remark.line) for remark in remarks(step)} == {
         ("safe-norm", "repaired", line_of(step, "tf.sqrt")),
         ("infinite-slope", "warning", line_of(step, "tf.acos")),
-        ("unstable-log", "warning", line_of(step, "tf.exp")),
+        ("unstable-log", "warning", line_of(step, "tf.nn.softmax")),
     }
     assert all(remark.advice for remark in remarks(step, outcome="warning"))
 

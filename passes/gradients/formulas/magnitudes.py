@@ -1,0 +1,267 @@
+"""Which values may overflow or underflow, though their sign and their logarithm are finite."""
+
+import enum
+import itertools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import tensorflow as tf
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Analysis, Facts
+from graphfix._analysis.constants import Constants
+from graphfix._analysis.links import sources
+from graphfix._ir.calls import bodies
+from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.ops import skip
+from graphfix._ir.paths import ancestors
+from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.formulas import rational
+from graphfix.passes.gradients.formulas.axes import contraction, named_axes
+from graphfix.passes.gradients.formulas.rational import Rational
+from graphfix.passes.gradients.formulas.region import Names, is_plain, scalar
+
+MOVES = kinds.MOVES | {"Unpack", "Split", "SplitV"}
+JOINS = frozenset({"Pack", "ConcatV2"})
+ADDS = kinds.ADDS | {"AddN"}
+SUMS = kinds.SUMS | kinds.SEGMENT_SUMS | {"Cumsum"}
+PRODUCTS = frozenset({"Prod", "Cumprod"})
+QUOTIENTS = kinds.DIVISIONS | kinds.RECIPROCALS
+POWERS = {"Square": Fraction(2), "Sqrt": Fraction(1, 2), "Rsqrt": Fraction(-1, 2)}
+POWERS |= dict.fromkeys(kinds.RECIPROCALS, Fraction(-1))
+_ARITHMETIC = ADDS | kinds.DIVISIONS | {*POWERS, "Sub", "Neg", "Mul", "Pow", "Identity", "Cast"}
+_KNOWN = _ARITHMETIC | MOVES | JOINS | SUMS | PRODUCTS | kinds.CONTRACTIONS | {"SelectV2"}
+
+_LARGEST_EXPONENT = {tf.float16: 9, tf.float64: 700}  # of a number that the type can hold; otherwise 80
+_CANCELLING_EXPONENT = 8  # beyond this, `1 - sigmoid(x)` has lost half of its digits
+_DEEPEST = 150
+_NEAREST = 24
+
+
+class Weight(enum.IntEnum):
+    """What the value holds besides an exponential."""
+
+    NONE = 0
+    POSITIVE = 1  # a sum of exponentials
+    ANY = 2  # an ordinary number, which may be zero or negative
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    under: bool = False
+    over: bool = False
+    weight: Weight = Weight.NONE
+    summed: bool = False  # it is made of a sum or a long product, so that a quotient by it is meant to cancel
+    shifted: bool = False  # the largest exponent was taken off, so that a sum of these is at least 1
+    lost: bool = False  # this op may bring back into range what has left it
+    ratio: Rational | None = None
+    crossing: Value | None = None  # a value on the way that comes from another function
+    depth: int = 0
+
+    @property
+    def wide(self) -> bool:
+        return self.under or self.over
+
+
+_ORDINARY = Magnitude(weight=Weight.ANY)
+
+
+def data_inputs(node: Node) -> list[Value]:
+    return [value for value in node.inputs if value.dtype is not None and value.dtype.is_floating]
+
+
+def power_of(facts: Facts, node: Node) -> Fraction | None:
+    return scalar(facts, node.inputs[1]) if node.op == "Pow" else POWERS.get(node.op)
+
+
+def _combined(parts: Sequence[Magnitude], under: bool, over: bool, weight: Weight = Weight.NONE) -> Magnitude:
+    wide = [part for part in parts if part.wide]
+    depth = 1 + max(part.depth for part in parts)
+    if not (under or over) or depth > _DEEPEST:
+        return _ORDINARY
+    crossing = next((part.crossing for part in wide if part.crossing), None)
+    weight = max(weight, *(part.weight for part in parts))
+    return Magnitude(under, over, weight, any(part.summed for part in wide), crossing=crossing, depth=depth)
+
+
+class Magnitudes(Analysis[Magnitude]):
+    unknown = _ORDINARY
+
+    def transfer(self, value: Value) -> Generator[Value, Magnitude, Magnitude]:
+        node = value.node
+        if value.dtype is None or not value.dtype.is_floating:
+            return _ORDINARY
+        if (number := scalar(self.facts, value)) is not None:
+            return Magnitude(
+                weight=Weight.NONE if number > 0 else Weight.ANY, ratio=Rational(number) if number else None
+            )
+        if (node.op == ARG or bodies(node)) and len(copied := sources(self.facts, value)) == 1:
+            return replace((yield copied[0]), crossing=value, lost=False)
+        if not is_plain(node) or self.facts[Constants](value) is not None:
+            return _ORDINARY
+        if node.op not in _KNOWN:
+            return self._source(node)
+        parts = []
+        for operand in data_inputs(node):
+            parts.append((yield operand))
+        if not parts:
+            return _ORDINARY
+        found = self._compute(node, parts)
+        if (ratio := self._ratio(node, parts)) is None or ratio.exponent is None:
+            return found
+        crossing = next((part.crossing for part in parts if part.crossing), None)
+        if node.op in ADDS or node.op == "Sub":
+            found = self.of_ratio(
+                ratio, value, cancels=not all(x.ratio and x.ratio.is_positive for x in parts), node=node
+            )
+            found = replace(found, summed=True)
+        elif not found.wide:
+            found = self.of_ratio(ratio, value)
+        return replace(found, ratio=ratio, crossing=crossing)
+
+    def of_ratio(
+        self, ratio: Rational, value: Value, cancels: bool = False, node: Node | None = None, positive: bool = False
+    ) -> Magnitude:
+        """How a ratio behaves at the two ends of its exponent's range. With `positive`, only where it is above 0."""
+        assert ratio.exponent is not None
+        cancels |= node is not None and node.op == "Sub"
+        known, limit = self.facts[Ranges](ratio.exponent.value), _LARGEST_EXPONENT.get(value.dtype, 80)
+        ends = [
+            (known.low, ratio.power, ratio.coefficient > 0),
+            (known.high, ratio.top_power, ratio.is_positive_at_top),
+        ]
+        ends = [end for end, side in zip(ends, (-1, 1)) if end[0] * side > 0 and end[1] and (end[2] or not positive)]
+        sizes = [x * (abs(x) if ratio.exponent.gaussian else 1) * power for x, power, _ in ends]
+        under = any(size < -(_CANCELLING_EXPONENT if cancels else limit) for size in sizes)
+        under |= cancels and node is not None and ratio.vanishes_at_zero and known.includes(0)
+        weight = Weight.NONE if ratio.is_positive else Weight.ANY
+        return Magnitude(under, any(size > limit for size in sizes), weight, ratio=ratio)
+
+    def scaled(self, value: Value, by_sign_only: bool = False) -> tuple[list[Value], Fraction]:
+        """The value as a constant times another. The list leads from the value to that other."""
+        path, scale = [value], Fraction(1)
+        while is_plain(node := path[-1].node):
+            numbers = [scalar(self.facts, x) for x in node.inputs]
+            if node.op in ("Neg", "Identity"):
+                factor, operand = Fraction(-1 if node.op == "Neg" else 1), node.inputs[0]
+            elif node.op == "Mul" and (number := numbers[0] or numbers[1]) and not by_sign_only:
+                factor, operand = number, node.inputs[bool(numbers[0])]
+            elif node.op in kinds.DIVISIONS and numbers[1] and not by_sign_only:
+                factor, operand = 1 / numbers[1], node.inputs[0]
+            else:
+                break
+            path.append(operand)
+            scale *= factor
+        return path, scale
+
+    def _source(self, node: Node) -> Magnitude:
+        if node.op == "Softmax":
+            known = self.facts[Ranges](node.inputs[0])
+            spread = known.high - known.low > _LARGEST_EXPONENT.get(node.output.dtype, 80)
+            return Magnitude(under=True, summed=True) if spread else _ORDINARY
+        if node.op == "Softplus":
+            low = self.facts[Ranges](node.inputs[0]).low
+            return Magnitude(under=True) if low < -_LARGEST_EXPONENT.get(node.output.dtype, 80) else _ORDINARY
+        if node.op not in rational.FUNCTIONS:
+            return _ORDINARY
+        shift = _shift(node.inputs[0]) if node.op.startswith("Exp") else None
+        if shift is not None:
+            is_final = shift.op == "StopGradient" or node.op != "Exp"
+            return _ORDINARY if is_final else Magnitude(under=True, shifted=True)
+        path, scale = self.scaled(node.inputs[0], by_sign_only=node.op.startswith("Erf"))
+        found = self.of_ratio(rational.of_function(node.op, self.facts[Names](path[-1]), scale), node.output)
+        return replace(found, summed=node.op in ("Cosh", "Sinh", "Expm1"))
+
+    def _ratio(self, node: Node, parts: list[Magnitude]) -> Rational | None:
+        ratios = [part.ratio for part in parts if part.ratio is not None]
+        if node.op not in _ARITHMETIC or len(ratios) != len(parts) or not ratios[0].fits(ratios[-1]):
+            return None
+        first, last = ratios[0], ratios[-1]
+        if node.op in POWERS or node.op == "Pow":
+            power = power_of(self.facts, node)
+            return first ** int(power) if power is not None and power in range(-4, 5) else None
+        if node.op == "Mul" or node.op in kinds.DIVISIONS:
+            return first * (last if node.op == "Mul" else last**-1)
+        if len(ratios) == 2:
+            return first.plus(-last if node.op == "Sub" else last)
+        return None if len(ratios) > 2 else -first if node.op == "Neg" else first
+
+    def _compute(self, node: Node, parts: list[Magnitude]) -> Magnitude:
+        op, first, last = node.op, parts[0], parts[-1]
+        under, over = any(part.under for part in parts), any(part.over for part in parts)
+        if op in PRODUCTS:
+            is_sign = any(x.op == "Sign" for x in (node.inputs[0], *node.inputs[0].node.inputs))
+            return _ORDINARY if is_sign else replace(_combined(parts, True, over or not under), summed=True)
+        if op == "Pow" and power_of(self.facts, node) is None:
+            is_guarded = node.inputs[0].op in kinds.SELECTS or self.facts[Constants](node.inputs[1]) is not None
+            return _ORDINARY if is_guarded else _combined([first], True, True)
+        if not (under or over):
+            return _ORDINARY
+        if op in MOVES or op in ("Identity", "Cast"):
+            return replace(first, lost=False, ratio=None)
+        if op in POWERS or op == "Pow":
+            return self._power(first, power_of(self.facts, node))
+        if op in kinds.DIVISIONS:
+            found = _combined(parts, first.under or last.over, first.over or last.under)
+            together = (first.under and last.under) or (first.over and last.over)
+            meant = last.summed or max(first.weight, last.weight) < Weight.ANY
+            return replace(found, lost=(last.over and last.summed) or (together and meant))
+        if op == "Mul":
+            found = _combined(parts, under, over)
+            opposed = (first.over and last.under) or (first.under and last.over)
+            meant = found.summed or all(x.op == "Exp" for x in node.inputs)
+            return replace(found, lost=opposed and meant and found.wide)
+        if op == "Neg":
+            return _combined(parts, under, over, Weight.ANY)
+        if op == "Sub":
+            return self._difference(node, first, last)
+        if op == "SelectV2":  # any other ordinary branch is the user's guard
+            zeros = [(known := self.facts[Ranges](x)).low == known.high == 0 for x in node.inputs[1:]]
+            return _combined(parts, under, over) if all(p.wide or z for p, z in zip(parts, zeros)) else _ORDINARY
+        if op in JOINS:
+            return _combined(parts, under, over)
+        if op in kinds.CONTRACTIONS and (len(parts) != 2 or contraction(node) is None):
+            return _ORDINARY
+        if op in ADDS:
+            under = all(part.under for part in parts) and not all(part.shifted for part in parts)
+        elif op in SUMS:
+            under &= not (first.shifted and op != "Cumsum") and not self._sums_softmax(node)
+        found = _combined(parts, under, over, Weight.POSITIVE)
+        return replace(found, summed=found.wide)
+
+    def _power(self, base: Magnitude, power: Fraction | None) -> Magnitude:
+        if not power or (base.weight == Weight.ANY and power != -1):
+            return _ORDINARY
+        found = _combined([base], *((base.under, base.over) if power > 0 else (base.over, base.under)))
+        return replace(found, lost=base.summed and (-1 < power < 1 or (power < 0 and base.over)))
+
+    def _difference(self, node: Node, first: Magnitude, last: Magnitude) -> Magnitude:
+        """Only two plain exponentials are subtracted without loss, by expm1. Digits that a sum has dropped are gone."""
+        is_one = scalar(self.facts, node.inputs[0]) == 1
+        if first.weight or last.weight or (not last.over and _holds_softmax(node)):
+            return _ORDINARY
+        return _combined([first, last], last.under and (first.under or is_one), first.over or last.over, Weight.ANY)
+
+    def _sums_softmax(self, node: Node) -> bool:
+        operand = skip(node.inputs[0], ("Identity", "Cast"))
+        whole = node.op in kinds.SUMS and -1 in (named_axes(self.facts, operand, node.inputs[1]) or ())
+        return whole and operand.op == "Softmax"
+
+
+def _holds_softmax(node: Node) -> bool:
+    return any(value.op == "Softmax" for value in itertools.islice(ancestors(node.inputs, _is_arithmetic), _NEAREST))
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return node.op in _KNOWN - kinds.CONTRACTIONS or node.op == "Minimum"
+
+
+def _shift(exponent: Value) -> Value | None:
+    """What the code takes off an exponent to keep it in range: a maximum, or the guarded one of a logsumexp."""
+    near = list(itertools.islice(ancestors([exponent], _is_arithmetic), _NEAREST))
+    if guarded := next((x for x in near if x.op == "StopGradient" and x.node.inputs[0].op in kinds.SELECTS), None):
+        return guarded
+    taken = [value.node.inputs[1] for value in near[:4] if value.op == "Sub"]
+    behind = ancestors(taken, lambda node: _is_arithmetic(node) or node.op == "StopGradient")
+    return next((x for x in itertools.islice(behind, _NEAREST) if x.op.endswith(("Max", "Maximum"))), None)

@@ -1,0 +1,153 @@
+"""Overflow and underflow: a log or a quotient whose operands leave the range of floats, while it does not."""
+
+import itertools
+
+import tensorflow as tf
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Facts
+from graphfix._analysis.links import sources
+from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import descendants, postorder, walk
+from graphfix.passes.gradients.across_calls import inline_across
+from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.formulas import magnitudes, rational
+from graphfix.passes.gradients.formulas.log_form import LogForm, operands
+from graphfix.passes.gradients.formulas.magnitudes import Magnitude, Magnitudes, Weight, data_inputs
+from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, restate
+from graphfix.passes.gradients.gradient_edits import FORMULAS
+
+_LOGS = kinds.LOGS | {"Xlogy"}
+_QUOTIENTS = kinds.DIVISIONS | {*magnitudes.POWERS, "Mul", "Pow"}
+_NEAREST = 16
+
+_LOG_FAULT = "The input of this log can overflow or underflow, where the log itself is finite."
+_LOG_ADVICE = "Work with logarithms throughout: tf.nn.log_softmax, tf.nn.softplus, tf.reduce_logsumexp."
+_QUOTIENT_FAULT = "The parts of this quotient or power can overflow or underflow, where the whole is finite."
+_QUOTIENT_ADVICE = "Subtract the largest exponent before each exp, or use tf.nn.softmax or tf.sigmoid."
+
+
+def _argument(facts: Facts, log: Node) -> Magnitude | None:
+    """What is known of the number whose log is taken, if that log can be lost."""
+    found, operand = facts[Magnitudes], log.inputs[-1]
+    known = found(operand)
+    if known.ratio is not None and known.ratio.exponent is not None:
+        ratio = known.ratio.plus(rational.ONE) if log.op == "Log1p" else known.ratio
+        if ratio is None:
+            return None
+        whole = found.of_ratio(ratio, operand, cancels=log.op == "Log1p" or known.summed, positive=True)
+        is_lost = whole.wide or (log.op != "Log1p" and known.under and ratio.vanishes_at_zero)
+        known = Magnitude(is_lost, weight=whole.weight, ratio=ratio, crossing=known.crossing)
+    elif log.op == "Log1p" and not known.over:
+        return None
+    return known if known.wide and (log.op != "Xlogy" or known.weight == Weight.NONE) else None
+
+
+def _region(facts: Facts, result: Value, start: Value) -> Region:
+    """The ops whose log form is computed, and those that a `Rational` stands for."""
+    found = facts[Magnitudes]
+
+    def parts(value: Value) -> list[Value]:
+        if value.op in rational.FUNCTIONS or (ratio := found(value).ratio) is None or ratio.exponent is None:
+            return [x for x in operands(found, value) if found(x).wide]
+        return [x for x in data_inputs(value.node) if (inner := found(x).ratio) and inner.exponent]
+
+    members = set(walk([start], parts))
+    for value in [value for value in members if value.op in rational.FUNCTIONS and found(value).ratio]:
+        members.update(found.scaled(value.node.inputs[0], value.op.startswith("Erf"))[0][:-1])
+    return Region(facts, result, members.__contains__)
+
+
+def _crossing(facts: Facts, node: Node) -> Value | None:
+    known = _argument(facts, node) if node.op in _LOGS else facts[Magnitudes](node.output)
+    hazard = known is not None and (node.op in _LOGS or known.lost)
+    return known.crossing if known and hazard and is_formula(facts, node) else None
+
+
+@rule("log-across-calls", on=_LOGS | kinds.DIVISIONS, promise=Promise.SAME_VALUES, group=FORMULAS)
+def log_across_calls(node: Node, context: Context) -> Outcome | None:
+    """Inline a call that stands between a log or a quotient and the exponentials that it undoes."""
+    inlined = False
+    while node.alive and (crossing := _crossing(context.facts, node)) and inline_across(crossing, context):
+        inlined = True
+    return Repaired("") if inlined else None
+
+
+@rule("stable-log", on=_LOGS, promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS)
+def stable_log(node: Node, context: Context) -> Outcome | None:
+    """Take the log of sums, products and quotients of exponentials without leaving the range of floats."""
+    facts, operand = context.facts, node.inputs[-1]
+    known = _argument(facts, node)
+    if known is None or not is_formula(facts, node):
+        return None
+    if known.crossing is not None:
+        return Warned(f"{_LOG_FAULT} Its parts are in different functions.", _LOG_ADVICE)
+    region = _region(facts, node.output, operand)
+
+    def build(written: Written) -> tf.Tensor:
+        form = LogForm(context, region, written)
+        if known.ratio is not None:
+            log = form.math.log(form.of_ratio(known.ratio))
+        else:
+            log = form.math.log1p(form(operand)) if node.op == "Log1p" else form.math.log(form(operand))
+        return tf.math.multiply_no_nan(log, form.plain(node.inputs[0])) if node.op == "Xlogy" else log
+
+    restate(context, region, build, _LOG_FAULT, _LOG_ADVICE)
+    return Repaired(f"{_LOG_FAULT} It is now computed from the logs of its parts.")
+
+
+@rule("stable-quotient", on=_QUOTIENTS, promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS)
+def stable_quotient(node: Node, context: Context) -> Outcome | None:
+    """Divide exponentials and their sums, as in a hand-written softmax, without leaving the range of floats."""
+    facts, found = context.facts, context.facts[Magnitudes]
+    if not found(node.output).lost or not is_formula(facts, node):
+        return None
+    # In `e * (1 / sum(e))` it is the product that is in range, so the last such op is restated first.
+    later = set(descendants([node.output], lambda n: any(found(x).wide for x in n.outputs) and is_formula(facts, n)))
+    order = postorder([node.output], lambda value: [x for user in value.users for x in user.outputs if x in later])
+    result = next(value for value in order if found(value).lost)
+    if found(result).crossing is not None:
+        return Warned(f"{_QUOTIENT_FAULT} They are in different functions.", _QUOTIENT_ADVICE, result.node)
+    region = _region(facts, result, result)
+
+    def build(written: Written) -> tf.Tensor:
+        form = LogForm(context, region, written)
+        whole = form(result)
+        (log, scale), *others = whole.terms
+        if log.op.type == "Softplus" and scale == -1 and not others and whole.weight is None and not whole.offset:
+            return tf.sigmoid(-log.op.inputs[0])
+        return form.math.value(whole)
+
+    restate(context, region, build, _QUOTIENT_FAULT, _QUOTIENT_ADVICE)
+    return Repaired(f"{_QUOTIENT_FAULT} It is now computed from the logs of its parts.", at=result.node)
+
+
+@rule("unstable-log", on="Log", promise=Promise.ONLY_WARNS)
+def unstable_log(node: Node, context: Context) -> Outcome | None:
+    """Point out a log that has no safe repair, such as log(1 - softmax(x)); and in a saved graph, a clipped softmax."""
+    facts, found = context.facts, context.facts[Magnitudes]
+    passes = kinds.LINEAR | kinds.CLAMPS | kinds.MOVES | kinds.SUMS | kinds.WINDOWS
+
+    def earlier(value: Value) -> list[Value]:
+        return [] if found(value).wide else sources(facts, value) or data_inputs(value.node) * (value.op in passes)
+
+    near = list(itertools.islice(walk(node.inputs, earlier), _NEAREST))
+    wide = [value for value in near if found(value).wide]
+    if not wide or found(node.inputs[0]).wide or not is_formula(facts, node):
+        return None
+    between, known = {value.op for value in near if value not in wide}, facts[Ranges](node.inputs[0])
+    if any(found(value).over for value in wide) and between & (kinds.WINDOWS | {"Sub"}) and known.inf:
+        message = "The input of this log can overflow, and is made in a way that has no safe form in logarithms."
+        return Warned(message, "Mask the unwanted exponents with -inf, and use tf.reduce_logsumexp.")
+    if not any(facts.root(value).op == "Softmax" for value in wide):
+        return None
+    if known.zero and between & {"Sub", *kinds.CLAMPS}:
+        message = "This log of a value made from a softmax is infinite once the softmax saturates."
+        return Warned(message, "Work from tf.nn.log_softmax, or use tf.nn.softmax_cross_entropy_with_logits.")
+    if not known.zero and context.options.offline:
+        message = "This log of a softmax is kept finite by a clip or an epsilon, which was left as written."
+        return Declined(
+            message, "The guard also zeroes the gradient of confident mistakes. tf.nn.log_softmax needs none."
+        )
+    return None

@@ -1,0 +1,253 @@
+"""The one mechanism of this folder: restate a region of the forward graph, and derive its gradient again.
+
+The new form is made of ordinary ops, so a tape outside the function, or whoever loads the SavedModel, differentiates
+it as usual. A gradient that is already in the graph is replaced by the gradient of the new form.
+"""
+
+import contextlib
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import tensorflow as tf
+
+from graphfix import _tf
+from graphfix._analysis.base import Facts
+from graphfix._analysis.constants import Constants
+from graphfix._analysis.provenance import SCOPE, Provenance, is_float
+from graphfix._engine.rules import Context, Decline
+from graphfix._ir.calls import bodies
+from graphfix._ir.edit import replay
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import SHAPES, is_pure, is_removable
+from graphfix._ir.paths import descendants, postorder
+from graphfix.passes.gradients.analysis.promises import NONZERO, is_promised
+from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.fallbacks import has_fallback
+from graphfix.passes.gradients.formulas.backward import Backward, Passes, dense
+from graphfix.passes.gradients.formulas.crossing import carry_to_backward
+
+_DEEPEST_COMPARISON = 4
+# Equal results of these need not have equal gradients, or have sparse ones that must stay so.
+_NEVER_EQUAL = frozenset({"StopGradient", "PreventGradient", "IdentityN", "GatherV2", "Gather"})
+
+
+class Names:
+    """Gives one Value for all that have the same value and the same gradient, such as two reads of a variable."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._first: dict[Hashable, Value] = {}
+        self._keys: dict[tuple[Value, int], Hashable] = {}
+
+    def __call__(self, value: Value) -> Value:
+        return self._first.setdefault((value.node.graph, self._key(value, _DEEPEST_COMPARISON)), value)
+
+    def _key(self, value: Value, depth: int) -> Hashable:
+        if (value, depth) not in self._keys:
+            node, key = value.node, tuple[Any, ...]([value])
+            if node.op == "ReadVariableOp":
+                key = node.inputs[0], frozenset(node.controls)
+            elif node.op == "Const" or (depth and is_plain(node) and node.op not in _NEVER_EQUAL):
+                attrs = sorted((name, a.SerializeToString()) for name, a in node.attrs.items() if name[0] != "_")
+                key = node.op, value.index, *attrs, *(self._key(x, depth - 1) for x in node.inputs)
+            self._keys[value, depth] = key
+        return self._keys[value, depth]
+
+
+def is_plain(node: Node) -> bool:
+    """Whether the op can be run again, and is differentiated by its registered gradient."""
+    return is_pure(node) and is_removable(node) and not bodies(node) and "_gradient_op_type" not in node.attrs
+
+
+class Region:
+    """The ops that compute a result from some inputs: those above it that `inside` accepts."""
+
+    def __init__(self, facts: Facts, result: Value, inside: Callable[[Value], object]) -> None:
+        self.result, self.name = result, facts[Names]
+        taken = {result}
+
+        def operands(node: Node) -> list[Node]:
+            return [x.node for x in node.inputs if x in taken or (is_float(x) and is_plain(x.node) and inside(x))]
+
+        while True:
+            self.nodes = postorder([result.node], operands)
+            self.inputs = list(dict.fromkeys(x for n in self.nodes for x in n.inputs if x.node not in self.nodes))
+            equals = defaultdict(list)
+            for value in self.inputs:
+                if is_float(value) and value.node.inputs and value.op != "ReadVariableOp":
+                    equals[self.name(value)].append(value)
+            # Equal inputs become one, so the region must reach up to where their gradients meet.
+            if not (repeated := [value for values in equals.values() if len(values) > 1 for value in values]):
+                break
+            taken.update(repeated)
+
+
+class Written:
+    """While a new form is built: a tensor for each value of the region, computed as the user wrote it."""
+
+    def __init__(self, region: Region, inputs: Sequence[tf.Tensor]) -> None:
+        self._name = region.name
+        self._makers = {region.name(value): value.node for node in region.nodes for value in node.outputs}
+        self.tensors = {region.name(value): tensor for value, tensor in zip(region.inputs, inputs)}
+
+    def __call__(self, value: Value) -> tf.Tensor:
+        if (name := self._name(value)) not in self.tensors:
+            node = self._makers[name]
+            for output, tensor in zip(node.outputs, replay(node, [self(x) for x in node.inputs])):
+                tensor.set_shape(output.shape)
+                self.tensors[self._name(output)] = tensor
+        return self.tensors[name]
+
+
+Build = Callable[[Written], tf.Tensor]
+
+
+def restate(context: Context, region: Region, build: Build, fault: str, advice: str) -> None:
+    """Replace the region's result by what `build` computes, which must equal it in real numbers.
+
+    If a gradient in the graph cannot follow, the rule is declined with `fault` and `advice`.
+    """
+    edit, facts, result = context.edit, context.facts, region.result
+    passes = _passes(facts, region)
+    if passes is None:
+        why = "its gradient is differentiated again here, or is in a form that cannot be derived again"
+        raise Decline(f"{fault} It was left as it is, because {why}.", advice, result.node)
+    _sweep_dead_users(context, [*region.nodes, *(x.node for p in passes for values in p.ops for x in values)])
+    here = [backward for backward in passes if backward.upstream.node.graph is result.node.graph]
+    inner = [value for node in region.nodes for value in node.outputs if value is not result]
+
+    def forward(inputs: list[tf.Tensor]) -> tuple[Written, tf.Tensor]:
+        written = Written(region, inputs)
+        with tf.name_scope(NONZERO) if is_promised(result.node) else contextlib.nullcontext():
+            new = tf.cast(build(written), result.dtype)
+        new.set_shape(result.shape)
+        return written, new
+
+    def both(*inputs: tf.Tensor) -> Any:
+        written, new = forward(list(inputs))
+        gradients = [_derive(context, backward, written, new) for backward in here]
+        return new, [written.tensors.get(region.name(value)) for value in inner], gradients
+
+    def again(backward: Backward, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        with tf.name_scope(SCOPE):
+            written, new = forward(list(inputs))
+        return _derive(context, backward, written, new)
+
+    for backward in passes:
+        if backward not in here:  # a backward function computes the new form again, from the region's inputs
+            like = backward.ops[0][0].node
+            inputs = carry_to_backward(context, region.inputs, region.nodes, like.graph)
+            if inputs is None:
+                raise Decline(f"{fault} Its gradient is in a function that cannot be changed.", advice, result.node)
+            _redirect(backward, edit.emit(lambda *xs, b=backward: again(b, *xs), *inputs, like=like))
+    new, copies, gradients = edit.emit(both, *region.inputs, like=result.node)
+    for backward, totals in zip(here, gradients):
+        _redirect(backward, totals)
+    edit.replace(result, new)
+    for value, twin in zip(inner, copies):
+        if twin is not None and len(here) == len(passes):  # its gradient is now written in terms of the copy
+            edit.replace(value, twin)
+    edit.sweep()
+
+
+def _passes(facts: Facts, region: Region) -> list[Backward] | None:
+    """The gradients through the region, or None if there is one that cannot be replaced whole."""
+    finder, last = facts[Passes], region.result.node
+    closed: list[Backward] = []
+    others = []
+    for backward in finder.through(region.nodes, region.result, region.name):
+        if not finder.is_closed(backward):
+            others.append(backward)
+        elif not any(_totals(backward) & _totals(other) for other in closed):
+            closed.append(backward)
+    # A match may be chance: a slope can look like a gradient, and one op can serve another product with that factor.
+    others = [other for other in others if not any(other.upstream in backward.read for backward in closed)]
+    if any(other.served > 1 or len(last.inputs) == 1 for other in others):
+        return None
+    return closed if closed or not any(map(facts[Reach].is_differentiated, _only_for_result(facts, region))) else None
+
+
+def _only_for_result(facts: Facts, region: Region) -> list[Node]:
+    """The ops of the region that no gradient can reach, except through its result."""
+    found = [region.result.node]
+    for node in reversed(region.nodes[:-1]):
+        users = (user for value in node.outputs for user in value.users if user.op not in SHAPES)
+        if all(user in found or facts[Provenance].is_backward(user) for user in users):
+            found.append(node)
+    return found
+
+
+def _totals(backward: Backward) -> set[Value]:
+    return {value for part in backward.inputs.values() for value in part.total}
+
+
+def _derive(context: Context, backward: Backward, written: Written, new: tf.Tensor) -> list[tf.Tensor]:
+    """For each input, what takes the place of its `Sum` in the graph."""
+    tensor = context.edit.tensor
+    results = [new, *map(written, backward.side)]
+    inputs = [written(value) for value in backward.inputs]
+    with tf.name_scope(SCOPE):
+        upstream = [tensor(backward.upstream), *(_total(map(tensor, parts)) for parts in backward.side.values())]
+        found = tf.gradients(results, inputs, upstream, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        parts = backward.inputs.values()
+        return [_total([dense(gradient), *map(tensor, part.others)]) for gradient, part in zip(found, parts)]
+
+
+def _total(terms: Iterable[tf.Tensor]) -> tf.Tensor:
+    first, *others = terms
+    return tf.add_n([first, *others]) if others else first
+
+
+def _redirect(backward: Backward, totals: Sequence[Value]) -> None:
+    """Unlike `edit.replace`, this keeps none of the control edges by which the old backward ops wait for each other."""
+    for part, new in zip(backward.inputs.values(), totals):
+        for old in part.total:
+            if new is not old and new.shape.is_compatible_with(old.shape):
+                new.shape = new.shape.merge_with(old.shape)
+            for user, index in list(old.uses):
+                user.graph.set_input(user, index, new)
+
+
+def _sweep_dead_users(context: Context, nodes: Sequence[Node]) -> None:
+    """A tape writes gradients that nobody takes. They would keep the old ops in the graph, for others to warn of."""
+    is_used = context.facts[Reach].is_used
+    dead = descendants((value for node in nodes for value in node.outputs), lambda node: not is_used(node))
+    context.edit.module.loosened.update(dict.fromkeys(value.node for value in dead))
+
+
+def is_formula(facts: Facts, node: Node) -> bool:
+    """Whether the op belongs to the user's model or loss, and may be restated. The user's own fallback comes first."""
+    if not is_plain(node) or facts[Provenance].is_backward(node) or not facts[Reach].is_model_code(node):
+        return False
+    return not has_fallback(facts, node.output)
+
+
+def scalar(facts: Facts, value: Value) -> Fraction | None:
+    """A finite constant of rank 0, as the user most likely wrote it: 1/10 for the float nearest to 0.1."""
+    known = facts[Constants](value) if value.shape.rank == 0 else None
+    if known is None or not math.isfinite(known):
+        return None
+    exact = Fraction(float(known))
+    simple = (exact.limit_denominator(10**digits) for digits in (0, 1, 2, 3))
+    return next((guess for guess in simple if known.dtype.type(float(guess)) == known), exact)
+
+
+def rerun(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The node's op on other inputs, whose floating type may differ from its own."""
+    dtype = next(tensor.dtype for tensor in inputs if tensor.dtype.is_floating)
+    twin, own = copy.copy(node), tf.as_dtype(node.output.dtype).as_datatype_enum
+    retyped = {name: _tf.AttrValue(type=dtype.as_datatype_enum) for name, a in node.attrs.items() if a.type == own}
+    twin.attrs = node.attrs | retyped
+    twin.outputs = [Value(twin, value.index, dtype, value.shape, value.port) for value in node.outputs]
+    outputs = replay(twin, inputs)
+    for tensor, value in zip(outputs, node.outputs):
+        tensor.set_shape(value.shape)
+    return outputs
+
+
+def working_type(values: Iterable[Value]) -> tf.DType:
+    """The type in which a new form is computed. Half precision has too few digits for a logarithm or a series."""
+    return tf.float64 if any(value.dtype == tf.float64 for value in values) else tf.float32
