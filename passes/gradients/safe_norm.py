@@ -1,11 +1,15 @@
 """A norm has gradient 0 at the origin, and so has an angle."""
 
+from itertools import islice
+
 import tensorflow as tf
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.provenance import Provenance, Step
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.edit import replay
-from graphfix._ir.graph import Node
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import descendants
 from graphfix.passes.gradients.analysis.gates import is_block
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges
@@ -15,6 +19,9 @@ from graphfix.passes.gradients.gradient_edits import block, is_zero, number, pat
 from graphfix.passes.gradients.unit_vector import warn_of_limit
 from graphfix.passes.gradients.zero_factor import block_zero_slopes
 
+_NEAREST = 16  # how many ops after a norm are looked at
+_SCALING = kinds.MOVES | kinds.DIVISIONS | {"Cast", "Identity", "Mul", "Neg", "Sin", "Sinh", "Tanh"}
+_EVEN = frozenset({"Cos", "Cosh", "Square"})
 _NORM_MESSAGE = "This norm had a NaN gradient at the origin. Its gradient there is now 0; no epsilon was added."
 
 
@@ -52,7 +59,7 @@ def flatten_gradient(root: Node, context: Context) -> bool:
     for step in steps:
         divider, position = _divider(step)
         if divider is not None and reach.is_used(step.node):
-            steps += provenance.steps(divider)
+            steps += provenance.steps(divider) if not _may_be_smooth(root, context) else []
             patch(context.edit, divider, position, zero_to_infinity)
             patched = True
     return patched
@@ -67,14 +74,35 @@ def _divider(step: Step) -> tuple[Node | None, int]:
 def guard_root(root: Node, context: Context) -> bool:
     """Keep a gradient that is taken later away from the root of 0."""
 
+    smooth = _may_be_smooth(root, context)
+
     def guarded(energy: tf.Tensor, *exponent: tf.Tensor) -> tf.Tensor:
         origin = is_zero(energy)
-        return tf.where(
-            origin, number(0, energy), replay(root, [tf.where(origin, number(1, energy), energy), *exponent])[0]
-        )
+        # At 0, the power 1.5 has value 0 and slope 0, and leaves the second derivative NaN.
+        there = tf.where(origin, energy, number(0, energy)) ** 1.5 if smooth else number(0, energy)
+        return tf.where(origin, there, replay(root, [tf.where(origin, number(1, energy), energy), *exponent])[0])
 
     context.edit.replace(root.output, context.edit.emit(guarded, *root.inputs, like=root))
     return True
+
+
+def _may_be_smooth(root: Node, context: Context) -> bool:
+    """Whether the formula may have no kink at the origin, as `exp(-norm(v) ** 2)` and `(1 + r) * exp(-r)` have none.
+
+    Its second derivative there is then not 0, so the convention must leave that NaN.
+    """
+    is_backward = context.facts[Provenance].is_backward
+
+    def after(ops: frozenset[str]) -> set[Value]:
+        return set(islice(descendants([root.output], lambda user: user.op in ops and not is_backward(user)), _NEAREST))
+
+    functions = after(kinds.DIFFERENTIABLE | kinds.MOVES)
+    if any(value.op == "Mul" and functions.issuperset(value.node.inputs) for value in functions):
+        return True
+    users = (user for value in after(_SCALING) for user in value.users if not is_backward(user))
+    return any(
+        user.op in _EVEN or (user.op == "Pow" and context.facts[Ranges](user.inputs[1]).includes(2)) for user in users
+    )
 
 
 @rule("safe-angle", on=("Atan2", "Angle"), promise=Promise.KEEPS_FINITE_VALUES)

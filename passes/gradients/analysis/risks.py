@@ -17,7 +17,7 @@ from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 
 # Ops through which a mask can be carried back: the rest of their inputs are indices, shapes and axes.
 STRUCTURAL = kinds.MOVES | kinds.JOINS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.CONTRACTIONS
-TRANSPARENT = kinds.DIFFERENTIABLE | kinds.ROW_WISE | STRUCTURAL
+TRANSPARENT = kinds.DIFFERENTIABLE | kinds.ROW_WISE | STRUCTURAL | {"EnsureShape"}
 
 
 class Hazard(enum.Flag):

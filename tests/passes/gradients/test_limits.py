@@ -100,6 +100,22 @@ def test_a_zero_changes_no_derivative_where_nothing_is_singular(f):
     assert remarks(step, outcome="repaired")
 
 
+@pytest.mark.parametrize("tapes_inside", [False, True])
+@pytest.mark.parametrize(
+    "kernel", [lambda r: tf.exp(-square(r) / 2), lambda r: (1 + r) * tf.exp(-r)], ids=["Gaussian", "Matern"]
+)
+def test_a_kernel_that_is_smooth_at_the_origin_does_not_get_curvature_zero(kernel, tapes_inside):
+    def derivatives(f, v):
+        return slope(f, v), slope(lambda v: slope(f, v), v)
+
+    f, origin = lambda v: kernel(norm(v)), tf.zeros(2)
+    first, second = (
+        conventions(lambda v: derivatives(f, v))(origin) if tapes_inside else derivatives(conventions(f), origin)
+    )
+    assert first.numpy().tolist() == [0, 0]
+    assert np.isnan(second).all() or np.allclose(second, -1)
+
+
 @pytest.mark.parametrize(
     "fall_back",
     [
