@@ -7,7 +7,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import Provenance, carries, is_float
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
-from graphfix._ir.graph import Node, Value
+from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.paths import postorder, walk
 from graphfix.passes.gradients.across_calls import inline_across
 from graphfix.passes.gradients.analysis.gates import is_block
@@ -114,6 +114,8 @@ def _missed(facts: Facts, masker: Node, beyond: list[Value]) -> tuple[Outcome, .
     """A remark, if a mask that the user wrote leaves out a risky value that is out of its shield's reach."""
     written = masker.op in kinds.SELECTS or (masker.op in PICKERS and picks_by_mask(facts, masker))
     risky = [value for value in beyond if facts[Risks](value).hazards & ~Hazard.DATA]
+    if masker.op in kinds.SELECTS and not any(map(facts[Forms].is_fixed, masker.inputs[1:])):
+        risky = [value for value in risky if value.op != ARG]  # a piecewise function of an argument masks nothing
     if not written or not risky or facts[Provenance].is_backward(masker) or _masks_its_input(facts, masker, risky):
         return ()
     far = all(value.op in TRANSPARENT for value in risky)

@@ -29,7 +29,7 @@ OPTIONS = {
     "Normalization": {"mean": 1.0, "variance": 2.0},
     "EinsumDense": {"equation": "ab,bc->ac", "output_shape": 3},
     "CategoryEncoding": {"num_tokens": 3},
-    "AugMix": {"num_chains": 1, "chain_depth": 1},
+    "AugMix": {"num_chains": 1, "chain_depth": 2},
     "Equalization": {"bins": 4},
     "RandAugment": {"num_ops": 1},
     "Discretization": {"bin_boundaries": [0.0]},

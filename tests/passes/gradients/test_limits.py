@@ -206,10 +206,11 @@ def ragged_std(v):
         lambda v: tf.complex(v, v) / tf.cast(tf.abs(tf.complex(v, v)), tf.complex64),
         lambda v: slope(lambda v: tf.where(v > 0, tf.math.expm1(v[0] * v) / v, v[0]), v),
         lambda v: tf.where(m := v > 1, function(log, jit_compile=True)(tf.where(m, v, 1)), 0),
+        lambda v: function(lambda y: tf.where(y < 1, y, 2 - y), jit_compile=True)(log(v)),
         lambda v: slope(ragged_std, v),
         lambda v: tf.where(norm(v) > 1e-3, tf.sin(norm(v)) * v / norm(v), v),
     ],
-    ids=["phase", "returned gradient", "double where", "ragged std", "own series"],
+    ids=["phase", "returned gradient", "double where", "piecewise", "ragged std", "own series"],
 )
 def test_sound_code_gets_no_warning(f):
     step, v = optimize(f), tf.constant([1.0, 2.0, 3.0, 5.0])
