@@ -18,7 +18,7 @@ from graphfix._ir.protos import read_node
 from graphfix._ir.sharing import twin_of
 from graphfix._tf import private
 
-_SMALL_CONSTANT_BYTES = 512
+_FEW_ELEMENTS = 512
 _FEW_EDGES = 8
 _SCOPE = "graphfix/"
 
@@ -92,14 +92,14 @@ class Edit:
         """Inside `build`: the tensor that stands for a value."""
         scratch, stand_ins = self._stand_ins[-1]
         if value not in stand_ins:
-            with scratch.as_default(), tf.control_dependencies(None), tf.name_scope(""):
-                literal = value.node.attrs.get("value") if value.op == "Const" else None
-                small = value.shape.is_fully_defined() and value.shape.num_elements() <= _SMALL_CONSTANT_BYTES
-                if literal is not None and small:  # so that shape inference sees axes and sizes
-                    attrs = {"value": literal, "dtype": value.node.attrs["dtype"]}
-                    stand_ins[value] = private.create_op(scratch)("Const", [], [value.dtype], attrs=attrs).outputs[0]
-                else:
-                    stand_ins[value] = tf.compat.v1.placeholder(value.dtype, value.shape)
+            attrs = {"dtype": _tf.AttrValue(type=tf.as_dtype(value.dtype).base_dtype.as_datatype_enum)}
+            small = value.op == "Const" and value.shape.is_fully_defined()
+            if small and value.shape.num_elements() <= _FEW_ELEMENTS:  # so that shape inference sees axes
+                op, attrs = "Const", attrs | {"value": value.node.attrs["value"]}
+            else:
+                op, attrs = "Placeholder", attrs | {"shape": _tf.AttrValue(shape=value.shape.as_proto())}
+            with scratch.control_dependencies(None), scratch.name_scope(""):
+                stand_ins[value] = private.create_op(scratch)(op, [], [value.dtype], attrs=attrs).outputs[0]
         return stand_ins[value]
 
     def replay_path(self, path: Sequence[Value], start: tf.Tensor) -> tf.Tensor:

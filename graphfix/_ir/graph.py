@@ -166,15 +166,20 @@ class Graph:
         """
         nodes = list(self.nodes.values())
         position = {node: index for index, node in enumerate(nodes)}
-        waiting = [sum(before.op not in _BACK_EDGES for before in node.predecessors()) for node in nodes]
+        waiting = [len(node.inputs) + len(node.controls) for node in nodes]
+        followers: list[list[int]] = []
+        for node in nodes:
+            users = [user for value in node.outputs for user, _ in value.uses]
+            followers.append([position[user] for user in (*users, *node.control_users) if user in position])
+            while node.op in _BACK_EDGES and followers[-1]:
+                waiting[followers[-1].pop()] -= 1
         ready, order = [index for index, count in enumerate(waiting) if not count], []
         while ready:
-            order.append(node := nodes[heapq.heappop(ready)])
-            for after in node.successors() if node.op not in _BACK_EDGES else ():
-                if (index := position.get(after)) is not None:
-                    waiting[index] -= 1
-                    if not waiting[index]:
-                        heapq.heappush(ready, index)
+            order.append(nodes[first := heapq.heappop(ready)])
+            for index in followers[first]:
+                waiting[index] -= 1
+                if not waiting[index]:
+                    heapq.heappush(ready, index)
         return order
 
     def assign(self, owner: Any, field: str, value: Any) -> None:

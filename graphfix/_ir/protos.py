@@ -1,5 +1,6 @@
 """Reads GraphDefs and FunctionDefs into the IR and writes them back. What the IR does not model passes through."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -186,7 +187,12 @@ def _describe(argument: Any, name: str, value: Value) -> None:
 
 
 def _shapes_attr(values: Iterable[Value]) -> Any:
-    return _tf.AttrValue(list={"shape": [value.shape.as_proto() for value in values]})
+    return _attr_of_sizes(tuple(None if value.shape.rank is None else tuple(value.shape.as_list()) for value in values))
+
+
+@functools.lru_cache(1024)  # a large graph has few distinct shapes
+def _attr_of_sizes(shapes: tuple[tuple[int | None, ...] | None, ...]) -> Any:
+    return _tf.AttrValue(list={"shape": [tf.TensorShape(sizes).as_proto() for sizes in shapes]})
 
 
 def _reference(value: Value, nested: bool) -> str:
