@@ -160,6 +160,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     _import_tensorflow()
     from graphfix._debug import doctor
 
+    if logging.get_verbosity() == logging.INFO:  # absl's default, at which each trial would log its repairs
+        logging.set_verbosity(logging.WARNING)
     _print(doctor.versions())
     status = CLEAN
     for check, problems in doctor.examine():

@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import networkx as nx
@@ -104,6 +105,11 @@ def test_this_release_has_every_private_attribute():
     assert private.missing() == []
 
 
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {module for module, path in SOURCES.items() if path.name == "__init__.py"}
+
+
 def test_the_public_names():
     functions = ["benchmark", "explain", "flush", "optimize", "report", "verify"]
     rewriters = [f"rewrite_{kind}" for kind in ("concrete_function", "graph_def", "saved_model")]
@@ -128,6 +134,10 @@ assert state() == before
 
 def test_the_list_of_rules_is_in_the_order_that_runs():
     assert [rule.stage for rule in RULES] == sorted(rule.stage for rule in RULES)
+
+
+def test_no_rule_invalidates_facts():
+    assert not [module for module in IMPORTS if ".passes" in module and "facts.forget" in SOURCES[module].read_text()]
 
 
 def test_every_rule_is_in_the_manual():

@@ -25,5 +25,4 @@ def inline_across(value: Value, context: Context) -> bool:
     for call in calls:
         context.edit.inline_call(call)
     context.edit.sweep()
-    facts.forget()
     return bool(calls)
