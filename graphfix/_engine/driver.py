@@ -105,7 +105,8 @@ class _Sweeper:
         return remarks
 
     def _users_first(self) -> list[Node]:
-        return [node for graph in self.module.graphs() for node in reversed(graph.ordered())]
+        offered = set(self.nodes)
+        return [node for graph in self.module.graphs() for node in reversed(graph.ordered()) if node in offered]
 
     def _remark(self, rule: Rule, node: Node, outcome: Outcome, drawn: Callable[[], Any]) -> Remark:
         if not outcome.message:
