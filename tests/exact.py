@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import mpmath
 
 mp = mpmath.mp.clone()
-mp.dps = 250
+mp.dps = 720  # enough to tell tanh(750) from 1
 ZERO, ONE, NAN, INF = mp.mpf(0), mp.mpf(1), mp.nan, mp.inf
 SINGULARITIES = []  # grows whenever an evaluation meets one
 
@@ -62,7 +62,8 @@ class Jet:
             if weight.value == 0 and not term.is_finite() and weight.is_finite():
                 # The convention: a term of weight 0 adds nothing, and the gradient of the weight is still the term.
                 a, b, ab = (times(term.value, part) for part in (weight.a, weight.b, weight.ab))
-                return Jet(ZERO, a, b, ab + times(term.b, weight.a) + times(term.a, weight.b), dropped=True)
+                mixed = times(term.b, weight.a), times(term.a, weight.b)
+                return Jet(ZERO, a, b, ab + sum(filter(mp.isfinite, mixed)), dropped=True)
         ab = times(y.value, x.ab) + times(x.value, y.ab) + sum(p * q for p, q in ((x.a, y.b), (x.b, y.a)) if p and q)
         a, b = (times(y.value, p) + times(x.value, q) for p, q in ((x.a, y.a), (x.b, y.b)))
         return Jet(x.value * y.value, a, b, ab)

@@ -15,7 +15,7 @@ from exact import Jet, mp
 import graphfix
 
 ROWS, FALLBACK = 16, 7.25
-SPECIAL = [0.0, 0.0, 0.0, 1.0, 1.0, -1.0, 1000.0, -1000.0]
+SPECIAL = [0.0, 0.0, 0.0, 1.0, 1.0, -1.0, 750.0, -750.0]  # exp(750) overflows float64
 DIRECTION = [1.0, 0.5]  # the second derivative is that of the gradient for x, along this
 
 
@@ -207,6 +207,7 @@ _APPROACHES = [
     ([30, 50, 60, 60], [3, 1, 2, 1]),
     ([60, 50, 30, 30], [1, 1, 1, 2]),
     ([35, 35, 45, 45], [-1, -3, -2, -1]),
+    ([50, 40, 40, 30], [-2, -1, -1, -3]),
     ([45, 45, 35, 50], [2, -1, -1, 3]),
 ]
 

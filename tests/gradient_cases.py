@@ -210,6 +210,7 @@ FORMULAS = {
     "zero label": Case(lambda v, y: y * log(v), [0.25, 0.0], [4, 0], ([1.0, 0.0],), -np.log(4)),
     "mask": Case(lambda v, m: tf.cast(m, v.dtype) * square(log(v)), X, [np.log(2), 0, 0], (KEEP,), np.log(2) ** 2),
     "masked root": Case(lambda v: sqrt(v) * tf.cast(v > 0, v.dtype), X, [8**-0.5, 0, 0], (), 2**0.5),
+    "masked call": Case(lambda v, m: tf.cast(m, v.dtype) * function(sqrt)(v), X, [8**-0.5, 0, 0], (KEEP,), 2**0.5),
     "label mask": Case(
         lambda v, y: tf.cast(tf.math.is_finite(y), v.dtype) * square(v - y), [1.0, 1.0], [2, 0], ([0.0, NAN],), 1
     ),
@@ -271,6 +272,7 @@ REAL = {
     "NaN behind a hinge": Case(
         lambda v, y, m: tf.where(m, tf.maximum(square(v - y), 1), 0), X, [NAN, 0, 0], ([NAN] * 3, KEEP), NAN
     ),
+    "NaN that fails the test": Case(lambda v: tf.where((y := v**0.5) < 1, 0.0, y), [-1.0], [NAN], (), NAN),
     "NaN with zero weight": Case(lambda v, y, w: w * log(v * y), [1.0, 1.0], [1, NAN], ([1.0, NAN], [1.0, 0.0]), NAN),
     "over another's norm": Case(lambda v, y: v / norm(y), [1.0, 0.0], [INF, INF], ([0.0, 0.0],), NAN),
     "negative, not by rounding": Case(lambda v: sqrt(total(v * v) - square(total(v))), [1.0, 1.0], [NAN, NAN], (), NAN),

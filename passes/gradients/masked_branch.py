@@ -41,7 +41,11 @@ def masked_branch(node: Node, context: Context) -> Outcome | None:
     risky = [inner for inner in region[1:] if facts[Risks].own(inner) & wanted]
     if not risky:
         return missed[0] if missed else None
-    context.edit.replace(node.output, context.edit.emit(Shield(context.edit, facts, region).build))
+    shield = Shield(context.edit, facts, region)
+    shielded = context.edit.emit(shield.build)
+    if not shield.has_new_gate:  # the copy would be as risky as the original, and be shielded again for ever
+        return missed[0] if missed else None
+    context.edit.replace(node.output, shielded)
     facts[_Bypassed].add(region)
     return Repaired(
         f"Where a later {node.op} leaves out the value of this {risky[-1].op}, a gradient could be zero times infinity "
@@ -102,7 +106,8 @@ def _region(facts: Facts, masker: Node, wanted: Hazard) -> tuple[list[Node], lis
     through_products = Hazard.DATA in wanted or masker.op == "MulNoNan"  # only a mask is followed through a MatMul
 
     def risky_inputs(node: Node) -> list[Value]:
-        risky = [value for value in node.inputs if facts[Risks](value).hazards & wanted]
+        inputs = node.inputs[:1] if node is masker and node.op == "MulNoNan" else node.inputs  # the other is the weight
+        risky = [value for value in inputs if facts[Risks](value).hazards & wanted]
         return [value for value in risky if through_products or not facts[Ranges](value).mixed]
 
     near = set(islice(walk([masker], lambda n: (x.node for x in risky_inputs(n) if x.op in TRANSPARENT)), _MOST_OPS))

@@ -16,7 +16,7 @@ from graphfix._ir.graph import Node
 from graphfix.passes.gradients.analysis.growth import saturates
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
-from graphfix.passes.gradients.analysis.risks import STRUCTURAL, is_weight
+from graphfix.passes.gradients.analysis.risks import STRUCTURAL, Risks, is_weight
 from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number, ones32, pull_back
 
 PICKERS = kinds.PICKS | kinds.OVERWRITES
@@ -56,6 +56,7 @@ class Shield:
 
     def __init__(self, edit: Edit, facts: Facts, region: list[Node]) -> None:
         self.tensor, self.facts, self.region = edit.tensor, facts, region
+        self.has_new_gate = False
         self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in region[1:])
         # A value that two ops read counts wherever either does, so each must stop its own gradient on the way there.
         readers = Counter(source for node in region for source in {value.node for value in node.inputs})
@@ -101,7 +102,7 @@ class Shield:
             chosen = ~is_zero(replay(node, [inputs[0], tf.ones_like(inputs[1]), tf.zeros_like(inputs[1])])[0])
             selected[1:] = chosen, ~chosen
         elif op == "SelectV2":
-            selected[1:] = inputs[0], ~inputs[0]
+            selected[1:] = inputs[0], tf.equal(inputs[0], False)  # not `~`, for the reason given in `_or_nan`
         elif op in ("Maximum", "Minimum"):
             wins = [inputs[0] >= inputs[1], inputs[1] >= inputs[0]][:: 1 if op == "Maximum" else -1]
             selected = list(map(_or_nan, wins, inputs))
@@ -149,6 +150,7 @@ class Shield:
                 and (several or value.node not in copies or value.node in self.forks)
             ):
                 x = x if self.facts[Forms].is_fixed(value) else _gate(x, mask)
+                self.has_new_gate |= not self.facts[Risks](value).sealed
             inputs.append(x)
         copy = replay(node, inputs)[0]
         if node.op in kinds.CONTRACTIONS and keep.selected is not None:

@@ -9,6 +9,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.cotangents import is_always_zero
@@ -99,7 +100,7 @@ def _inputs_behind(facts: Facts, term: Value) -> list[Value]:
     """The values of this graph from which the risky ops behind a term start."""
 
     def is_risky(value: Value) -> bool:
-        return value.op in _FOLLOWED and facts[Ranges](value).spoilt
+        return (value.op in _FOLLOWED or bool(bodies(value.node))) and facts[Ranges](value).spoilt
 
     found = walk([term], lambda value: filter(is_float, value.node.inputs) if is_risky(value) else ())
     return [value for value in found if not is_risky(value) and not facts[Forms].is_fixed(value)]

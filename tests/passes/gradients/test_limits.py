@@ -196,6 +196,16 @@ def test_many_masks_in_a_row_take_one_round(monkeypatch):
     assert not remarks(step, outcome="warning")
 
 
+def test_a_returned_gradient_with_many_repairs_settles():
+    def loss(v):
+        mapped = tf.tanh(norm(v)) * (v / norm(v))
+        return tf.where(v > 0, mapped / norm(mapped), v)
+
+    step = conventions(lambda v: slope(loss, v))
+    np.testing.assert_allclose(step(tf.constant([3.0, 4.0])), [0.032, -0.024], rtol=1e-4)
+    assert not remarks(step, "masked-branch", "warning")
+
+
 def ragged_std(v):
     return tf.math.reduce_std(tf.RaggedTensor.from_row_lengths(v, [2, 2]), axis=1)
 
