@@ -112,7 +112,8 @@ def overflow(rng):
                 f"sigmoid({x})", f"(1 - sigmoid({x}))", f"softmax({x})", f"cosh({x})", f"softplus({x})",
                 f"2.0 ** ({x})",
                 f"(1 - tanh({x}) ** 2)", f"(1 / (1 + exp({x})))", f"(0.5 + 0.5 * tanh({x}))", "exp(-square(v) / 64)",
-                f"(1 - exp({x}) / (1 + exp({x})))", "(1 + erf(v / 8))", "(exp(square(v) / 64 + 0.5) - 1)",
+                f"(1 - exp({x}) / (1 + exp({x})))", "(1 + erf(v / 8))",
+                "(sigmoid(v + 1) - sigmoid(v - 1))", "(exp(square(v) / 64 + 0.5) - 1)",
             ])  # fmt: skip
         a, b = positive(depth - 1), positive(rng.randrange(depth))
         mask = pick([[[1, 0, 1], [0, 0.5, 2]], [[0, 1, 1], [3, 0, 0]]])
@@ -164,6 +165,9 @@ def singularity(rng):
         below = vanishing("t", min(3, order + pick([0] * 8 + [1, -1]) or 1))  # now and then a real pole
         text = f"t = v - {shift}; " + quotient.format(vanishing("t", order), f"({below})")
         return Formula(text, [point + shift for point in points])
+    if shape == 5 and order == 2:
+        pairs = ["(exp(a) - exp(b)) / (a - b)", "(a - b) / (log(a) - log(b))", "(b ** v - (2 * b) ** v) / v"]
+        return Formula(f"b = c({_table(rng, 2, 3, (1, 1.5, 3))}); a = b + v; {pick(pairs)}", points)
     if shape == 5:
         return Formula(
             pick(["1 / v - 1 / tan(v)", "1 / v - 1 / expm1(v)", "(1 + v) ** (1 / v)", "(sin(v) / v - 1) / v"]), points
@@ -171,7 +175,15 @@ def singularity(rng):
     if shape == 6:
         text = pick(["t ** 2", "t / sin(t)", "sin(0.3 * t) / sin(t)", "t / sqrt(1 - k ** 2)", "square(t * 3)"])
         return Formula(f"k = cos(v); t = acos(k); {text}", points)
-    norm = pick(["norm(v)", "sqrt(sum(v * v))", "sum(v ** 2) ** 0.5", "sqrt(sum(square(v), 1, False))[:, None]"])
+    norm = pick(
+        [
+            "norm(v)",
+            "sqrt(sum(v * v))",
+            "sum(v ** 2) ** 0.5",
+            "sqrt(einsum('ij,ij->i', v, v))[:, None]",
+            "sqrt(sum(square(v), 1, False))[:, None]",
+        ]
+    )
     p = f"c({_table(rng, 2, 3)})"
     even, odd = pick(["(1 - cos(t))", "sin(t / 2) ** 2", "(cosh(t) - 1)"]), vanishing("t", 1)
     text = pick([
@@ -179,6 +191,7 @@ def singularity(rng):
         f"{p} * cos(t) + cross(u, {p}) * sin(t) + cross(u, cross(u, {p})) * {even}",
         "concat([cos(t / 2), sin(t / 2) * u], 1)",
         f"{even}[:, :, None] * u[:, :, None] @ u[:, None, :]", f"stack([u[:, 1], -u[:, 0]], 1) * {odd}",
+        f"x, y = u[:, 0], u[:, 1]; stack([x * x * {even}[:, 0], x * y * {even}[:, 0] - y * sin(t)[:, 0]], 1)",
         "2 * atan2(t, c([[1], [0.5]])) * u",
     ])  # fmt: skip
     return Formula(f"t = {norm}; u = {pick(['v / t', 'v * (1 / t)'])}; {text}", points)

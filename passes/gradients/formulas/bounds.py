@@ -90,11 +90,11 @@ class Bound:
     def __mul__(self, scale: Fraction | float) -> "Bound":
         if scale < 0:
             return Bound(-self.high, -self.low, self.tight_high, self.tight_low) * -scale
-        return replace(self, low=self.low * scale, high=self.high * scale)
+        return replace(self, low=_rounded(self.low * scale), high=_rounded(self.high * scale))
 
     def __add__(self, other: "Bound") -> "Bound":
         tight = self.tight_low and other.tight_low, self.tight_high and other.tight_high
-        return Bound(self.low + other.low, self.high + other.high, *tight)
+        return Bound(_rounded(self.low) + _rounded(other.low), _rounded(self.high) + _rounded(other.high), *tight)
 
     def __abs__(self) -> "Bound":
         if self.low >= 0 or self.high <= 0:
@@ -221,6 +221,11 @@ class Bounds:
         """A square that was multiplied out, and perhaps summed."""
         if self.variance(terms):
             return Bound(0, math.inf, True)
+        if len(terms) == 2:  # |a|**2 * |b|**2 - (a . b)**2, which is a sine squared times the first term
+            (dot, taken), (norms, scale) = sorted(terms.items(), key=lambda item: item[1])
+            cosine = self._cosine(dot / norms * (-taken / scale)) if scale > 0 > taken else None
+            if cosine and cosine.high == 1 and all(dot.power(atom) <= 0 < power for atom, power in norms.factors):
+                return Bound(0, math.inf, True)
         kinds_met = {product.only.kind if product.only else None for product in terms}
         summed = kinds_met in ({TOTAL}, {MEAN})
         parts = [(self.terms.summand(p.atoms[0]) if summed else p, c) for p, c in terms.items()]
@@ -254,9 +259,9 @@ class Bounds:
         return Bound(max(low for low, _ in found), min(high for _, high in found), True, True) if found else None
 
 
-def _rounded(number: Fraction) -> float:
+def _rounded(number: Fraction | float) -> float:
     """Constants that were rounded one by one, such as two roots of 1 / n, may still be meant to cancel."""
-    return float(f"{float(number):.15g}") if abs(abs(number) - 1) > 1e-12 else math.copysign(1, number)
+    return float(f"{float(number):.14g}")
 
 
 def _spectrum(

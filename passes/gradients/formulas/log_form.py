@@ -15,7 +15,7 @@ from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.formulas import magnitudes
 from graphfix.passes.gradients.formulas.axes import Contraction, contraction
 from graphfix.passes.gradients.formulas.magnitudes import Magnitudes, data_inputs, power_of
-from graphfix.passes.gradients.formulas.rational import Exponent, Polynomial, Rational
+from graphfix.passes.gradients.formulas.rational import ONE, Exponent, Polynomial, Rational
 from graphfix.passes.gradients.formulas.region import Region, Written, rerun, scalar, working_type
 from graphfix.passes.gradients.formulas.scaled import Arithmetic, Scaled, exp
 
@@ -109,7 +109,9 @@ class LogForm:
         if op in magnitudes.ADDS:
             return math_.add(parts)
         if op == "Sub":
-            return math_.subtract(first, last)
+            return self._subtract(node, first, last)
+        if op in kinds.EXTREMES:
+            return exp(again(math_.log(first)))
         if op in magnitudes.MOVES:
             return math_.move(first, again)
         if op in magnitudes.JOINS or op == "SelectV2":
@@ -125,6 +127,16 @@ class LogForm:
         product = contraction(node)
         assert product is not None
         return self._contract(node, product, parts, again)
+
+    def _subtract(self, node: Node, first: Scaled, last: Scaled) -> Scaled:
+        """Two probabilities near 1, such as two values of a CDF, differ by what their small complements do."""
+        logs = [self.math.log(first), self.math.log(last)]
+        ratios = [self.magnitudes(value).ratio for value in node.inputs]
+        complements = [ONE.plus(-ratio) if ratio and ratio.exponent else None for ratio in ratios]
+        if len(small := [self.of_ratio(ratio) for ratio in complements if ratio and ratio.is_positive]) == 2:
+            near_one = logs[0] > -math.log(2)
+            logs = [tf.where(near_one, self.math.log(other), log) for log, other in zip(logs, small[::-1])]
+        return self.math.subtract(*map(exp, logs))
 
     def _join(self, parts: list[Scaled], again: Callable[..., tf.Tensor]) -> Scaled:
         if all(part.weight is None for part in parts):

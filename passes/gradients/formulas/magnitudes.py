@@ -16,6 +16,8 @@ from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import skip
 from graphfix._ir.paths import ancestors
+from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import rational
 from graphfix.passes.gradients.formulas.axes import contraction, named_axes
@@ -31,7 +33,7 @@ QUOTIENTS = kinds.DIVISIONS | kinds.RECIPROCALS
 POWERS = {"Square": Fraction(2), "Sqrt": Fraction(1, 2), "Rsqrt": Fraction(-1, 2)}
 POWERS |= dict.fromkeys(kinds.RECIPROCALS, Fraction(-1))
 _ARITHMETIC = ADDS | kinds.DIVISIONS | {*POWERS, "Sub", "Neg", "Mul", "Pow", "Identity", "Cast"}
-_KNOWN = _ARITHMETIC | MOVES | JOINS | SUMS | PRODUCTS | kinds.CONTRACTIONS | {"SelectV2"}
+_KNOWN = _ARITHMETIC | MOVES | JOINS | SUMS | PRODUCTS | kinds.CONTRACTIONS | kinds.EXTREMES | {"SelectV2"}
 
 _LARGEST_EXPONENT = {tf.float16: 9, tf.float64: 700}  # of a number that the type can hold; otherwise 80
 _CANCELLING_EXPONENT = 8  # beyond this, `1 - sigmoid(x)` has lost half of its digits
@@ -192,7 +194,8 @@ class Magnitudes(Analysis[Magnitude]):
         under, over = any(part.under for part in parts), any(part.over for part in parts)
         if op in PRODUCTS:
             is_sign = any(x.op == "Sign" for x in (node.inputs[0], *node.inputs[0].node.inputs))
-            return _ORDINARY if is_sign else replace(_combined(parts, True, over or not under), summed=True)
+            is_count = self.facts[Forms].is_fixed(node.inputs[0])
+            return _ORDINARY if is_sign or is_count else replace(_combined(parts, True, over or not under), summed=True)
         if op == "Pow" and power_of(self.facts, node) is None:
             is_guarded = node.inputs[0].op in kinds.SELECTS or self.facts[Constants](node.inputs[1]) is not None
             return _ORDINARY if is_guarded else _combined([first], True, True)
@@ -218,7 +221,13 @@ class Magnitudes(Analysis[Magnitude]):
             return self._difference(node, first, last)
         if op == "SelectV2":  # any other ordinary branch is the user's guard
             zeros = [(known := self.facts[Ranges](x)).low == known.high == 0 for x in node.inputs[1:]]
-            return _combined(parts, under, over) if all(p.wide or z for p, z in zip(parts, zeros)) else _ORDINARY
+            is_series = any(is_promised(x.node) for x in node.inputs[1:])
+            is_mask = all(part.wide or zero for part, zero in zip(parts, zeros))
+            return _combined(parts, under, over) if is_mask or is_series else _ORDINARY
+        if op in kinds.EXTREMES:
+            return (
+                _ORDINARY if first.weight == Weight.ANY else replace(first, lost=False, ratio=None, weight=Weight.NONE)
+            )
         if op in JOINS:
             return _combined(parts, under, over)
         if op in kinds.CONTRACTIONS and (len(parts) != 2 or contraction(node) is None):
@@ -254,7 +263,7 @@ def _holds_softmax(node: Node) -> bool:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    return node.op in _KNOWN - kinds.CONTRACTIONS or node.op == "Minimum"
+    return node.op in _KNOWN - kinds.CONTRACTIONS - kinds.EXTREMES or node.op == "Minimum"
 
 
 def _shift(exponent: Value) -> Value | None:

@@ -27,8 +27,9 @@ from graphfix._ir.paths import descendants, postorder
 from graphfix.passes.gradients.analysis.promises import NONZERO, is_promised
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.fallbacks import has_fallback
-from graphfix.passes.gradients.formulas.backward import Backward, Passes, dense
+from graphfix.passes.gradients.formulas.backward import Backward, Passes
 from graphfix.passes.gradients.formulas.crossing import carry_to_backward
+from graphfix.passes.gradients.formulas.patterns import dense
 
 _DEEPEST_COMPARISON = 4
 # Equal results of these need not have equal gradients, or have sparse ones that must stay so.
@@ -163,11 +164,15 @@ def _passes(facts: Facts, region: Region) -> list[Backward] | None:
             others.append(backward)
         elif not any(_totals(backward) & _totals(other) for other in closed):
             closed.append(backward)
-    # A match may be chance: a slope can look like a gradient, and one op can serve another product with that factor.
-    others = [other for other in others if not any(other.upstream in backward.read for backward in closed)]
+    others = [other for other in others if not any(_explains(backward, other) for backward in closed)]
     if any(other.served > 1 or len(last.inputs) == 1 for other in others):
         return None
     return closed if closed or not any(map(facts[Reach].is_differentiated, _only_for_result(facts, region))) else None
+
+
+def _explains(whole: Backward, partial: Backward) -> bool:
+    """Whether a match is chance: it starts at a slope, or serves another product that shares one factor."""
+    return partial.upstream in whole.read or partial.entered < whole.entered
 
 
 def _only_for_result(facts: Facts, region: Region) -> list[Node]:

@@ -96,7 +96,7 @@ def _edges(facts: Facts, node: Node) -> list[tuple[float, int]]:
     is_root = power is not None and power % 1 != 0
     if not reachable or not node.output.dtype.is_floating or (node.op == "Pow" and not is_root):  # type: ignore[union-attr]
         return []
-    if node.op not in _ANGLES and (not known.zero or not _has_difference(node.inputs[0])) and known.low >= 0:
+    if node.op not in _ANGLES and (not known.zero or not _is_clamped(node.inputs[0])) and known.low >= 0:
         return []
     bound, found = _bound(facts, node), []
     for side in reachable:
@@ -108,8 +108,8 @@ def _edges(facts: Facts, node: Node) -> list[tuple[float, int]]:
     return found
 
 
-def _has_difference(value: Value) -> bool:
-    """A quick test that spares the reading of an ordinary sum of squares."""
+def _is_clamped(value: Value) -> bool:
+    """Whether the user's own clamp may be what keeps the value from being negative. A sum of squares needs none."""
     near = itertools.islice(ancestors([value], lambda node: node.op not in ("Square", "Abs")), _NEAREST)
     return any(x.op in kinds.CLAMPS for x in near)
 

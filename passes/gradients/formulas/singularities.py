@@ -1,5 +1,6 @@
 """Removable singularities: a formula that is 0 / 0 at a point, or has slope 0 * inf there, and yet has a limit."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ from graphfix.passes.gradients.formulas.vanishing import (
     ANGLES,
     DIVIDING,
     POSITIVE,
+    SMALL,
     Expansion,
     Factored,
     Plan,
@@ -56,7 +58,7 @@ def removable_singularity(node: Node, context: Context) -> Outcome | None:
     for value, plan in heads:
         if value.node.alive and is_formula(facts, value.node):
             region = opened_region(facts, facts[Factored], value)
-            restate(context, region, lambda written, r=region, p=plan: _build(facts, r, written, p), _FAULT, _ADVICE)  # type: ignore[misc]
+            restate(context, region, functools.partial(_build, facts, region, plan), _FAULT, _ADVICE)
             repaired = True
     return Repaired(f"{_FAULT} Near that point it is now computed from its series.") if repaired else None
 
@@ -117,7 +119,7 @@ def _exponent(terms: Factored, term: Term) -> Term | None:
     return spelt.atoms[0].args[0] if spelt else None
 
 
-def _build(facts: Facts, region: Region, written: Written, plan: Plan) -> tf.Tensor:
+def _build(facts: Facts, region: Region, plan: Plan, written: Written) -> tf.Tensor:
     terms, near = facts[Factored], _Near(facts, region, written)
     term = terms.term(region.result)
     parts = [near.smooth(variable, *pair) for variable, pair in plan.smooth.items()]
@@ -149,12 +151,12 @@ class _Near(Tensors):
         self._squares: dict[Atom, tf.Tensor] = {}
 
     def compute(self, atom: Atom) -> tf.Tensor:
-        if atom.kind != POSITIVE:
+        if atom.kind not in (POSITIVE, SMALL):
             return super().compute(atom)
         x, *floor = map(self, atom.args)
-        holds = (x > (tf.abs(floor[0]) if floor else 0)) & (x < math.inf)
+        holds = tf.abs(x) < 1 if atom.kind == SMALL else (x > (tf.abs(floor[0]) if floor else 0)) & (x < math.inf)
         self.conditions.append(tf.cast(holds, self.dtype))
-        with tf.name_scope(NONZERO):
+        with tf.name_scope(FINITE if atom.kind == SMALL else NONZERO):
             return tf.where(holds, x, self.number(1))
 
     def power(self, atom: Atom, power: Fraction) -> tf.Tensor:
@@ -191,15 +193,13 @@ class _Near(Tensors):
         lost = max(1, trial.pole, abs(trial.series.order))  # the formula loses digits as z**-lost
         degree = (9 if self.dtype == tf.float64 else 3) + 2 * lost
         found = Expansion(self.terms, factors, variable, degree + 6 + 3 * lost)
-        kept, tail = found.series.coefficients[: degree + 1], found.series.coefficients[degree + 1 : degree + 5]
+        kept, tail = found.series.coefficients[: degree + 1], found.series.coefficients[degree + 1 :]
         error = np.finfo(self.dtype.as_numpy_dtype).eps * abs(kept[0])
         radii = [float(error / abs(c)) ** (1 / (degree + 1 + index)) for index, c in enumerate(tail) if c]
         radius = float(min(found.radius, *radii or [1]))
-        in_square = (
-            not variable.point
-            and not any(kept[1::2] + tail[degree % 2 :: 2])
-            and any(is_root(self.terms, a) for a in z.atoms)
-        )
+        roots = [is_root(self.terms, atom) for atom in z.atoms]
+        is_even = not variable.point and not any(found.series.coefficients[1::2])
+        in_square = is_even and (any(roots) if math.isinf(found.radius) else all(roots))  # past a kink it is not even
         x = self(z**2 if in_square else variable.monomial)
         offset = x - variable.point if variable.point else x
         near = x < radius**2 if in_square else tf.abs(offset) < radius

@@ -68,7 +68,11 @@ def matrix_function(node: Node, context: Context) -> Outcome | None:
     def passes(user: Node) -> bool:
         return user.op in OPS and is_formula(facts, user) and any((f := forms(x)) and f.is_open for x in user.inputs)
 
-    later = itertools.islice(descendants(vectors, passes), _FARTHEST)
+    later = list(itertools.islice(descendants(vectors, passes), _FARTHEST))
+    for value in later:
+        if value.op in kinds.CONTRACTIONS and not forms(value) and _has_unread_diagonal(value.node, node.output):
+            why = "its diagonal matrix is changed after it is made"
+            return Warned(f"{_FAULT} It was left as it is, because {why}.", "Apply tf.linalg.diag last.", value.node)
     closed = [(value, form) for value in later if (form := forms(value)) and not form.is_open]
     trained = reach.is_differentiated
     closed = [item for item in closed if reach.is_exposed(item[0].node) or any(map(trained, _chain(forms, item[0])))]
@@ -79,6 +83,17 @@ def matrix_function(node: Node, context: Context) -> Outcome | None:
         region = _region(facts, value)
         restate(context, region, functools.partial(_build, facts, region, form), _FAULT, _ADVICE)
     return Repaired(f"{_FAULT} Its gradient now comes from divided differences.") if closed else None
+
+
+def _has_unread_diagonal(product: Node, values: Value) -> bool:
+    """Whether an operand is made from `diag(values)` by an elementwise op or an inverse, as in `sqrt(diag(values))`."""
+
+    def passes(node: Node) -> bool:
+        return node.op in kinds.ELEMENTWISE or node.op == "MatrixInverse" or node.op.startswith("MatrixDiagV")
+
+    behind = list(itertools.islice(ancestors(product.inputs, passes), _FARTHEST))
+    is_changed = not any(value.op.startswith("MatrixDiagV") for value in product.inputs)
+    return is_changed and values in behind and any(value.op.startswith("MatrixDiagV") for value in behind)
 
 
 def _chain(forms: SpectralForms, result: Value) -> list[Node]:

@@ -20,7 +20,7 @@ class Rerun:
     """The tensor of a leaf that the graph lacks: what an op would give for these terms as its float inputs."""
 
     value: Value
-    operands: tuple[Term | None, ...]  # None for an input that stays as it is
+    operands: tuple[tuple[Value, Term | None], ...]  # kept here, since the op may be gone; None for no change
 
 
 def opened_region(facts: Facts, terms: Terms, result: Value) -> Region:
@@ -101,7 +101,7 @@ class Tensors:
     def _leaf(self, atom: Atom) -> tf.Tensor:
         if isinstance(atom.data, Rerun):
             value = atom.data.value
-            pairs = zip(value.node.inputs, atom.data.operands)
+            pairs = atom.data.operands
             inputs = [with_rank(self(term), x.shape.rank) if term else self.plain(x) for x, term in pairs]
             tensor = rerun(value.node, inputs)[value.index]
         else:

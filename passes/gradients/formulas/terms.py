@@ -14,7 +14,9 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
+from graphfix._analysis.links import same
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import skip
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
@@ -177,7 +179,7 @@ class Terms(Analysis[Term | None]):
         return found if fits and found and found.factors else None
 
     def reads(self, node: Node) -> bool:
-        return node.op in _READ or kinds.is_reshape(node)
+        return node.op in _READ or _is_move(node)
 
     def combine(self, value: Value, parts: list[Term]) -> Term | None:
         """For a subclass that reads more ops than the elementwise ones."""
@@ -201,7 +203,7 @@ class Terms(Analysis[Term | None]):
             return self.apply(op, *parts)
         if op == "Select":  # it lines its predicate up in a way of its own
             return None
-        axes = axis_map(self.facts, value) if kinds.is_reshape(node) else None
+        axes = axis_map(self.facts, value) if _is_move(node) else None
         if axes is not None and set(long_axes(node.inputs[0])) <= axes.keys():
             known = all(atom.data.shape.rank is not None for atom in leaves(first) if isinstance(atom.data, Value))
             return self.moved(first, axes) if known else None
@@ -209,12 +211,28 @@ class Terms(Analysis[Term | None]):
 
     def _root(self, term: Term, value: Value) -> Term:
         """Only the root of what cannot be negative is a power, which may cancel against another."""
-        if self.facts[Ranges](value).low < 0 and self.facts[Forms](value).flat != Flatness.YES:
+        if self.facts[Ranges](value).low < 0 and not _is_gram(self.facts, value):
             return self.apply("Sqrt", term)
         if term.only is None or term.coefficient < 0:
             term = self.apply(GROUP, term * (1 / abs(term.coefficient))) * abs(term.coefficient)
         self.norms.update(term.atoms)
         return term.bare**HALF * Fraction(math.sqrt(term.coefficient))
+
+
+def _is_gram(facts: Facts, value: Value) -> bool:
+    """Whether the value is a vector's product with itself, written as a matrix product."""
+    product = skip(value, kinds.RESHAPES | kinds.DIAGONALS).node
+    if product.op not in kinds.CONTRACTIONS or facts[Forms](value).flat != Flatness.YES:
+        return False
+    first, second = (skip(operand, kinds.RESHAPES | {"StridedSlice"}) for operand in product.inputs)
+    return same(facts, first, second)
+
+
+def _is_move(node: Node) -> bool:
+    """Whether the op keeps every element once, as `x[:, 0]` does if that axis has length 1."""
+    if node.op != "StridedSlice" or None in (node.inputs[0].shape.rank, node.output.shape.rank):
+        return kinds.is_reshape(node)
+    return len(long_axes(node.inputs[0])) == len(long_axes(node.output))
 
 
 def leaves(term: Term) -> list[Atom]:

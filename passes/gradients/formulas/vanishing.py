@@ -23,6 +23,7 @@ from graphfix.passes.gradients.formulas.series import NoSeries, Series
 from graphfix.passes.gradients.formulas.tensors import Rerun
 from graphfix.passes.gradients.formulas.terms import GROUP, LEAF, ONE, SUM, Atom, Term, Terms
 
+SMALL = "small"  # an atom: its argument, where that is between -1 and 1. Elsewhere, no repair.
 POSITIVE = "positive"  # an atom: its first argument, where that exceeds the size of the second. Elsewhere, no repair.
 ANGLES = {"Acos": "Cos", "Acosh": "Cosh"}  # these are steep where they are 0, but their squares are smooth
 DIVIDING = kinds.DIVISIONS | kinds.RECIPROCALS | {"Rsqrt", "Pow"}
@@ -73,12 +74,33 @@ class Factored(Terms):
             taken = self.moved(own, axes) * (ONE if node.op in _JOINS else taken)
         if not taken.factors:
             return None
-        return taken * Term.of(self.atom(LEAF, (), Rerun(value, tuple(rests)), long_axes(value)))
+        return taken * Term.of(self.atom(LEAF, (), Rerun(value, tuple(zip(node.inputs, rests))), long_axes(value)))
+
+    def _difference(self, atom: Atom, op: str) -> list[Term]:
+        """The a and b of `op(a) - op(b)`, if that is what the atom is."""
+        if atom.kind != SUM or atom.data or [term.coefficient for term in atom.args] != [1, -1]:
+            return []
+        sides = [term.only and (self.spelt_out(term.only) or term).only for term in atom.args]
+        found = [side.args[0] for side in sides if side and side.kind == op]
+        return found if len(found) == 2 else []
+
+    def without_differences(self, term: Term) -> Term:
+        """With `exp(a) - exp(b)` written as `exp(b) * expm1(a - b)`, which vanishes with one quantity."""
+        for atom, power in term.factors:
+            if exponents := self._difference(atom, "Exp"):
+                a, b = exponents
+                common = Term(Fraction(1), tuple(factor for factor in a.factors if factor in b.factors))
+                gap = self.apply(SMALL, self.add([a / common, b / common * -1]) * common)
+                term *= (self.apply("Exp", b) * self.apply("Expm1", gap) / Term.of(atom)) ** power
+        return term
 
     def spelt_out(self, atom: Atom) -> Term | None:
         """A power or an angle as a function of one argument, which holds where a POSITIVE atom does."""
         if atom.kind == "Atan2":
             return self.apply("Atan", atom.args[0] / self.apply(POSITIVE, atom.args[1], atom.args[0]))
+        if logs := self._difference(atom, "Log"):
+            gap = self.add([logs[0], logs[1] * -1])
+            return self.apply("Log1p", gap / self.apply(POSITIVE, logs[1], gap))
         if atom.kind != "Pow" or not atom.args[1].factors:
             return None
         base, power = atom.args
@@ -117,7 +139,7 @@ def evaluate(terms: Factored, term: Term, monomial: Term, x: Any, function: Call
     def of_atom(atom: Atom) -> Any:
         if first.kind in ANGLES and monomial.only and first.args[0] == Term.of(atom):
             return function(ANGLES[first.kind], x)
-        if atom.kind in (LEAF, POSITIVE):
+        if atom.kind in (LEAF, POSITIVE, SMALL):
             raise NoSeries
         if (spelt := terms.spelt_out(atom)) is not None:
             return of_term(spelt)
@@ -189,6 +211,11 @@ class Vanishing:
 
     def plan(self, term: Term, divisors: list[Atom]) -> Plan | None:
         """`divisors` are the norms that the formula divides by, even where the term has cancelled them."""
+        found = self._plan(term, divisors)
+        respelt = self.terms.without_differences(term)
+        return found or (self._plan(respelt, []) if respelt != term else None)
+
+    def _plan(self, term: Term, divisors: list[Atom]) -> Plan | None:
         angles = tuple(atom for own in term.atoms for atom in own.inside() if atom.kind in ANGLES)
         smooth: dict[Variable, tuple[Term, Term]] = {}
         above: dict[Atom, Fraction] = defaultdict(Fraction, {a: p for a, p in term.factors if p > 0})
@@ -240,7 +267,7 @@ class Vanishing:
 
     def _monomials(self, atom: Atom) -> list[Term]:
         """The products and the single atoms inside an atom, outermost first."""
-        if atom.kind == POSITIVE:
+        if atom.kind in (POSITIVE, SMALL):
             return []
         spelt = self.terms.spelt_out(atom)
         args = [arg for arg in (spelt.atoms[0] if spelt else atom).args if arg.factors]
@@ -250,7 +277,7 @@ class Vanishing:
     def _zero(self, atom: Atom, variable: Variable) -> Zero | None:
         monomial, only = variable.monomial, variable.monomial.only
         z = self.terms.add(
-            [only.args[0] if only and only.kind == POSITIVE else monomial, Term(Fraction(-variable.point))]
+            [only.args[0] if only and only.kind in (POSITIVE, SMALL) else monomial, Term(Fraction(-variable.point))]
         )
         if not z.factors or z.only is atom or all(power < 0 for _, power in z.factors):
             return None
