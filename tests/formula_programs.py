@@ -202,10 +202,11 @@ def _differentiated(function, order):
 
 
 # How far each of a row's four inputs is moved to look for a limit, as powers of ten, and to which side.
+# The first three come from above.
 _APPROACHES = [
     ([40, 40, 40, 40], [1, 2, 3, 5]),
     ([30, 50, 60, 60], [3, 1, 2, 1]),
-    ([60, 50, 30, 30], [1, 1, 1, 2]),
+    ([150, 130, 30, 30], [1, 1, 1, 2]),
     ([35, 35, 45, 45], [-1, -3, -2, -1]),
     ([50, 40, 40, 30], [-2, -1, -1, -3]),
     ([45, 45, 35, 50], [2, -1, -1, 3]),
@@ -229,6 +230,9 @@ def meaning(formula, x, w, drawn, fallen, result, column):
     if not exact.SINGULARITIES:
         return there
     near = [at([p + side * mp.mpf(10) ** -e for p, e, side in zip(point, *way)]) for way in _APPROACHES]
-    near = [float(value) for value in near if not mp.isnan(value)]
-    has_limit = len(near) > 1 and np.isfinite(near).all() and np.allclose(near, near[0], rtol=1e-7, atol=1e-7)
-    return near[0] if has_limit else there
+    # At a pole of one side, as in exp(-1 / x), a float 0 stands for the side above.
+    for values in (near, near[:3]) if np.isnan(there) else (near,):
+        found = [float(value) for value in values if not mp.isnan(value)]
+        if len(found) > 1 and np.isfinite(found).all() and np.allclose(found, found[0], rtol=1e-7, atol=1e-7):
+            return found[0]
+    return there

@@ -57,7 +57,8 @@ class Shadows:
     def _build(self, edit: Edit, value: Value, given: dict[Value, Value], weights: bool) -> Value | None:
         node, step = value.node, self.facts[Provenance].step(value.node)
         if not self._can_follow(node):
-            return edit.emit(_nonzero, value, like=node)
+            known = self.facts[Cotangents](value)
+            return edit.emit(_nonzero, value, like=node) if known.zeros or not known.flattened else None
         if self.facts[Provenance].is_guard(value):
             return given.get(node.inputs[2])
         if node.op in kinds.SELECTS and not weights and not self.facts[Cotangents].made(node):  # that of a clamp

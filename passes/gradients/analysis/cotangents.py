@@ -16,6 +16,7 @@ from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import is_weight
 
 _SCALE_THE_FIRST = kinds.MOVES | kinds.SUMS | kinds.DIVISIONS | {"DivNoNan"}
+_FLATTENING = kinds.CURVED - {"Mul", "MulNoNan"}
 _CARRY_ALL = kinds.LINEAR | kinds.JOINS | kinds.SELECTS | kinds.CONTRACTIONS
 _CARRY_ALL |= {"Mul", "MulNoNan", "Complex", "Unpack", "Split", "SplitV"}
 
@@ -33,6 +34,7 @@ class Cotangent:
     zeros: Zeros = Zeros.CHANCE
     weighted: bool = False  # a weight or a clamp may have zeroed it, which cancels an infinite slope but not a NaN
     infinite: Infinity = Infinity.NONE
+    flattened: bool = False  # since the last such weight, a curve may have zeroed it by chance
     mixed: bool = False  # the zeros have been through a matrix product; they are not followed through a second
 
 
@@ -54,10 +56,13 @@ class Cotangents(Analysis[Cotangent]):
         infinite = max((part.infinite for part in parts), default=Infinity.NONE)
         if zeros := self.made(node):
             return Cotangent(max(zeros, Zeros.CHANCE if found.mixed else found.zeros), weighted, infinite)
+        flattened = any(part.flattened for part in parts)
         if step := provenance.step(node):
-            weighted = weighted or has_true_zeros(self.facts, step)
+            true_zeros = has_true_zeros(self.facts, step)
+            weighted = weighted or true_zeros
+            flattened = not true_zeros and (flattened or step.forward.op in _FLATTENING)
             infinite = Infinity(min(infinite + self._steepness(step), Infinity.STRONG))
-        return replace(found, weighted=weighted, infinite=infinite)
+        return replace(found, weighted=weighted, infinite=infinite, flattened=flattened)
 
     def made(self, node: Node) -> Zeros:
         """The zeros that this backward op itself puts into a gradient."""

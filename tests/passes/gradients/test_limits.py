@@ -37,6 +37,9 @@ LIMITS = {
     "log-cosh": Case(log_cosh, [100.0, -100.0], [1, -1]),
     "log-cosh, behind a mask": Case(lambda v, m: tf.where(m, log_cosh(v), 0), [100.0], [1], KEPT),
     "exp of a log": Case(lambda v: tf.exp(log(v)), [0.0], [1]),
+    "called acos, squared": Case(
+        lambda v, w: w * square(function(tf.acos)(tf.clip_by_value(v, -1, 1))), [1.0], [-4], ([2.0],)
+    ),
     "harmonic": Case(lambda v: 1 / (1 + 1 / v), [0.0], [1]),
     "sine times a pole": Case(lambda v: tf.sin(v) * (1 / v), [0.0], [0], value=1),
     "underflow times overflow": Case(lambda v, y: tf.exp(-y) * tf.exp(v), [200.0], [1], ([200.0],), 1),
