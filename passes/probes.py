@@ -23,7 +23,7 @@ def conditionals(library: Any) -> None:
     flag = x > 0
     tf.autograph.to_graph(_python_control_flow, recursive=False)(x, flag)
     tf.case([(flag, lambda: x)], default=lambda: x)
-    tf.switch_case(tf.constant(0), [lambda: x, lambda: x])
+    tf.switch_case(tf.compat.v1.placeholder(tf.int32, []), [lambda: x, lambda: x])
     tf.__internal__.smart_cond.smart_cond(True, lambda: x, lambda: x)
     tf.gather([x], 0)
     for steep in ("log", "log1p", "sqrt", "rsqrt", "reciprocal", "exp", "asin", "acos", "atanh"):
@@ -75,4 +75,4 @@ def replicas(library: Any) -> None:
 
 
 def nested_function(library: Any) -> None:
-    tf.function(lambda: None, autograph=False)()
+    tf.function(lambda: None, autograph=False).get_concrete_function()  # traces even under run_functions_eagerly

@@ -143,22 +143,25 @@ def _try_out(shims: Sequence[Shim]) -> dict[Shim, str]:
         except (ImportError, AttributeError) as error:
             failures[shim] = f"it is missing, or is not a Python function ({error})"
     usable, session = [shim for shim in shims if not failures[shim]], Session(Options())
-    errors = {}
     for probe, library in dict.fromkeys((shim.probe, shim.library) for shim in usable if shim.probe):
-        try:
-            with (
-                _tf.context.eager_mode(),
-                _tf.FuncGraph("probe").as_default(),
-                _active(usable, session),
-            ):
-                probe(sys.modules[library])
-        except Exception as error:
-            logging.vlog(1, "graphfix: the probe %s failed", probe.__name__, exc_info=True)
-            errors[probe, library] = f"trying it raised {type(error).__name__}: {str(error).strip()[-200:]}"
-    for shim in usable:
-        if shim.probe and shim not in session.reached:
-            failures[shim] = errors.get((shim.probe, shim.library), "calls no longer pass through it")
+        error = _run_probe(probe, library, usable, session)
+        if error and _run_probe(probe, library, (), Session(Options())):
+            continue  # it fails without the shims too, under some global setting, and so says nothing about them
+        for shim in usable:
+            if (shim.probe, shim.library) == (probe, library) and shim not in session.reached:
+                failures[shim] = error or "calls no longer pass through it"
     return failures
+
+
+def _run_probe(probe: Callable[[Any], None], library: str, shims: Sequence[Shim], session: Session) -> str:
+    """What it raised, if anything."""
+    try:
+        with _tf.context.eager_mode(), _tf.FuncGraph("probe").as_default(), _active(shims, session):
+            probe(sys.modules[library])
+    except Exception as error:
+        logging.vlog(1, "graphfix: the probe %s failed", probe.__name__, exc_info=True)
+        return f"trying it raised {type(error).__name__}: {str(error).strip()[-200:]}"
+    return ""
 
 
 def _do_without(shim: Shim, why: str, session: Session) -> None:

@@ -60,7 +60,7 @@ def test_a_shim_that_is_passed_by_turns_off_its_repairs_and_deferral(untried, mo
     assert (seen[0].disable, seen[0].sparse) == ({"repeated-ids"}, "immediate")
 
 
-@pytest.mark.parametrize("change", ["no code", "gone", "another signature"])
+@pytest.mark.parametrize("change", ["no code", "gone", "its shim crashes"])
 def test_a_shim_that_cannot_work_is_named_and_nothing_stays_patched(change, untried, monkeypatch):
     untried("include_frame", "indexed_case", "_case_helper")
     if change == "no code":
@@ -69,7 +69,10 @@ def test_a_shim_that_cannot_work_is_named_and_nothing_stays_patched(change, untr
     elif change == "gone":
         monkeypatch.delattr(cond_v2, name := "indexed_case")
     else:
-        monkeypatch.setattr(cond_v2, name := "indexed_case", lambda: None)
+        monkeypatch.setattr(cond_v2, name := "indexed_case", lambda index, branches, **_: branches[0]())
+        monkeypatch.setattr(
+            "graphfix.passes.conditionals.shims.is_tensor_wide", lambda x: x.dtype == tf.int32 and 1 / 0
+        )
     functions = [inspect.unwrap(f) for f in (cond_v2.cond_v2, clip_ops.clip_by_norm, tf.gather)]
     before = [f.__code__ for f in functions]
     step = graphfix.optimize(lambda x: 2 * x, autograph=False)
@@ -107,3 +110,12 @@ def test_doctor_fails_with_advice(untried, monkeypatch, capsys):
     bypass_apply(monkeypatch)
     status, out = doctor(capsys)
     assert status == 1 and "FAILED shims" in out and "BaseOptimizer.apply" in out and "Install" in out
+
+
+def test_the_shims_take_while_functions_run_eagerly(untried):
+    untried("make_function_context")
+    tf.config.run_functions_eagerly(True)
+    try:
+        assert shims.failed_shims(SHIMS) == {}
+    finally:
+        tf.config.run_functions_eagerly(False)
