@@ -1,6 +1,8 @@
 """Run the steps that `gpu-export` wrote, on the best device that JAX finds. It needs only JAX and NumPy.
 
-graphfix's weights are checked against the dense step's. PyTorch's optimizers are timed too, where it is installed.
+graphfix's weights are checked against the dense step's: they must be within a thousandth of the farthest move, or no
+farther than three times a control, which is the dense step from weights that differ in the last bit. PyTorch's
+optimizers are timed too, where it is installed.
 """
 
 import argparse
@@ -146,7 +148,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     jax.config.update("jax_enable_x64", True)  # the history of idle steps is in float64
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; times in ms", flush=True)
+    far = []
     for case in json.loads((arguments.folder / "cases.json").read_text(encoding="utf-8")):
         figures = measure(arguments.folder, case, arguments.steps, arguments.checked_steps)
         cells = (f"{key} {x:.1e}" if "distance" in key else f"{key} {x * 1e3:.3f}" for key, x in figures.items())
         print(f"{case['name']}: {', '.join(cells)}", flush=True)
+        if not figures["graphfix distance"] <= max(1e-3, 3 * figures["control distance"]):
+            far.append(case["name"])
+    if far:
+        raise SystemExit(f"graphfix's weights are not those of the dense step on: {', '.join(far)}")

@@ -40,6 +40,12 @@ def make_accumulators_sparse(context: Context) -> bool:
     return bool(found)
 
 
+def is_accumulator(handle: Value, context: Context) -> bool:
+    """The log tells of the table that an accumulator serves, and not of the accumulator."""
+    binding, host = outermost(handle, context.facts).node.binding, context.options.host
+    return host is not None and any(x.identity == IDENTITY and x.handles[0] is binding for x in host.watches)
+
+
 def _clears(node: Node, facts: Facts) -> bool:
     if node.op != "AssignVariableOp":
         return False

@@ -5,15 +5,15 @@ from dataclasses import replace
 from graphfix._analysis.base import Facts
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._ir.calls import bodies
-from graphfix._ir.graph import SINK, Node
-from graphfix._ir.paths import upstream
+from graphfix._ir.graph import SINK, Node, Value
+from graphfix._ir.paths import upstream, walk
 from graphfix._runtime import xla
 from graphfix.passes.sparse import variables
 from graphfix.passes.sparse.dense_copy import dense_copies
 from graphfix.passes.sparse.placement import is_remote, shape_of
-from graphfix.passes.sparse.rows import REDUCTIONS, Rows
+from graphfix.passes.sparse.rows import DENSIFIERS, REDUCTIONS, Rows
 from graphfix.passes.sparse.updates import obstacles
-from graphfix.passes.sparse.updates.accumulators import make_accumulators_sparse
+from graphfix.passes.sparse.updates.accumulators import is_accumulator, make_accumulators_sparse
 from graphfix.passes.sparse.updates.emitting import emit
 from graphfix.passes.sparse.updates.fused_updates import FUSED, spell_out
 from graphfix.passes.sparse.updates.plan import Method
@@ -47,7 +47,8 @@ def sparse_apply(node: Node, context: Context) -> Outcome | None:
     warnings = dense_copies([(value, table.update.rows) for table in sparse for value in table.update.values], facts)
     emit(plan, context)
     warnings += [without_xla(table) for table in sparse if xla.has_failed_on(table.device)][:1]
-    return Repaired("", also=(*map(outcome_of, sparse), *warnings))
+    told = (table for table in sparse if not is_accumulator(table.update.table, context))
+    return Repaired("", also=(*map(outcome_of, told), *warnings))
 
 
 def _spell_out_if_it_gains(node: Node, context: Context) -> Outcome | None:
@@ -80,7 +81,7 @@ def _lost_rows(write: Node, facts: Facts) -> Declined | None:
     if change is None or not (height := rows.height(change)) or not variables.is_large(height.rows, change.shape):
         return None
     if not variables.has_lookups(handle, facts):
-        return None
+        return _dense_from_outside(write, facts)
     for node in sorted(upstream([change.node]), key=facts[Updates].position):
         taken = [*node.inputs, *(result for body in bodies(node) for result in body.results)]
         takes_rows = any(found.leaves and found.height == height for found in filter(None, map(rows, taken)))
@@ -89,3 +90,21 @@ def _lost_rows(write: Node, facts: Facts) -> Declined | None:
             table = variables.table_record(handle, change.shape, facts)
             return stays_dense(table, reason, "Clip or scale it with elementwise ops and reductions.", write)
     return None
+
+
+def _dense_from_outside(write: Node, facts: Facts) -> Declined | None:
+    """A table that is updated in a branch, a loop or a call, by a gradient that was dense before it got there."""
+    handle, change = variables.handle_of(write), write.inputs[1]
+
+    def sources(value: Value) -> list[Value]:
+        source = facts.source(value)
+        return [source] if source else [x for x in value.node.inputs if x.shape.is_compatible_with(change.shape)]
+
+    reads = (node for node in variables.all_accesses(handle, facts) if node.op in variables.READS)
+    if not any(variables.uses_of(read, facts).lookups for read in reads):
+        return None
+    if not any(value.op in DENSIFIERS and value.node.graph is not write.graph for value in walk([change], sources)):
+        return None
+    reason = "its gradient is dense before the branch, loop or call that applies it, as with a regularizer"
+    advice = "Use weight_decay, which is a different training, or penalise the looked-up rows."
+    return stays_dense(variables.table_record(handle, change.shape, facts), reason, advice, write)

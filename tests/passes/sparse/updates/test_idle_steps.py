@@ -102,7 +102,7 @@ def train_with_visits(make, loss, **kwargs):
 def test_what_has_a_closed_form_costs_only_its_rows(name):
     ours = train_with_visits(*SPARSE[name])
     assert_sparse(ours.step)
-    assert {remark.table.method for remark in remarks(ours.step, "sparse-apply")} == {"sparse"}
+    assert [remark.table.method for remark in remarks(ours.step, "sparse-apply")] == ["sparse"]
     assert not whole_table_ops(ours.step, *DATA[0])
 
 
@@ -178,3 +178,8 @@ def test_accumulation_by_hand():
 def test_with_jit_compile_false_nothing_is_compiled():
     ours = train_with_visits(adam, L2, options={"jit_compile": False})
     assert "L2 regularizer" in remarks(ours.step, "sparse-apply", "declined")[0].message
+
+
+def test_a_penalty_under_loss_scaling_stays_dense_and_says_so():
+    ours = train_with_visits(lambda: keras.optimizers.LossScaleOptimizer(adam(), 4.0), L2)
+    assert "regularizer" in remarks(ours.step, "sparse-apply", "declined")[0].message
