@@ -59,7 +59,7 @@ class Jet:
     def __mul__(self, other):
         x, y = self, jet(other)
         for weight, term in ((x, y), (y, x)):
-            if weight.value == 0 and not term.is_finite() and weight.is_finite():
+            if weight.value == 0 and not term.is_finite():
                 # The convention: a term of weight 0 adds nothing, and the gradient of the weight is still the term.
                 a, b, ab = (times(term.value, part) for part in (weight.a, weight.b, weight.ab))
                 mixed = times(term.b, weight.a), times(term.a, weight.b)
