@@ -47,7 +47,7 @@ def is_accumulator(handle: Value, context: Context) -> bool:
 
 
 def _clears(node: Node, facts: Facts) -> bool:
-    if node.op != "AssignVariableOp":
+    if node.op != "AssignVariableOp" or not node.attr("dtype").is_floating:
         return False
     value = skip(node.inputs[1])
     known = None if (source := uniform_source(value)) is None else facts[Constants](source)
