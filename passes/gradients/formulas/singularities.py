@@ -131,6 +131,8 @@ def _build(facts: Facts, region: Region, plan: Plan, written: Written) -> tf.Ten
     if near.conditions:
         holds = math.prod(near.conditions[1:], start=near.conditions[0]) > 0
         new = tf.where(holds, new, _Elsewhere(region, written, holds)(term))
+    for x in near.rooted:  # the NaN of a negative root was selected, which alone would give it the gradient 0
+        new += tf.math.multiply_no_nan(tf.where(x < 0, near.number(math.nan), near.number(0)), x)
     return with_rank(new, region.result.shape.rank)
 
 
@@ -148,6 +150,7 @@ class _Near(Tensors):
         super().__init__(region, written)
         self.facts, self.terms = facts, facts[Factored]
         self.conditions: list[tf.Tensor] = []  # 1 where the factored form holds, and 0 elsewhere
+        self.rooted: list[tf.Tensor] = []  # values whose root was squared away, and that may be negative
         self._squares: dict[Atom, tf.Tensor] = {}
 
     def compute(self, atom: Atom) -> tf.Tensor:
@@ -164,10 +167,15 @@ class _Near(Tensors):
             return super().power(atom, power)
         if atom not in self._squares:
             x = self(atom.args[0])
+            self.rooted += [x] if atom.kind == "Sqrt" and self._may_root_a_negative() else []
             self._squares[atom] = (
                 tf.where(x < 0, self.number(math.nan), x) if atom.kind == "Sqrt" else self._square(atom, x)
             )
         return math.prod([self._squares[atom]] * int(power / 2 - 1), start=self._squares[atom])
+
+    def _may_root_a_negative(self) -> bool:
+        roots = (node for node in self.region.nodes if node.op in ("Sqrt", "Rsqrt", "Pow"))
+        return any(self.facts[Ranges](node.inputs[0]).low < 0 for node in roots)
 
     def _square(self, angle: Atom, cosine: tf.Tensor) -> tf.Tensor:
         """acos(c)**2 is a power series in 1 - c, and so is -acosh(c)**2."""

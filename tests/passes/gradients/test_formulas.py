@@ -182,3 +182,17 @@ def test_explain_names_the_cause():
 
     [remark] = graphfix.explain(tf.function(loss), tf.constant([100.0, 99])).remarks
     assert f":{line_of(loss, 'scores / ')}: The parts of this quotient or power can overflow" in remark.message
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_root_of_a_negative_number_keeps_its_nan_gradient_unless_masked(masked):
+    @graphfix.optimize(autograph=False)
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.cos(tf.sqrt(x))
+            y = tf.where(x >= 0, y, 0.0) if masked else y
+        return tape.gradient(y, x)
+
+    want = [0 if masked else np.nan, -0.5, -np.sin(2) / 4]
+    np.testing.assert_allclose(slope(tf.constant([-1.0, 0.0, 4.0])), want, rtol=1e-5)

@@ -280,10 +280,8 @@ def test_idle_rows_take_no_share_of_a_whole_operand():
     ("transform", "want"),
     [
         (lambda g: densify(g)[::-1], DENSE[::-1]),
-        (over(lambda g: tf.norm(g[2:])), DENSE / np.linalg.norm(DENSE[2:])),
         (over(lambda g: tf.norm(g[..., 1, :])), DENSE / np.linalg.norm(DENSE[1])),
         (over(lambda g: tf.norm(tf.reduce_sum(g[None], 0)[::2])), DENSE / np.linalg.norm(DENSE[::2])),
-        (lambda g: g / tf.reduce_sum(tf.stack([densify(g), densify(g)], 1), 0)[0], DENSE / DENSE.sum(0)),
         (when_flat(lambda x: tf.roll(x, 3, 0) * 2), np.roll(DENSE, 3) * 2),
         (when_flat(lambda x: tf.reshape(x, [-1, 2]) * [1.0, 3.0]), DENSE * np.tile([1, 3], 4)),
         (over(lambda g: tf.einsum("ij,kj->", g, g)), DENSE / (DENSE.sum(0) ** 2).sum()),
@@ -293,6 +291,19 @@ def test_slices_and_products_that_mix_rows_are_left_alone(transform, want):
     move, step = sgd_move(graphfix.optimize, transform)
     np.testing.assert_allclose(move, want, rtol=1e-5)
     assert not remarks(step, "sparse-clipping", "repaired")
+
+
+@pytest.mark.parametrize(
+    ("transform", "want"),
+    [
+        (over(lambda g: tf.norm(g[2:])), DENSE / np.linalg.norm(DENSE[2:])),
+        (lambda g: g / tf.reduce_sum(tf.stack([densify(g), densify(g)], 1), 0)[0], DENSE / DENSE.sum(0)),
+    ],
+)
+def test_a_block_of_rows_and_stacked_columns_are_measured_by_their_rows(transform, want):
+    move, step = sgd_move(graphfix.optimize, transform)
+    np.testing.assert_allclose(move, want, rtol=1e-5)
+    assert remarks(step, "sparse-clipping", "repaired")
 
 
 def test_an_op_that_keeps_the_dense_copy_is_pointed_at():
