@@ -26,6 +26,10 @@ class Accumulation(Watch):
         self._length = Table.new("length", np.int64(0), table.handle.device)
         self._is_listed = False
 
+    @property
+    def state(self) -> list[Table]:
+        return [self._buffer, self._length]
+
     def listed(self) -> tf.Tensor:
         return self._buffer.gather(tf.range(self._length.read()))
 

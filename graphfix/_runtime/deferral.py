@@ -45,6 +45,10 @@ class Deferral(Watch):
         self._flushed_elements = 0
 
     @property
+    def state(self) -> list[Table]:
+        return [self.history, self.clock, *self.products.values(), *(store.stamps for store in self.stores)]
+
+    @property
     def compiles_flushes(self) -> bool:
         """For flushes that a graph makes by itself, which pass over every row."""
         large = sum(store.rows * store.kind.width for store in self.stores) >= ELEMENTS_THAT_REPAY_COMPILING

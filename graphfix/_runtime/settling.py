@@ -22,6 +22,10 @@ class Settling(Watch):
         self._unknown = np.full(scalars + 1, np.nan)  # never empty, and equal to nothing
         self.settled_under = Table.new("settled", self._unknown, tables[0].handle.device)
 
+    @property
+    def state(self) -> list[Table]:
+        return [self.settled_under]
+
     def before_call(self, steps: int | None) -> None:
         pass
 

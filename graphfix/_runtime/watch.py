@@ -40,6 +40,11 @@ class Watch:
         self.owners = 0
         self._holds_mutex = False
 
+    @property
+    def state(self) -> list[Any]:
+        """graphfix's own variables, as Tables. They change together with the watched ones."""
+        return []
+
     def make_plain(self, handles: Collection[int] | None = None) -> None:
         """Under the lock: let the variables with these handle ids, or all, be read and written like any other."""
         raise NotImplementedError

@@ -39,7 +39,8 @@ def transformed_table(node: Node, context: Context) -> Outcome | None:
     """Transform the rows that are looked up, where the whole table was normalised, scaled or padded first."""
     edit, facts, (table, ids, *segments) = context.edit, context.facts, node.inputs
     is_plain = skip(table, ["Identity", "Cast"]).op == "ReadVariableOp"
-    if (is_plain and node.op in _GATHERS) or not (_is_lookup(node, facts) and table.dtype and table.dtype.is_floating):
+    is_real = table.dtype is not None and (table.dtype.is_floating or table.dtype.is_bool)  # or a test of real rows
+    if (is_plain and node.op in _GATHERS) or not (_is_lookup(node, facts) and is_real):
         return None
     made = postorder([table], lambda value: _sources(value, facts))
     if _drop_custom_gradients(made, ids, context):

@@ -8,11 +8,23 @@ import weakref
 from pathlib import Path
 
 import keras
+import networkx as nx
 import numpy as np
 import pytest
 import tensorflow as tf
 from support import remarks
-from training import ROWS, WIDTH, Trainer, adam, assert_equal_to_dense, assert_same_state, assert_sparse, batches, pair
+from training import (
+    ROWS,
+    WIDTH,
+    Trainer,
+    adam,
+    assert_equal_to_dense,
+    assert_same_state,
+    assert_sparse,
+    batches,
+    graph_that_runs,
+    pair,
+)
 
 import graphfix
 
@@ -36,6 +48,22 @@ def test_an_actor_reads_the_table_while_the_learner_waits_for_it():
     dense.run(DATA)
     assert_sparse(learn)
     assert_same_state(ours, dense)
+
+
+def test_a_step_that_waits_touches_no_row_stamp_or_history_outside_its_mutex():
+    ours = Trainer(lambda body: body, adam)
+    queue = tf.queue.FIFOQueue(1, [tf.int32, tf.float32], [[24], [24, 1]])
+    graph = graph_that_runs(graphfix.optimize(lambda: ours.body(*queue.dequeue())))
+    edges = nx.DiGraph()
+    for op in graph.get_operations():
+        edges.add_edges_from((before, op) for before in (*(x.op for x in op.inputs), *op.control_inputs))
+    lock, release, wait = (
+        next(op for op in edges if op.type == kind) for kind in ("MutexLock", "ConsumeMutexLock", "QueueDequeueV2")
+    )
+    inside = nx.descendants(edges, lock) & nx.ancestors(edges, release)
+    state = [handle for handle in graph.inputs if "graphfix_input" in handle.name and lock not in handle.consumers()]
+    uses = [op for op in edges if op.type.startswith("Resource")] + [op for x in state for op in x.consumers()]
+    assert len(state) == 3 and inside.issuperset(uses) and nx.has_path(edges, wait, lock)
 
 
 def test_a_step_that_waits_between_lookup_and_update_stays_dense():

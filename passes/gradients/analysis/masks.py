@@ -10,6 +10,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import skip
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
@@ -38,7 +39,20 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
     piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
     piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
     piecewise = piecewise or (test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases))  # a norm's own guard
+    piecewise = piecewise or _tests_what_it_passes(facts, select, position)
     return Zeros.DROPPED if piecewise or fill.low > _HUGE or _made_with(facts, predicate, "Random") else Zeros.MASKED
+
+
+def _tests_what_it_passes(facts: Facts, select: Node, position: int) -> bool:
+    """Whether the test compares a value that reaches the input through other selections, as in an if-elif chain."""
+
+    def chosen(value: Value) -> list[Value]:
+        inputs = value.node.inputs
+        return inputs[1:] if value.op in kinds.SELECTS else inputs if value.op in ("Identity", "EnsureShape") else []
+
+    test = facts.root(skip(facts.root(select.inputs[0]), ["LogicalNot"])).node
+    passed = walk([select.inputs[position]], chosen)
+    return test.op in kinds.COMPARISONS and any(facts.root(value) is facts.root(test.inputs[0]) for value in passed)
 
 
 def picks_by_mask(facts: Facts, node: Node) -> bool:

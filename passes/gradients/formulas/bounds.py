@@ -212,7 +212,9 @@ class Bounds:
             return None
         (mean, taken), (square, scale) = sorted(terms.items(), key=lambda item: item[1])
         total, squares = (mean**HALF).only, square.only
-        if total is None or squares is None or total.kind != squares.kind or not (count := total.data):
+        if total is None or squares is None or total.kind != squares.kind or not total.args:
+            return None
+        if not (count := total.data):
             return None
         is_square = self.terms.summand(total) ** 2 == self.terms.summand(squares)
         return (total, scale) if is_square and scale > 0 and _rounded(-taken * count / scale) == 1 else None

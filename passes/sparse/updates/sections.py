@@ -39,7 +39,7 @@ def _critical_sections(users: Sequence[Node], facts: Facts) -> list[tuple[set[No
 def hold_mutexes(module: Module, watches: Iterable[Watch]) -> None:
     """Once all rules have run. The mutexes are taken in the order in which Python takes them, to avoid deadlock."""
     edit, facts, ordered = Edit(module.main.sink), Facts(module), sorted(watches, key=id)
-    handles = {id(handle) for watch in ordered for handle in watch.handles}
+    handles = {id(handle) for watch in ordered for handle in (*watch.handles, *(x.handle for x in watch.state))}
     roots = [node.output for node in facts.module.main.args if id(node.binding) in handles]
 
     def take() -> list[tf.Tensor]:

@@ -11,7 +11,7 @@ from graphfix._runtime import xla
 from graphfix.passes.sparse import variables
 from graphfix.passes.sparse.dense_copy import dense_copies
 from graphfix.passes.sparse.placement import is_remote, shape_of
-from graphfix.passes.sparse.rows import DENSIFIERS, REDUCTIONS, Rows
+from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REDUCTIONS, Rows
 from graphfix.passes.sparse.updates import obstacles
 from graphfix.passes.sparse.updates.accumulators import is_accumulator, make_accumulators_sparse
 from graphfix.passes.sparse.updates.emitting import emit
@@ -98,12 +98,18 @@ def _dense_from_outside(write: Node, facts: Facts) -> Declined | None:
 
     def sources(value: Value) -> list[Value]:
         source = facts.source(value)
-        return [source] if source else [x for x in value.node.inputs if x.shape.is_compatible_with(change.shape)]
+        return [source] if source else value.node.inputs if value.op in ELEMENTWISE else []
+
+    def is_gradient(value: Value) -> bool:
+        made_outside = value.op in DENSIFIERS and value.node.graph is not write.graph
+        return made_outside and facts[Rows].height(value) == facts[Rows].height(change)
 
     reads = (node for node in variables.all_accesses(handle, facts) if node.op in variables.READS)
-    if not any(variables.uses_of(read, facts).lookups for read in reads):
+    if change.op not in ELEMENTWISE or not any(variables.uses_of(read, facts).lookups for read in reads):
         return None
-    if not any(value.op in DENSIFIERS and value.node.graph is not write.graph for value in walk([change], sources)):
+    # The gradient may reach the table only through its slots.
+    written = (node.inputs[1] for node in write.graph.nodes.values() if node.op in variables.ASSIGNS)
+    if not any(map(is_gradient, walk(written, sources))):
         return None
     reason = "its gradient is dense before the branch, loop or call that applies it, as with a regularizer"
     advice = "Use weight_decay, which is a different training, or penalise the looked-up rows."

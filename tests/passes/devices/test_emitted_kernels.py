@@ -82,6 +82,17 @@ def taped_outside(dtype):
     return formulas, [tf.TensorSpec([4, 4], dtype)] * 2, {}
 
 
+def restated(dtype):
+    def formulas(x, y):
+        values = [tf.exp(x) / (1 + tf.exp(x)), tf.sin(x) / x]
+        if dtype in (tf.float32, tf.float64):  # the only real types that eigh takes
+            scales, axes = tf.linalg.eigh(tf.matmul(y, x) + tf.transpose(tf.matmul(y, x)))
+            values.append(tf.matmul(axes * tf.tanh(scales), axes, transpose_b=True))
+        return values
+
+    return taped_inside(dtype, formulas)
+
+
 def traced_without_shims(dtype):
     step, specs, options = taped_inside(dtype, conditionals)
     concrete = tf.function(step).get_concrete_function(*specs)
@@ -184,6 +195,7 @@ optimizers = keras.optimizers
 STEPS = {
     "taped inside": taped_inside,
     "taped outside": taped_outside,
+    "restated": restated,
     "traced without shims": traced_without_shims,
     "switch and merge": switch_and_merge,
     "read after a branch": read_after_a_branch,

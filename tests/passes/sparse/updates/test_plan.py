@@ -1,5 +1,7 @@
 """The plan for a step's tables, read without running the step; and that groups of tables train as dense ones."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -15,7 +17,6 @@ from graphfix._runtime.calls import Host
 from graphfix.passes import RULES
 from graphfix.passes.sparse.updates.plan import Method
 from graphfix.passes.sparse.updates.planning import make_plan
-from graphfix.passes.sparse.updates.sparse_apply import sparse_apply
 
 SHAPES = {"wide": (ROWS, 8), "other": (2 * ROWS, 8), "narrow": (8 * ROWS, 1), "small": (50, 8)}
 
@@ -44,7 +45,7 @@ def model(rates=(0.01,), chained=False, **options):
 def plan_of(step, **options):
     module = read_concrete_function(tf.function(step, autograph=False).get_concrete_function(*batches(1)[0]))
     options = Options(**{"host": Host({})} | options)
-    driver.run(module, RULES[: RULES.index(sparse_apply)], options)
+    driver.run(module, list(itertools.takewhile(lambda rule: rule.name != "sparse-apply", RULES)), options)
     return make_plan(Facts(module), options)
 
 
