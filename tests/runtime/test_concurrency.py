@@ -53,7 +53,8 @@ def test_an_actor_reads_the_table_while_the_learner_waits_for_it():
 def test_a_step_that_waits_touches_no_row_stamp_or_history_outside_its_mutex():
     ours = Trainer(lambda body: body, adam)
     queue = tf.queue.FIFOQueue(1, [tf.int32, tf.float32], [[24], [24, 1]])
-    graph = graph_that_runs(graphfix.optimize(lambda: ours.body(*queue.dequeue())))
+    learn = graphfix.optimize(lambda: ours.body(*queue.dequeue()))
+    graph = graph_that_runs(learn)
     edges = nx.DiGraph()
     for op in graph.get_operations():
         edges.add_edges_from((before, op) for before in (*(x.op for x in op.inputs), *op.control_inputs))
