@@ -144,12 +144,12 @@ def _try_out(shims: Sequence[Shim]) -> dict[Shim, str]:
             failures[shim] = f"it is missing, or is not a Python function ({error})"
     usable, session = [shim for shim in shims if not failures[shim]], Session(Options())
     for probe, library in dict.fromkeys((shim.probe, shim.library) for shim in usable if shim.probe):
-        error = _run_probe(probe, library, usable, session)
-        if error and _run_probe(probe, library, (), Session(Options())):
+        failure = _run_probe(probe, library, usable, session)
+        if failure and _run_probe(probe, library, (), Session(Options())):
             continue  # it fails without the shims too, under some global setting, and so says nothing about them
         for shim in usable:
             if (shim.probe, shim.library) == (probe, library) and shim not in session.reached:
-                failures[shim] = error or "calls no longer pass through it"
+                failures[shim] = failure or "calls no longer pass through it"
     return failures
 
 
