@@ -43,7 +43,7 @@ def with_keras(optimized: bool, rows: tuple[int, ...], batches: Batches, l2: flo
         pass
 
     def epoch(after_step: Callable[[], None]) -> None:
-        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: after_step())
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: after_step())
         (graphfix.optimize(model) if optimized else model).fit(data, shuffle=False, verbose=0, callbacks=[clock])
         graphfix.flush()
 
