@@ -2,6 +2,9 @@ import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Tests compile many tiny programs and run each a few times, in two processes that have one core each.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
 import pytest
 import tensorflow as tf
@@ -39,6 +42,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(CORE):
             item.add_marker(pytest.mark.core)
+    gc.freeze()  # each step that defers rows scans the heap, and need not see what was imported
 
 
 @pytest.fixture(scope="session")

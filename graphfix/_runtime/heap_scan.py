@@ -1,6 +1,7 @@
 """Finds the Python objects through which a table can be read. A graph does not list them."""
 
 import gc
+import itertools
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -22,9 +23,9 @@ class HeapScan:
         roots = _tf.resource_variable_ops.BaseResourceVariable, _tf.DatasetV2, tf.data.Iterator
         families = {kind: index for index, root in enumerate(roots) for kind in walk([root], type.__subclasses__)}
         found: list[list[Any]] = [[] for _ in roots]
-        for item in gc.get_objects():
-            if type(item) in families:
-                found[families[type(item)]].append(item)
+        heap = gc.get_objects()
+        for item in itertools.compress(heap, map(families.__contains__, map(type, heap))):  # with no Python loop
+            found[families[type(item)]].append(item)
 
         variables, datasets, iterators = found
         for variable in variables:
