@@ -11,7 +11,13 @@ from graphfix.passes.devices.host_trip import host_trip
 from graphfix.passes.devices.lazy_update import lazy_update
 from graphfix.passes.devices.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
 from graphfix.passes.devices.portable_ops import portable_ops
-from graphfix.passes.gradients.formulas.overflow import log_across_calls, stable_log, stable_quotient, unstable_log
+from graphfix.passes.gradients.formulas.overflow import (
+    hidden_tanh,
+    log_across_calls,
+    stable_log,
+    stable_quotient,
+    unstable_log,
+)
 from graphfix.passes.gradients.formulas.rounding import expanded_distance, rounded_range
 from graphfix.passes.gradients.formulas.singularities import removable_singularity
 from graphfix.passes.gradients.formulas.spectral import matrix_function
@@ -70,6 +76,7 @@ RULES: tuple[Rule, ...] = (
     zero_factor,
     masked_branch,
     infinite_slope,
+    hidden_tanh,
     unstable_log,
 
     nonfinite_guard,  # it works on the plain dense update

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import mpmath
 import numpy as np
 import tensorflow as tf
+from support import remarks
 
 import graphfix
 
@@ -162,8 +163,10 @@ def singularity(rng):
     if shape < 5:
         shift = pick([0, 0, 1, -40])
         quotient = pick(["{} / {}", "{} / {}", "{} * (1 / {})", "2 * {} * v / {}"])
-        below = vanishing("t", min(3, order + pick([0] * 8 + [1, -1]) or 1))  # now and then a real pole
+        below = vanishing("t", lower_order := min(3, order + pick([0] * 8 + [1, -1]) or 1))
         text = f"t = v - {shift}; " + quotient.format(vanishing("t", order), f"({below})")
+        if lower_order > order:  # a real pole stays as it is, so it loses digits nearby as it does in stock
+            del points[1]
         return Formula(text, [point + shift for point in points])
     if shape == 5 and order == 2:
         pairs = ["(exp(a) - exp(b)) / (a - b)", "(a - b) / (log(a) - log(b))", "(b ** v - (2 * b) ** v) / v"]
@@ -185,7 +188,7 @@ def singularity(rng):
         ]
     )
     p = f"c({_table(rng, 2, 3)})"
-    even, odd = pick(["(1 - cos(t))", "sin(t / 2) ** 2", "(cosh(t) - 1)"]), vanishing("t", 1)
+    even, odd = pick(["(1 - cos(t))", "(sin(t / 2) ** 2)", "(cosh(t) - 1)"]), vanishing("t", 1)
     text = pick([
         f"{odd} * u", f"{odd} * v / t", f"cross(u, {p}) * {odd}", f"u * sum(u * {p}) * {even}", "u * t",
         f"{p} * cos(t) + cross(u, {p}) * sin(t) + cross(u, cross(u, {p})) * {even}",
@@ -271,17 +274,19 @@ FAMILIES = {family.__name__: family for family in (overflow, singularity, spectr
 
 def exact(formula, point):
     """The value and the gradient. A limit is taken from a point 1e-15 away, or closer for a formula of high order."""
+
+    def loss(x):
+        return mpmath.re(formula.loss(MP, x))  # as in `_clean`, for a root that is written as a power
+
     with mpmath.workdps(formula.digits):
         x, step = MP.like(point, None), mpmath.mpf(10) ** -(formula.digits // (5 if formula.is_cone else 3))
         if not formula.is_cone:
             nudge = MP.like(_normal(random.Random(0), *x.shape), None)
             x = x + (nudge + nudge.T if x.shape[0] == x.shape[1] else nudge) * mpmath.mpf(10) ** -15
-        value = formula.loss(MP, x)
+        value = loss(x)
         moves = (np.eye(x.size, dtype=int).reshape(-1, *x.shape)).astype(object) * step
-        behind = [formula.loss(MP, x - move) if formula.is_cone else value for move in moves]
-        slopes = [
-            (formula.loss(MP, x + move) - before) / step / (1 + formula.is_cone) for move, before in zip(moves, behind)
-        ]
+        behind = [loss(x - move) if formula.is_cone else value for move in moves]
+        slopes = [(loss(x + move) - before) / step / (1 + formula.is_cone) for move, before in zip(moves, behind)]
         return np.float64(value), np.reshape([float(slope) for slope in slopes], x.shape)
 
 
@@ -329,7 +334,10 @@ def verdict(formula, got, want):
 
 
 def trial(family, seed, decorate=None):
-    """The worst verdict on one random formula, with what is needed to understand it."""
+    """The worst verdict on one random formula, with what is needed to understand it.
+
+    It is `warned`, and not `wrong`, where graphfix gives stock's answer and says that it left the formula.
+    """
     rng = random.Random(f"{family} {seed}")
     formula = FAMILIES[family](rng)
     tape, dtype = rng.choice(["outside", "returned", "training"]), rng.choice([tf.float32] * 4 + [tf.float64])
@@ -338,8 +346,13 @@ def trial(family, seed, decorate=None):
     for point in (np.float32(point).astype(float) for point in formula.points):
         got, want = run(point), exact(formula, point)
         story = f"{family} {seed}, {tape}, {dtype.name}: {formula.text}\nat {point.tolist()}\ngot {got}\nwant {want}"
-        results.append((verdict(formula, got, want), story))
-    return (*max(results, key=lambda result: ["right", "loud", "wrong"].index(result[0])), step)
+        outcome = verdict(formula, got, want)
+        if outcome == "wrong" and remarks(step, outcome="warning"):
+            stock = stepper(formula, tf.function(autograph=False), tape, dtype)[0](point)
+            if all(np.allclose(*pair, formula.tolerance, equal_nan=True) for pair in zip(got, stock)):
+                outcome = "warned"
+        results.append((outcome, story))
+    return (*max(results, key=lambda result: ["right", "loud", "warned", "wrong"].index(result[0])), step)
 
 
 def survey(family, seeds):

@@ -13,6 +13,7 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
 
 _NEAREST = 24  # how many ops behind a predicate or a branch are looked at
@@ -29,10 +30,10 @@ class Zeros(enum.IntEnum):
 
 
 def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
-    """How a forward Select leaves out its input at a position. Dropout and piecewise functions are no masks."""
+    """How a forward Select leaves out its input at a position. Dropout, pieces and series are no masks."""
     predicate, other = select.inputs[0], select.inputs[3 - position]
     test, fill = facts.root(predicate).node, abs(facts[Ranges](other))
-    if facts[Forms].is_fixed(select.inputs[position]):
+    if facts[Forms].is_fixed(select.inputs[position]) or is_promised(select):
         return Zeros.DROPPED
     while (test.op == "LogicalNot" or kinds.is_reshape(test)) and _shares_data(facts, select.inputs[position], other):
         test = facts.root(test.inputs[0]).node

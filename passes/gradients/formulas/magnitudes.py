@@ -46,7 +46,8 @@ class Weight(enum.IntEnum):
 
     NONE = 0
     POSITIVE = 1  # a sum of exponentials
-    ANY = 2  # an ordinary number, which may be zero or negative
+    DIFFERENCE = 2  # of two exponentials
+    ANY = 3  # an ordinary number, which may be zero or negative
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ class Magnitudes(Analysis[Magnitude]):
         if op in kinds.DIVISIONS:
             found = _combined(parts, first.under or last.over, first.over or last.under)
             together = (first.under and last.under) or (first.over and last.over)
-            meant = last.summed or max(first.weight, last.weight) < Weight.ANY
+            meant = last.summed or max(first.weight, last.weight) <= Weight.POSITIVE
             return replace(found, lost=(last.over and last.summed) or (together and meant))
         if op == "Mul":
             found = _combined(parts, under, over)
@@ -225,9 +226,8 @@ class Magnitudes(Analysis[Magnitude]):
             is_mask = all(part.wide or zero for part, zero in zip(parts, zeros))
             return _combined(parts, under, over) if is_mask or is_series else _ORDINARY
         if op in kinds.EXTREMES:
-            return (
-                _ORDINARY if first.weight == Weight.ANY else replace(first, lost=False, ratio=None, weight=Weight.NONE)
-            )
+            is_signed = first.weight > Weight.POSITIVE
+            return _ORDINARY if is_signed else replace(first, lost=False, ratio=None, weight=Weight.NONE)
         if op in JOINS:
             return _combined(parts, under, over)
         if op in kinds.CONTRACTIONS and (len(parts) != 2 or contraction(node) is None):
@@ -242,7 +242,9 @@ class Magnitudes(Analysis[Magnitude]):
     def _power(self, base: Magnitude, power: Fraction | None) -> Magnitude:
         if not power or (base.weight == Weight.ANY and power != -1):
             return _ORDINARY
-        found = _combined([base], *((base.under, base.over) if power > 0 else (base.over, base.under)))
+        # A root of squared differences is a norm, which has a rule of its own. So no root may follow this one's square.
+        weight = Weight.ANY if base.weight == Weight.DIFFERENCE and not power % 2 else base.weight
+        found = _combined([base], *((base.under, base.over) if power > 0 else (base.over, base.under)), weight)
         return replace(found, lost=base.summed and (-1 < power < 1 or (power < 0 and base.over)))
 
     def _difference(self, node: Node, first: Magnitude, last: Magnitude) -> Magnitude:
@@ -250,7 +252,8 @@ class Magnitudes(Analysis[Magnitude]):
         is_one = scalar(self.facts, node.inputs[0]) == 1
         if first.weight or last.weight or (not last.over and _holds_softmax(node)):
             return _ORDINARY
-        return _combined([first, last], last.under and (first.under or is_one), first.over or last.over, Weight.ANY)
+        under = last.under and (first.under or is_one)
+        return _combined([first, last], under, first.over or last.over, Weight.DIFFERENCE)
 
     def _sums_softmax(self, node: Node) -> bool:
         operand = skip(node.inputs[0], ("Identity", "Cast"))

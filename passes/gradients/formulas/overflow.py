@@ -9,7 +9,8 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.links import sources
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import descendants, postorder, walk
+from graphfix._ir.ops import skip
+from graphfix._ir.paths import ancestors, descendants, postorder, walk
 from graphfix.passes.gradients.across_calls import inline_across
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import magnitudes, rational
@@ -20,7 +21,7 @@ from graphfix.passes.gradients.gradient_edits import FORMULAS
 
 _LOGS = kinds.LOGS | {"Xlogy"}
 _QUOTIENTS = kinds.DIVISIONS | {*magnitudes.POWERS, "Mul", "Pow"}
-_NEAREST = 16
+_NEAREST, _FARTHEST = 16, 64
 
 _LOG_FAULT = "The input of this log can overflow or underflow, where the log itself is finite."
 _LOG_ADVICE = "Work with logarithms throughout: tf.nn.log_softmax, tf.nn.softplus, tf.reduce_logsumexp."
@@ -121,6 +122,21 @@ def stable_quotient(node: Node, context: Context) -> Outcome | None:
 
     restate(context, region, build, _QUOTIENT_FAULT, _QUOTIENT_ADVICE)
     return Repaired(f"{_QUOTIENT_FAULT} It is now computed from the logs of its parts.", at=result.node)
+
+
+@rule("hidden-tanh", on=_LOGS | kinds.DIVISIONS, promise=Promise.ONLY_WARNS, group=FORMULAS)
+def hidden_tanh(node: Node, context: Context) -> Outcome | None:
+    """Point out a log or a quotient of a tanh with a custom gradient, as TensorFlow 2.22 gives one in float64."""
+    facts, operand = context.facts, node.inputs[-1]
+    if operand.dtype != tf.float64 or not is_formula(facts, node):
+        return None
+    passes = kinds.LINEAR | kinds.MOVES | kinds.JOINS | magnitudes.SUMS | kinds.CONTRACTIONS | _QUOTIENTS
+    near = itertools.islice(ancestors([operand], lambda earlier: earlier.op in passes), _FARTHEST)
+    is_hidden = any(x.op == "IdentityN" and skip(x.node.inputs[x.index]).op == "Tanh" for x in near)
+    if not is_hidden or not facts[Ranges](operand).zero:
+        return None
+    message = "This formula can lose its digits where a tanh is near 0 or saturates. It was left as it is, because"
+    return Warned(f"{message} that tanh has a custom gradient.", "Write tf.raw_ops.Tanh(x=x), which is repaired.")
 
 
 @rule("unstable-log", on="Log", promise=Promise.ONLY_WARNS)

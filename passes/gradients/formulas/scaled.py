@@ -55,7 +55,9 @@ class Arithmetic:
     def exponent(self, x: Scaled) -> tf.Tensor:
         total = None
         for tensor, scale in x.terms:
-            part = tensor if abs(scale) == 1 else tensor * self.number(abs(scale)) if scale else tf.zeros_like(tensor)
+            if not scale:  # it has cancelled, but a tape must still find a gradient of 0, and a NaN must still show
+                tensor = tf.where(tf.math.is_inf(tensor), self.number(0), tensor)
+            part = tensor if abs(scale) == 1 else tensor * self.number(abs(scale))
             if total is not None:
                 total = total - part if scale < 0 else total + part
             elif scale < 0:

@@ -143,6 +143,10 @@ def _horner(coefficients: Sequence[Fraction | float], x: tf.Tensor) -> tf.Tensor
     return total
 
 
+def _from_point(x: tf.Tensor, variable: Variable) -> tf.Tensor:
+    return x - float(variable.point) if variable.point else x
+
+
 class _Near(Tensors):
     """Computes the factored form, which is smooth at the singular point."""
 
@@ -209,7 +213,7 @@ class _Near(Tensors):
         is_even = not variable.point and not any(found.series.coefficients[1::2])
         in_square = is_even and (any(roots) if math.isinf(found.radius) else all(roots))  # past a kink it is not even
         x = self(z**2 if in_square else variable.monomial)
-        offset = x - variable.point if variable.point else x
+        offset = _from_point(x, variable)
         near = x < radius**2 if in_square else tf.abs(offset) < radius
         with tf.name_scope(FINITE):
             series = _horner(kept[::2] if in_square else kept, tf.where(near, offset, self.number(0)))
@@ -235,7 +239,7 @@ class _Near(Tensors):
         for sign in (1, -1):  # one quotient, so that an overflow in its divisor can be repaired as such
             side = factors.part([atom for atom, own in factors.factors if own * sign > 0]) ** sign
             parts = [evaluate(self.terms, side, variable.monomial, x, function, power)] if side.factors else []
-            parts += [power(x - variable.point if variable.point else x, Fraction(abs(order)))] * (order * sign < 0)
+            parts += [power(_from_point(x, variable), Fraction(abs(order)))] * (order * sign < 0)
             sides.append(math.prod(parts[1:], start=parts[0]) if parts else None)
         return sides[0] if sides[1] is None else (self.number(1) if sides[0] is None else sides[0]) / sides[1]
 

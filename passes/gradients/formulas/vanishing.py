@@ -6,7 +6,7 @@ For `(x**p - 1) / p`, z is `p * log(x)`. The powers of p then cancel, which leav
 import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -116,7 +116,7 @@ class Variable:
     """z is `monomial - point`."""
 
     monomial: Term
-    point: int
+    point: Fraction = Fraction(0)
 
 
 def evaluate(terms: Factored, term: Term, monomial: Term, x: Any, function: Callable[..., Any], power: Any) -> Any:
@@ -157,7 +157,7 @@ class Expansion:
     def __init__(self, terms: Factored, term: Term, variable: Variable, length: int = _TRIAL_TERMS) -> None:
         self.pole, self.radius = 0, math.inf  # the highest order divided by; the distance to the nearest kink
         self._is_signed = variable.point != 0 or not all(is_root(terms, atom) for atom in variable.monomial.atoms)
-        x = Series.of([Fraction(variable.point), Fraction(1), *[Fraction(0)] * length])
+        x = Series.of([variable.point, Fraction(1), *[Fraction(0)] * length])
         self.series: Series = evaluate(terms, term, variable.monomial, x, self._function, self._power)
 
     def _power(self, x: Any, power: Any) -> Series:
@@ -204,10 +204,22 @@ class Plan:
     gain: Fraction  # how much singularity is removed
 
 
+def _common_variables(term: Term) -> tuple[Variable, ...]:
+    """What any factor may vanish with, though it does not hold it: an angle, or one of several shifts of a value.
+
+    With `t = x + 40`, `1 + t / 4` is `(x + 44) / 4`, and only another factor shows that -40 is the point.
+    """
+    inside = dict.fromkeys(atom for own in term.atoms for atom in own.inside())
+    shifts = [Variable(atom.args[0], -atom.data) for atom in inside if atom.kind == SUM and len(atom.args) == 1]
+    counts = Counter(shift.monomial for shift in shifts)
+    angles = (Variable(Term.of(atom)) for atom in inside if atom.kind in ANGLES)
+    return *angles, *(shift for shift in shifts if counts[shift.monomial] > 1)
+
+
 class Vanishing:
     def __init__(self, facts: Facts) -> None:
         self.terms = facts[Factored]
-        self._zeros: dict[tuple[Atom, tuple[Atom, ...]], list[Zero]] = {}
+        self._zeros: dict[tuple[Atom, tuple[Variable, ...]], list[Zero]] = {}
 
     def plan(self, term: Term, divisors: list[Atom]) -> Plan | None:
         """`divisors` are the norms that the formula divides by, even where the term has cancelled them."""
@@ -216,13 +228,13 @@ class Vanishing:
         return found or (self._plan(respelt, []) if respelt != term else None)
 
     def _plan(self, term: Term, divisors: list[Atom]) -> Plan | None:
-        angles = tuple(atom for own in term.atoms for atom in own.inside() if atom.kind in ANGLES)
+        common = _common_variables(term)
         smooth: dict[Variable, tuple[Term, Term]] = {}
         above: dict[Atom, Fraction] = defaultdict(Fraction, {a: p for a, p in term.factors if p > 0})
         below: dict[Atom, Fraction] = defaultdict(Fraction, {a: -p for a, p in term.factors if p < 0})
         gain = Fraction(0)
         for _ in range(_MOST_FACTORS):
-            if (found := self._next(term, angles)) is None:
+            if (found := self._next(term, common)) is None:
                 break
             atom, zero = found
             factor, z_power = Term.of(atom) ** term.power(atom), zero.z ** (zero.order * term.power(atom))
@@ -238,13 +250,13 @@ class Vanishing:
         gain += sum(atom.kind in ANGLES and power > 0 and power % 2 == 0 for atom, power in term.factors)
         return Plan(term, smooth, gain) if gain else None
 
-    def _next(self, term: Term, angles: tuple[Atom, ...]) -> tuple[Atom, Zero] | None:
+    def _next(self, term: Term, common: tuple[Variable, ...]) -> tuple[Atom, Zero] | None:
         """A factor that vanishes together with one on the other side of the fraction."""
         for atom, power in term.factors:
             opposite = [other for other, own in term.factors if own * power < 0]
-            shared = {cause for other in opposite for cause in self._causes(other, angles)}
-            for zero in self._ways(atom, angles):
-                causes = {cause for inner, p in zero.z.factors if p > 0 for cause in self._causes(inner, angles)}
+            shared = {cause for other in opposite for cause in self._causes(other, common)}
+            for zero in self._ways(atom, common):
+                causes = {cause for inner, p in zero.z.factors if p > 0 for cause in self._causes(inner, common)}
                 whole = power % 1 == 0 or (
                     zero.order * power % 1 == 0 and all(is_root(self.terms, a) for a in zero.z.atoms)
                 )
@@ -252,18 +264,17 @@ class Vanishing:
                     return atom, zero
         return None
 
-    def _causes(self, atom: Atom, angles: tuple[Atom, ...], depth: int = 2) -> set[Atom]:
+    def _causes(self, atom: Atom, common: tuple[Variable, ...], depth: int = 2) -> set[Atom]:
         """The atom, and those whose vanishing makes it vanish."""
-        inner = [a for zero in self._ways(atom, angles) if zero.order and depth for a, p in zero.z.factors if p > 0]
-        return {atom}.union(*(self._causes(other, angles, depth - 1) for other in inner))
+        inner = [a for zero in self._ways(atom, common) if zero.order and depth for a, p in zero.z.factors if p > 0]
+        return {atom}.union(*(self._causes(other, common, depth - 1) for other in inner))
 
-    def _ways(self, atom: Atom, angles: tuple[Atom, ...]) -> list[Zero]:
-        if (atom, angles) not in self._zeros:
-            variables = [Variable(Term.of(angle), 0) for angle in angles]
-            variables += [Variable(monomial, point) for monomial in self._monomials(atom) for point in (0, 1)]
-            found = (self._zero(atom, variable) for variable in dict.fromkeys(variables) if atom.args)
-            self._zeros[atom, angles] = [zero for zero in found if zero is not None]
-        return self._zeros[atom, angles]
+    def _ways(self, atom: Atom, common: tuple[Variable, ...]) -> list[Zero]:
+        if (atom, common) not in self._zeros:
+            own = (Variable(monomial, Fraction(point)) for monomial in self._monomials(atom) for point in (0, 1))
+            found = (self._zero(atom, variable) for variable in dict.fromkeys([*common, *own]) if atom.args)
+            self._zeros[atom, common] = [zero for zero in found if zero is not None]
+        return self._zeros[atom, common]
 
     def _monomials(self, atom: Atom) -> list[Term]:
         """The products and the single atoms inside an atom, outermost first."""
@@ -277,7 +288,7 @@ class Vanishing:
     def _zero(self, atom: Atom, variable: Variable) -> Zero | None:
         monomial, only = variable.monomial, variable.monomial.only
         z = self.terms.add(
-            [only.args[0] if only and only.kind in (POSITIVE, SMALL) else monomial, Term(Fraction(-variable.point))]
+            [only.args[0] if only and only.kind in (POSITIVE, SMALL) else monomial, Term(-variable.point)]
         )
         if not z.factors or z.only is atom or all(power < 0 for _, power in z.factors):
             return None

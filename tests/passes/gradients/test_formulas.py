@@ -23,6 +23,8 @@ LOST = {
     "squashed": Formula("log(1 - tanh(v) ** 2)", [FAR], 400),
     "rodrigues": Formula(RODRIGUES, [ZERO]),
     "box-cox": Formula("(c([[0.5], [3]]) ** v - 1) / v", [ZERO]),
+    "shifted": Formula("t = v + 40; (sqrt(1 + t / 4) - 1) / t", [[[-40.0, -40.0001, -39]]]),
+    "root of a bin": Formula("e = sqrt(sigmoid(v + 1) - sigmoid(v - 1)); e / sum(e)", [[[-20.0, 18, 22]]], 400),
     "matrix log": Formula("s, a = eigh(v @ transpose(v)); (a * log(s)) @ transpose(a)", [EYE], 70),
     "nearest rotation": Formula("s, a, b = svd(v); a @ transpose(b)", [EYE], 70),
     "angle": Formula(COSINE + "acos(k)", [[[1.0, 1, 4]]], 60, is_cone=True),
@@ -132,6 +134,34 @@ def test_a_look_alike_is_left_alone(name):
     loss = optimize(lambda v: Formula(UNTOUCHED[name], []).loss(TF, v))
     loss.get_concrete_function(tf.TensorSpec([3, 3]))
     assert not RULES & {remark.rule for remark in remarks(loss)}
+
+
+def test_an_input_that_cancels_keeps_a_gradient_and_its_nan():
+    share = optimize(lambda a, b: tf.exp(a) * (e := tf.exp(b)) / (e * tf.reduce_sum(tf.exp(a))))
+    a, b = tf.constant([100.0, 100.0]), tf.constant([1.0, np.nan])
+    with tf.GradientTape() as tape:
+        tape.watch(b)
+        value = share(a, b)
+    np.testing.assert_allclose(value, [0.5, np.nan], rtol=1e-6)
+    assert tape.gradient(value, b)[0] == 0
+
+
+def test_a_series_needs_no_further_guard():
+    step = judge(Formula("sin(v) / v", [ZERO]), optimize, "training")[1]
+    assert [remark.rule for remark in remarks(step)] == ["removable-singularity"]
+
+
+def test_a_tanh_with_a_custom_gradient_gets_advice_that_works():
+    @tf.custom_gradient
+    def own(x):
+        return tf.raw_ops.Tanh(x=x), lambda gradient: gradient / tf.cosh(x) ** 2
+
+    x = tf.constant(-30.0, tf.float64)
+    hidden, guarded = optimize(lambda x: tf.math.log(1 + own(x))), optimize(lambda x: tf.math.log(2 + own(x)))
+    plain = optimize(lambda x: tf.math.log(1 + tf.raw_ops.Tanh(x=x)))
+    assert hidden(x) == -np.inf and remarks(hidden, "hidden-tanh", "warning")
+    assert guarded(x) == 0 and not remarks(guarded)
+    np.testing.assert_allclose(plain(x), np.log(2) - 60)
 
 
 def test_stable_code_is_untouched():
