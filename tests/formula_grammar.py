@@ -166,7 +166,7 @@ def singularity(rng):
         below = vanishing("t", lower_order := min(3, order + pick([0] * 8 + [1, -1]) or 1))
         text = f"t = v - {shift}; " + quotient.format(vanishing("t", order), f"({below})")
         if lower_order > order:  # a real pole stays as it is, so it loses digits nearby as it does in stock
-            del points[1]
+            points = [np.sign(start) * (0.25 + np.abs(start)) * [[scale], [1]] for scale in (1, 0)]
         return Formula(text, [point + shift for point in points])
     if shape == 5 and order == 2:
         pairs = ["(exp(a) - exp(b)) / (a - b)", "(a - b) / (log(a) - log(b))", "(b ** v - (2 * b) ** v) / v"]
@@ -336,7 +336,7 @@ def verdict(formula, got, want):
 def trial(family, seed, decorate=None):
     """The worst verdict on one random formula, with what is needed to understand it.
 
-    It is `warned`, and not `wrong`, where graphfix gives stock's answer and says that it left the formula.
+    It is `warned`, and not `wrong`, where each wrong number is stock's and graphfix says that it left the formula.
     """
     rng = random.Random(f"{family} {seed}")
     formula = FAMILIES[family](rng)
@@ -349,8 +349,8 @@ def trial(family, seed, decorate=None):
         outcome = verdict(formula, got, want)
         if outcome == "wrong" and remarks(step, outcome="warning"):
             stock = stepper(formula, tf.function(autograph=False), tape, dtype)[0](point)
-            if all(np.allclose(*pair, formula.tolerance, equal_nan=True) for pair in zip(got, stock)):
-                outcome = "warned"
+            own = [np.where(np.isclose(x, y, formula.tolerance), true, x) for x, y, true in zip(got, stock, want)]
+            outcome = "wrong" if verdict(formula, own, want) == "wrong" else "warned"
         results.append((outcome, story))
     return (*max(results, key=lambda result: ["right", "loud", "warned", "wrong"].index(result[0])), step)
 

@@ -46,7 +46,7 @@ class Weight(enum.IntEnum):
 
     NONE = 0
     POSITIVE = 1  # a sum of exponentials
-    DIFFERENCE = 2  # of two exponentials
+    SIGNED = 2  # a difference of exponentials, or a constant that may be zero or negative
     ANY = 3  # an ordinary number, which may be zero or negative
 
 
@@ -96,12 +96,13 @@ class Magnitudes(Analysis[Magnitude]):
         if value.dtype is None or not value.dtype.is_floating:
             return _ORDINARY
         if (number := scalar(self.facts, value)) is not None:
-            return Magnitude(
-                weight=Weight.NONE if number > 0 else Weight.ANY, ratio=Rational(number) if number else None
-            )
+            weight = Weight.NONE if number > 0 else Weight.SIGNED
+            return Magnitude(weight=weight, ratio=Rational(number) if number else None)
         if (node.op == ARG or bodies(node)) and len(copied := sources(self.facts, value)) == 1:
             return replace((yield copied[0]), crossing=value, lost=False)
-        if not is_plain(node) or self.facts[Constants](value) is not None:
+        if self.facts[Constants](value) is not None:
+            return Magnitude(weight=Weight.SIGNED)
+        if not is_plain(node):
             return _ORDINARY
         if node.op not in _KNOWN:
             return self._source(node)
@@ -138,7 +139,7 @@ class Magnitudes(Analysis[Magnitude]):
         sizes = [x * (abs(x) if ratio.exponent.gaussian else 1) * power for x, power, _ in ends]
         under = any(size < -(_CANCELLING_EXPONENT if cancels else limit) for size in sizes)
         under |= cancels and node is not None and ratio.vanishes_at_zero and known.includes(0)
-        weight = Weight.NONE if ratio.is_positive else Weight.ANY
+        weight = Weight.NONE if ratio.is_positive else Weight.SIGNED
         return Magnitude(under, any(size > limit for size in sizes), weight, ratio=ratio)
 
     def scaled(self, value: Value, by_sign_only: bool = False) -> tuple[list[Value], Fraction]:
@@ -242,8 +243,8 @@ class Magnitudes(Analysis[Magnitude]):
     def _power(self, base: Magnitude, power: Fraction | None) -> Magnitude:
         if not power or (base.weight == Weight.ANY and power != -1):
             return _ORDINARY
-        # A root of squared differences is a norm, which has a rule of its own. So no root may follow this one's square.
-        weight = Weight.ANY if base.weight == Weight.DIFFERENCE and not power % 2 else base.weight
+        # A root of squares that may be 0 is a norm, which has a rule of its own. So no root follows such a square.
+        weight = Weight.ANY if base.weight == Weight.SIGNED and not power % 2 else base.weight
         found = _combined([base], *((base.under, base.over) if power > 0 else (base.over, base.under)), weight)
         return replace(found, lost=base.summed and (-1 < power < 1 or (power < 0 and base.over)))
 
@@ -253,7 +254,7 @@ class Magnitudes(Analysis[Magnitude]):
         if first.weight or last.weight or (not last.over and _holds_softmax(node)):
             return _ORDINARY
         under = last.under and (first.under or is_one)
-        return _combined([first, last], under, first.over or last.over, Weight.DIFFERENCE)
+        return _combined([first, last], under, first.over or last.over, Weight.SIGNED)
 
     def _sums_softmax(self, node: Node) -> bool:
         operand = skip(node.inputs[0], ("Identity", "Cast"))

@@ -25,6 +25,7 @@ LOST = {
     "box-cox": Formula("(c([[0.5], [3]]) ** v - 1) / v", [ZERO]),
     "shifted": Formula("t = v + 40; (sqrt(1 + t / 4) - 1) / t", [[[-40.0, -40.0001, -39]]]),
     "root of a bin": Formula("e = sqrt(sigmoid(v + 1) - sigmoid(v - 1)); e / sum(e)", [[[-20.0, 18, 22]]], 400),
+    "masked square": Formula("e = square(sum(exp(v) * c([[0, 1, 2]]))); log(e)", [FAR], 400),
     "matrix log": Formula("s, a = eigh(v @ transpose(v)); (a * log(s)) @ transpose(a)", [EYE], 70),
     "nearest rotation": Formula("s, a, b = svd(v); a @ transpose(b)", [EYE], 70),
     "angle": Formula(COSINE + "acos(k)", [[[1.0, 1, 4]]], 60, is_cone=True),
