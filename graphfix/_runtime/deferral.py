@@ -1,5 +1,6 @@
 """Tables whose idle rows are deferred, and the one history that they share."""
 
+import contextlib
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._log.progress import announced
 from graphfix._runtime import flushing, squares, xla
 from graphfix._runtime.history import Layout
 from graphfix._runtime.store import RowKind, Store, Table
@@ -51,8 +53,11 @@ class Deferral(Watch):
     @property
     def compiles_flushes(self) -> bool:
         """For flushes that a graph makes by itself, which pass over every row."""
-        large = sum(store.rows * store.kind.width for store in self.stores) >= ELEMENTS_THAT_REPAY_COMPILING
-        return large and self.setup.may_compile and xla.works_on(self.device)
+        return self._is_large and self.setup.may_compile and xla.works_on(self.device)
+
+    @property
+    def _is_large(self) -> bool:
+        return sum(store.rows * store.kind.width for store in self.stores) >= ELEMENTS_THAT_REPAY_COMPILING
 
     def before_call(self, steps: int | None) -> None:
         span = self.setup.layout.span
@@ -87,9 +92,10 @@ class Deferral(Watch):
             return
         with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording(), tf.device(None):
             entries, now = self.history.read(), np.float32(self._steps % self.setup.layout.entries)
-            for store in filter(self._behind.__contains__, stores):
-                self._flush_store(store, entries, now)
-                self._behind.discard(store)
+            with announced("catching up idle rows") if self._is_large else contextlib.nullcontext():
+                for store in filter(self._behind.__contains__, stores):
+                    self._flush_store(store, entries, now)
+                    self._behind.discard(store)
             if not self._behind:
                 self.clock.assign(np.array([self._steps, self._steps, self._limit]))
                 self._pending = self._under_way()

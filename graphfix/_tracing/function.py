@@ -100,6 +100,9 @@ class _RewritingCache:
         recipe = replace(self._recipe, options=session.options) if session else self._recipe
         if self._created and outer is None:
             rewritten = rewrite_when_needed(copy.copy(function), recipe, self._log)
+        elif recipe.outermost_only and outer is not None and outer.options is recipe.options:
+            rewritten = copy.copy(function)
+            setattr(rewritten, REMARKS, noted)
         else:  # an optimized caller finds again whatever was declined here
             log = self._log if outer is None else None
             rewritten = rewrite(copy.copy(function), recipe, noted, log, self._batch_sizes)

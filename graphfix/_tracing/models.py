@@ -39,6 +39,7 @@ def optimize_model(model: Any, recipe: Recipe) -> Any:
         )
     log: list[Remark] = []
     vars(model)[REMARKS] = log
+    recipe = replace(recipe, outermost_only=True)  # with steps_per_execution, one function loops over another
     unguarded = replace(recipe, options=replace(recipe.options, on_nonfinite="allow"))  # a metric must show a NaN
     for kind in _KINDS:
         own = recipe if kind == "train" else unguarded

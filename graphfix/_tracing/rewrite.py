@@ -33,6 +33,7 @@ class Recipe:
     options: Options
     raising: Callable[..., Any] | None = None  # for on_nonfinite="raise": a context around each eager call
     story: Callable[..., str] = lambda *_: ""  # tells where the NaN of a dropped step came from
+    outermost_only: bool = False  # its functions call each other with no tape between, so one rewrite serves them all
 
 
 @driver.without_collections()

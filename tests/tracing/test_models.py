@@ -10,6 +10,7 @@ from support import remarks
 from training import ROWS, WIDTH, assert_equal_to_dense, assert_sparse, batches
 
 import graphfix
+from graphfix._engine import driver
 
 IDS = np.stack([ids.numpy() for ids, _ in batches(150, size=3)])
 TARGETS = np.random.default_rng(0).normal(size=(150, 1)).astype(np.float32)
@@ -67,6 +68,15 @@ def test_fit_evaluate_and_predict(library, steps_per_execution, jit_compile):
     np.testing.assert_allclose(histories[0]["val_loss"], histories[1]["val_loss"], rtol=1e-4)
     np.testing.assert_allclose(ours.predict(IDS, verbose=0), dense.predict(IDS, verbose=0), atol=1e-5)
     check(ours, dense)
+
+
+def test_a_loop_over_steps_is_rewritten_once(monkeypatch):
+    ours, _ = twins(keras, steps_per_execution=4)
+    rewritten, run = [], driver.run
+    monkeypatch.setattr(driver, "run", lambda module, *args: rewritten.append(module.main.name) or run(module, *args))
+    fit(ours)
+    assert rewritten and all("multi_step" in name for name in rewritten)
+    assert remarks(ours, "repeated-ids", "repaired") and remarks(ours, "sparse-apply", "repaired")
 
 
 @libraries
