@@ -164,7 +164,10 @@ def singularity(rng):
         shift = pick([0, 0, 1, -40])
         quotient = pick(["{} / {}", "{} / {}", "{} * (1 / {})", "2 * {} * v / {}"])
         below = vanishing("t", lower_order := min(3, order + pick([0] * 8 + [1, -1]) or 1))
-        text = f"t = v - {shift}; " + quotient.format(vanishing("t", order), f"({below})")
+        above = vanishing("t", order)
+        text = f"t = v - {shift}; " + quotient.format(above, f"({below})")
+        if above == below:  # f / f is left as written, so its gradient near the point is stock's rounding noise
+            del points[1]
         if lower_order > order:  # a real pole stays as it is, so it loses digits nearby as it does in stock
             points = [np.sign(start) * (0.25 + np.abs(start)) * [[scale], [1]] for scale in (1, 0)]
         return Formula(text, [point + shift for point in points])
@@ -251,7 +254,8 @@ def rounding(rng):
         end = pick(["sqrt(d)", "rsqrt(d + 0.01)", "log(d + 1e-3)", "sqrt(d + 1e-6)"])
         level = rng.choice([3.3, 128.2, 1000.1])
         start = pick(["", "v = 2 * v; ", "v = c([[1], [2]]) - v; ", "v = v / 3 + 2 * mean(v); "])
-        return Formula(f"{start}d = {variance}; {end}", [away, level + 0.1 * away, level + 0 * away], 60, 5e-3, True)
+        spread = 1 if "mean" in start else 0.1  # that start rounds away most of a smaller one before the formula begins
+        return Formula(f"{start}d = {variance}; {end}", [away, level + spread * away, level + 0 * away], 60, 5e-3, True)
     start = f"{b}; p, q, r = v[:, 0], b[:, 0], v[:, 1] - b[:, 1]"
     haversine = pick(
         [

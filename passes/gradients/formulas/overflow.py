@@ -133,7 +133,7 @@ def hidden_tanh(node: Node, context: Context) -> Outcome | None:
     passes = kinds.LINEAR | kinds.MOVES | kinds.JOINS | magnitudes.SUMS | kinds.CONTRACTIONS | _QUOTIENTS
     near = itertools.islice(ancestors([operand], lambda earlier: earlier.op in passes), _FARTHEST)
     is_hidden = any(x.op == "IdentityN" and skip(x.node.inputs[x.index]).op == "Tanh" for x in near)
-    if not is_hidden or not facts[Ranges](operand).zero:
+    if not is_hidden or not facts[Ranges](operand).includes(0):
         return None
     message = "This formula can lose its digits where a tanh is near 0 or saturates. It was left as it is, because"
     return Warned(f"{message} that tanh has a custom gradient.", "Write tf.raw_ops.Tanh(x=x), which is repaired.")

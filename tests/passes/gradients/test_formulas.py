@@ -161,6 +161,8 @@ def test_a_tanh_with_a_custom_gradient_gets_advice_that_works():
     hidden, guarded = optimize(lambda x: tf.math.log(1 + own(x))), optimize(lambda x: tf.math.log(2 + own(x)))
     plain = optimize(lambda x: tf.math.log(1 + tf.raw_ops.Tanh(x=x)))
     assert hidden(x) == -np.inf and remarks(hidden, "hidden-tanh", "warning")
+    beside_a_small_term = optimize(lambda x: (1 + own(x)) / (1 + own(x) + tf.exp(2 * x)))
+    assert beside_a_small_term(x) == 0 and remarks(beside_a_small_term, "hidden-tanh", "warning")  # in truth, 2 / 3
     assert guarded(x) == 0 and not remarks(guarded)
     np.testing.assert_allclose(plain(x), np.log(2) - 60)
 
