@@ -1,11 +1,13 @@
 """Values that are known while rewriting."""
 
+import functools
 from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from graphfix import _tf
 from graphfix._analysis.base import Analysis
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
@@ -13,6 +15,7 @@ from graphfix._ir.ops import CASES, IFS
 from graphfix._tf import private
 
 _MOST_ELEMENTS = 4096
+_FEW_BYTES = 128
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": np.add,
@@ -82,10 +85,23 @@ def stored(node: Node, most_elements: int) -> np.ndarray | None:
     """What a Const or a captured tensor holds, unless it is too large."""
     if node.op == "Const":
         tensor = node.attrs["value"].tensor
+        if tensor.ByteSize() <= _FEW_BYTES and (known := _decoded(tensor.SerializeToString())) is not None:
+            return known if known.size <= most_elements else None
         return tf.make_ndarray(tensor) if tf.TensorShape(tensor.tensor_shape).num_elements() <= most_elements else None
     if node.op == ARG and node.binding is not None and node.binding.shape.num_elements() <= most_elements:
         return np.asarray(node.binding)
     return None
+
+
+@functools.lru_cache(4096)
+def _decoded(proto: bytes) -> np.ndarray | None:
+    """A graph repeats a few axes and scalars thousands of times. None for a large fill, whose proto is short too."""
+    tensor = _tf.AttrValue().tensor.FromString(proto)
+    if tf.TensorShape(tensor.tensor_shape).num_elements() > _FEW_BYTES:
+        return None
+    known = tf.make_ndarray(tensor)
+    known.flags.writeable = False
+    return known
 
 
 class Constants(Analysis[np.ndarray | None]):
@@ -101,7 +117,7 @@ class Constants(Analysis[np.ndarray | None]):
             return stored(node, _MOST_ELEMENTS)
         if (source := self.facts.source(value)) is not None:
             return (yield source)
-        if node.op in IFS | CASES and dtype.is_integer:  # such as the dense shape of a gradient
+        if dtype.is_integer and node.op in IFS | CASES:  # such as the dense shape of a gradient
             results: list[Any] = []
             for branch in bodies(node):
                 results.append((yield branch.results[value.index]))

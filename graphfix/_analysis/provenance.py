@@ -39,6 +39,16 @@ def _is_backward_op(op: str) -> bool:
     return bool(_BACKWARD_OP.search(op))
 
 
+@functools.cache
+def _formulas_that_fit(op: str, *operands: str) -> list[tuple[frozenset[str], Pattern]]:
+    """Most formulas are ruled out by the ops of a node's operands alone."""
+    return [
+        (ops, pattern)
+        for ops, pattern in _BY_ROOT[op]
+        if all(isinstance(inner, str) or inner[0] == operand for inner, operand in zip(pattern[1:], operands))
+    ]
+
+
 def spelling(node: Node) -> str:
     return SPELLINGS.get(node.op, node.op)
 
@@ -74,6 +84,7 @@ class Provenance:
         self._nodes = [node for graph in facts.module.graphs() for node in graph.nodes.values()]
         self._order = {node: index for index, node in enumerate(self._nodes)}
         self._roots = tuple({seed[1] for n in self._nodes if "grad_ys_" in n.name and (seed := _SEED.match(n.name))})
+        self._in_scope = functools.cache(functools.partial(_is_in_backward_scope, self._roots))
         self._named = any(self._in_scope(node) and "graphfix/" not in node.name for node in self._nodes)
         self._consumers: dict[str, dict[tuple[int, Value], list[Node]]] = {}
 
@@ -126,14 +137,6 @@ class Provenance:
         """Whether a `tf.custom_gradient` stands in for the gradient of this forward op."""
         return node in self._customized
 
-    def _in_scope(self, node: Node) -> bool:
-        """Whether the node's name scope is one that differentiation opens. A user's scope may end in `_grad` too."""
-        name = node.name
-        if "grad" not in name:
-            return False
-        rooted = name.startswith(self._roots) and _OP_SCOPE.search(name)
-        return bool(rooted or _TAPE_SCOPE.search(name) or _USUAL_ROOT.search(name))
-
     def _is_declared(self, node: Node) -> bool:
         return self._in_scope(node) or _is_backward_op(node.op)
 
@@ -142,7 +145,8 @@ class Provenance:
         if not declared and (self._named or not any(map(self.from_gradient, node.inputs))):
             return None
         found = []
-        for ops, pattern in _BY_ROOT[spelling(node)]:
+        operands = [spelling(x.node.inputs[2].node if self.is_guard(x) else x.node) for x in node.inputs]
+        for ops, pattern in _formulas_that_fit(spelling(node), *operands):
             bound: dict[str, Value] = {}
             parts: list[Node] = []
             if not self._bind(pattern, node.output, bound, parts):
@@ -279,6 +283,15 @@ class Provenance:
         markers = [node for node in self._by_spelling.get("IdentityN", ()) if "_gradient_op_type" in node.attrs]
         found = [node for marker in markers for node in _between(marker)]
         return set(walk(found, lambda node: (inner for body in bodies(node) for inner in body.nodes.values())))
+
+
+def _is_in_backward_scope(roots: tuple[str, ...], node: Node) -> bool:
+    """Whether the node's name scope is one that differentiation opens. A user's scope may end in `_grad` too."""
+    name = node.name
+    if "grad" not in name:
+        return False
+    rooted = name.startswith(roots) and _OP_SCOPE.search(name)
+    return bool(rooted or _TAPE_SCOPE.search(name) or _USUAL_ROOT.search(name))
 
 
 def _between(marker: Node) -> list[Node]:

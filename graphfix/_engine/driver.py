@@ -95,8 +95,9 @@ class _Sweeper:
     def _offer(self, rule: Rule, careful: bool) -> list[tuple[Remark, bool]]:
         """Each remark, and whether it came with a repair."""
         remarks: list[tuple[Remark, bool]] = []
-        for node in self._users_first() if rule.users_first else self.nodes:
-            if (rule.ops is None or node.op in rule.ops) and (node.alive or node is node.graph.sink):
+        nodes, ops = self._users_first() if rule.users_first else self.nodes, rule.ops
+        for node in nodes if ops is None else (node for node in nodes if node.op in ops):
+            if node.alive or node is node.graph.sink:
                 outcome = self._attempt(rule, node, careful)
                 if outcome is not None:
                     repaired = isinstance(outcome, Repaired)

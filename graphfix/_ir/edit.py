@@ -16,9 +16,9 @@ from graphfix._ir.ops import cluster_of, is_pure, is_removable
 from graphfix._ir.paths import downstream, upstream
 from graphfix._ir.protos import read_node
 from graphfix._ir.sharing import twin_of
+from graphfix._ir.sketch import Sketch, signature
 from graphfix._tf import private
 
-_FEW_ELEMENTS = 512
 _FEW_EDGES = 8
 _SCOPE = "graphfix/"
 
@@ -30,7 +30,7 @@ class Edit:
         self.anchor = anchor
         self.module = anchor.graph.module
         self._batches: dict[Node, int] = {}  # new nodes, and the call of emit that made each
-        self._stand_ins: list[tuple[Any, dict[Value, tf.Tensor]]] = []
+        self._tracing: list[Sketch] = []
 
     @property
     def created(self) -> list[Node]:
@@ -61,17 +61,9 @@ class Edit:
         With `share`, what the graph already computes is used again.
         """
         like = like or (in_place_of[0] if in_place_of else self.anchor)
-        stand_ins: dict[Value, tf.Tensor] = {}
-        with _tf.context.eager_mode(), _tf.record.stop_recording(), _tf.without_op_callbacks():
-            scratch = _tf.FuncGraph("graphfix")
-            self._stand_ins.append((scratch, stand_ins))
-            try:
-                with scratch.as_default(), _tf.AutomaticControlDependencies():
-                    result = build(*tf.nest.map_structure(self._stand_in, args))
-            finally:
-                self._stand_ins.pop()
-
-        values = {tensor.op.name: calls.carry_in(value, like.graph) for value, tensor in stand_ins.items()}
+        sketch = self._sketch(build, args)
+        scratch = sketch.graph
+        values = {tensor.op.name: calls.carry_in(value, like.graph) for value, tensor in sketch.stand_ins.items()}
         for external, internal in scratch.captures:
             if internal.op.type == "Placeholder":
                 values[internal.op.name] = calls.carry_in(self._bind(external), like.graph)
@@ -86,21 +78,11 @@ class Edit:
                 return item
             return values.get(item.op.name) or nodes[item.op.name].outputs[item.value_index]
 
-        return tf.nest.map_structure(resolve, result)
+        return tf.nest.map_structure(resolve, sketch.result)
 
     def tensor(self, value: Value) -> tf.Tensor:
         """Inside `build`: the tensor that stands for a value."""
-        scratch, stand_ins = self._stand_ins[-1]
-        if value not in stand_ins:
-            attrs = {"dtype": _tf.AttrValue(type=tf.as_dtype(value.dtype).base_dtype.as_datatype_enum)}
-            small = value.op == "Const" and value.shape.is_fully_defined()
-            if small and value.shape.num_elements() <= _FEW_ELEMENTS:  # so that shape inference sees axes
-                op, attrs = "Const", attrs | {"value": value.node.attrs["value"]}
-            else:
-                op, attrs = "Placeholder", attrs | {"shape": _tf.AttrValue(shape=value.shape.as_proto())}
-            with scratch.control_dependencies(None), scratch.name_scope(""):
-                stand_ins[value] = private.create_op(scratch)(op, [], [value.dtype], attrs=attrs).outputs[0]
-        return stand_ins[value]
+        return self._tracing[-1].tensor(value)
 
     def replay_path(self, path: Sequence[Value], start: tf.Tensor) -> tf.Tensor:
         """Inside `build`: what the last value of a path would be, were its first `start`."""
@@ -186,8 +168,20 @@ class Edit:
         among = downstream(replaced) if controls else ()
         return [control for control in controls if control not in among]
 
-    def _stand_in(self, item: Any) -> Any:
-        return self.tensor(item) if isinstance(item, Value) else item
+    def _sketch(self, build: Callable[..., Any], args: Sequence[Any]) -> Sketch:
+        """A large graph needs the same small repair in many places, so each is traced once."""
+        key = signature(build, args)
+        if (sketch := self.module.sketches.get(key)) is not None:
+            sketch.reuse(args)
+            return sketch
+        self._tracing.append(sketch := Sketch())
+        try:
+            sketch.trace(build, args)
+        finally:
+            self._tracing.pop()
+        if key is not None:
+            self.module.sketches[key] = sketch
+        return sketch
 
     def _bind(self, tensor: tf.Tensor) -> Value:
         """The argument of the main graph through which an eager tensor, such as a variable's handle, arrives."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from graphfix import _tf
+from graphfix._engine.driver import without_collections
 from graphfix._ir.graph import Module
 from graphfix._tf import private
 from graphfix._tracing.lower import debug_info, function_def, register_functions
@@ -11,6 +12,7 @@ from graphfix._tracing.lower import debug_info, function_def, register_functions
 class BareFunction(_tf.atomic_function.AtomicFunction):
     """Runs the module. It takes the arguments of `like`, a ConcreteFunction, and then `state`."""
 
+    @without_collections()
     def __init__(self, like: Any, module: Module) -> None:
         register_functions(module)
         proto, callees = function_def(module.main)

@@ -8,6 +8,7 @@ import networkx as nx
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._engine.driver import without_collections
 from graphfix._ir.calls import CallSites
 from graphfix._ir.graph import ARG, Graph, Module, Node
 from graphfix._ir.live import rename_callees
@@ -161,6 +162,7 @@ def _gradient_function(node: Node) -> Callable[..., Any] | None:
     return lambda op, *upstream: private.get_gradient_function(concrete())()(op, *upstream)
 
 
+@without_collections()
 def rebuild(function: Any, module: Module) -> Any:
     """A ConcreteFunction that is called as `function` is, and runs the module."""
     register_functions(module)

@@ -33,12 +33,12 @@ def zero_to_infinity(divisor: tf.Tensor) -> tf.Tensor:
 
 def emit_backward(edit: Edit, like: Node, build: Callable[..., Any], *args: Any) -> Any:
     """Add ops to a backward pass, beside one of its ops."""
+    return edit.emit(_in_backward_scope, build, *args, like=like)
 
-    def scoped(*tensors: Any) -> Any:
-        with tf.name_scope(SCOPE):
-            return build(*tensors)
 
-    return edit.emit(scoped, *args, like=like)
+def _in_backward_scope(build: Callable[..., Any], *tensors: Any) -> Any:
+    with tf.name_scope(SCOPE):
+        return build(*tensors)
 
 
 def patch(edit: Edit, node: Node, position: int, build: Callable[..., tf.Tensor], *others: Value) -> None:

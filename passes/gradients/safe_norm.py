@@ -7,7 +7,6 @@ import tensorflow as tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.provenance import Provenance, Step
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
-from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import descendants
 from graphfix.passes.gradients.analysis.gates import is_block
@@ -73,17 +72,17 @@ def _divider(step: Step) -> tuple[Node | None, int]:
 
 def guard_root(root: Node, context: Context) -> bool:
     """Keep a gradient that is taken later away from the root of 0."""
-
-    smooth = _may_be_smooth(root, context)
-
-    def guarded(energy: tf.Tensor, *exponent: tf.Tensor) -> tf.Tensor:
-        origin = is_zero(energy)
-        # At 0, the power 1.5 has value 0 and slope 0, and leaves the second derivative NaN.
-        there = tf.where(origin, energy, number(0, energy)) ** 1.5 if smooth else number(0, energy)
-        return tf.where(origin, there, replay(root, [tf.where(origin, number(1, energy), energy), *exponent])[0])
-
-    context.edit.replace(root.output, context.edit.emit(guarded, *root.inputs, like=root))
+    guarded = context.edit.emit(_guarded_root, _may_be_smooth(root, context), *root.inputs, like=root)
+    context.edit.replace(root.output, guarded)
     return True
+
+
+def _guarded_root(smooth: bool, energy: tf.Tensor, exponent: tf.Tensor | None = None) -> tf.Tensor:
+    origin = is_zero(energy)
+    # At 0, the power 1.5 has value 0 and slope 0, and leaves the second derivative NaN.
+    there = tf.where(origin, energy, number(0, energy)) ** 1.5 if smooth else number(0, energy)
+    away = tf.where(origin, number(1, energy), energy)
+    return tf.where(origin, there, tf.sqrt(away) if exponent is None else tf.pow(away, exponent))
 
 
 def _may_be_smooth(root: Node, context: Context) -> bool:

@@ -19,6 +19,9 @@ from graphfix.passes.gradients.analysis.promises import is_promised, promised
 
 _ONE = exactly(1.0)
 _INPUTS = frozenset({ARG, "Placeholder", "ReadVariableOp", "VariableV2", "IteratorGetNext"})
+_CHOOSING = kinds.MOVES | kinds.JOINS | kinds.EXTREMES | {"Fill"}
+_SUMMING = kinds.SUMS | kinds.SEGMENT_SUMS
+_OF_THE_FIRST = kinds.MOVES | _SUMMING | kinds.EXTREMES | {"EuclideanNorm"}
 _LARGEST = {tf.float16: 65504.0, tf.float64: 1.79e308}  # bfloat16 has the range of float32
 _SIDES = {"Greater": (1, True), "GreaterEqual": (1, False), "Less": (-1, True), "LessEqual": (-1, False)}
 _DEEPEST_PREDICATE = 4
@@ -124,9 +127,9 @@ class Ranges(Analysis[Range]):
         if op in kinds.SELECTS:
             branches = zip(node.inputs[1:], parts, (True, False))
             return either([self.given(value, part, node.inputs[0], holds) for value, part, holds in branches])
-        if op in kinds.MOVES | kinds.JOINS | kinds.EXTREMES or op == "Fill":
+        if op in _CHOOSING:
             return either([*parts, exactly(0.0)] if op == "MatrixBandPart" else parts)
-        if op in kinds.SUMS | kinds.SEGMENT_SUMS:
+        if op in _SUMMING:
             total = parts[0] if op == "Mean" else parts[0] * Range(1, INF)
             total = replace(total, nonzero=total.nonzero and (total.low >= 0 or total.high <= 0))
             return total if op in kinds.SUMS else either([total, exactly(0.0)])
@@ -205,7 +208,7 @@ def _operands(node: Node) -> list[Value]:
     op, inputs = node.op, node.inputs
     if op in kinds.SELECTS or op == "Fill":
         return inputs[1:]
-    if op in kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES or op == "EuclideanNorm":
+    if op in _OF_THE_FIRST:
         return inputs[:1]
     if op in kinds.OVERWRITES:
         return [value for value in inputs if value.dtype == node.output.dtype]

@@ -18,6 +18,7 @@ from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 # Ops through which a mask can be carried back: the rest of their inputs are indices, shapes and axes.
 STRUCTURAL = kinds.MOVES | kinds.JOINS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.CONTRACTIONS
 TRANSPARENT = kinds.DIFFERENTIABLE | kinds.ROW_WISE | STRUCTURAL | {"EnsureShape"}
+_NONLINEAR = kinds.CURVED | kinds.ROW_WISE | kinds.CONTRACTIONS
 
 
 class Hazard(enum.Flag):
@@ -56,7 +57,7 @@ class Risks(Analysis[Risk]):
     def own(self, node: Node) -> Hazard:
         """What may be wrong with the slope of this one op."""
         ranges = self.facts[Ranges]
-        if node.op not in kinds.CURVED | kinds.ROW_WISE | kinds.CONTRACTIONS:
+        if node.op not in _NONLINEAR:
             return Hazard.NONE
         inputs = node.inputs
         if node.op in ("Mul", "MulNoNan", *kinds.CONTRACTIONS):  # each is the slope with respect to the other
