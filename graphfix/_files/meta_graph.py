@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._files import graph_def, validate
+from graphfix._files.captured import CapturedTensors
 from graphfix._files.contexts import CONTEXTS, update_contexts
 from graphfix._files.interface import leaves, resolve
 from graphfix._files.validate import parse
@@ -32,10 +33,11 @@ def rewrite_meta_graph(meta: Any, debug_info: Any, outputs: Sequence[str], recip
     fetched += [node.constant.operation for node in objects.nodes]
     fed, fetched = ([name for name in names if resolve(main, name) is not None] for names in (fed, fetched))
 
-    traced = _stated_shapes(meta, module)
+    traced, captured = _stated_shapes(meta, module), CapturedTensors(module, objects)
     remarks = graph_def.repair(module, recipe, [*fetched, *outputs, *leaves(main)], fed)
     if not graph_def.is_changed(module):
         return False, remarks
+    captured.restore()
     for (stated, old), (_, new) in zip(traced, _stated_shapes(meta, module)):
         if not new.is_subtype_of(old):  # an elementwise conditional may have another shape than was traced
             stated.CopyFrom(new.as_proto())

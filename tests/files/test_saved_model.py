@@ -71,6 +71,27 @@ def test_a_text_model_stays_text(model, tmp_path):
     assert serve_v1(tmp_path / "new", x=[[1, 1]])["y"].tolist() == [[-2, -3]]
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_custom_gradient_finds_a_tensor_that_a_repair_replaced(nested, tmp_path, monkeypatch):
+    monkeypatch.undo()  # the real rules
+
+    @tf.custom_gradient
+    def squared(x):
+        return x * x, lambda upstream: 2 * x * upstream
+
+    def inner(x):
+        return squared(tf.where(x > 0, tf.math.log(x), 0.0)) + tf.math.log(x)
+
+    module, part = tf.Module(), tf.function(inner) if nested else inner
+    module.serve = tf.function(lambda x: tf.where(x < 5, part(x), 0.0), [tf.TensorSpec([2])])
+    old = export(module, tmp_path / "old", experimental_custom_gradients=True)
+    assert "masked-branch" in {remark.rule for remark in graphfix.rewrite_saved_model(old, tmp_path / "new").remarks}
+    loaded, x = tf.saved_model.load(str(tmp_path / "new")), tf.Variable([2.0, 7.0])
+    with tf.GradientTape() as tape:
+        y = loaded.serve(x)
+    np.testing.assert_allclose(tape.gradient(y, x), [np.log(2) + 0.5, 0], rtol=1e-6)
+
+
 def test_assets_tables_and_custom_gradients_still_work(tmp_path):
     (tmp_path / "words.txt").write_text("a\nb\n")
 
