@@ -6,9 +6,10 @@ import pytest
 import tensorflow as tf
 from support import with_rules
 
+from graphfix import _recipe
 from graphfix._engine.rules import Promise, rule
 from graphfix._ir.graph import SINK
-from graphfix.passes.sparse import variables
+from graphfix.passes.sparse import origins, variables
 
 # Each script leaves a `model`.
 SUBCLASSED = """
@@ -75,6 +76,14 @@ def test_a_subclassed_model(library, tmp_path):
 def test_a_functional_model_made_in_a_function_that_has_returned(library, tmp_path):
     lines = {record.name: record.line for record in run(FUNCTIONAL, library, tmp_path)}
     assert lines["wide_0/embeddings"] == lines["wide_1/embeddings"] == (str(tmp_path / "model.py"), 5)
+
+
+@pytest.mark.parametrize("shim", origins.SHIMS, ids=lambda shim: shim.library)
+def test_the_shim_is_needed(shim, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        _recipe, "SHIMS", [other for other in _recipe.SHIMS if other.replacement is not shim.replacement]
+    )
+    assert [record.line for record in run(SUBCLASSED, shim.library, tmp_path)] == [None] * 3
 
 
 def test_no_line_is_guessed(tmp_path):
