@@ -9,6 +9,7 @@ import mpmath
 mp = mpmath.mp.clone()
 mp.dps = 720  # enough to tell tanh(750) from 1
 ZERO, ONE, NAN, INF = mp.mpf(0), mp.mpf(1), mp.nan, mp.inf
+_HUGE = mp.mpf(10) ** 400  # past exp(750), so that a function of that is still a number
 SINGULARITIES = []  # grows whenever an evaluation meets one
 
 
@@ -28,7 +29,7 @@ def power(x, p):
 
 
 def exp(x):
-    return mp.exp(x) if abs(x) < 1e30 else INF if x > 0 else ZERO if x < 0 else NAN
+    return mp.exp(x) if abs(x) < _HUGE else INF if x > 0 else ZERO if x < 0 else NAN
 
 
 def bounded(function):

@@ -1,4 +1,4 @@
-"""Random formulas with masks, weights, norms and poles, and a judge for where graphfix and stock TensorFlow differ.
+"""Random formulas with masks, weights, norms and poles, and programs that differentiate them.
 
 A formula is a nested tuple over two differentiated inputs x and w. Each has rows of two elements, and rows never mix.
 """
@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import exact
 import numpy as np
 import tensorflow as tf
-from exact import Jet, mp
 
 import graphfix
 
@@ -23,6 +22,9 @@ class OnTensors:
     log, exp, sin, cos, sigmoid, tanh = tf.math.log, tf.exp, tf.sin, tf.cos, tf.sigmoid, tf.tanh
     acos, abs, sqrt, square, where, maximum = tf.acos, tf.abs, tf.sqrt, tf.square, tf.where, tf.maximum
     call = functools.partial(tf.function, autograph=False)
+
+    def made(x):
+        return x
 
     def total(x):
         return tf.broadcast_to(tf.reduce_sum(x, 1, keepdims=True), x.shape)
@@ -39,39 +41,6 @@ class OnTensors:
     def weight(mask):
         return tf.cast(mask, tf.float64)
 
-
-class OnJets:
-    """The same on one row, as an array of two jets."""
-
-    where, square = np.where, np.square
-
-    def call(function):
-        return function
-
-    def sqrt(x):
-        return x**0.5
-
-    def maximum(x, bound):
-        return np.array([exact.jet(bound) if element.value < bound else element for element in x])
-
-    def total(x):
-        return np.array([x[0] + x[1]] * 2)
-
-    def norm(x):
-        return np.array([exact.origin()] * 2) if x[0].value == x[1].value == 0 else OnJets.total(x * x) ** 0.5
-
-    def unit(x):
-        return OnJets.norm(x) if x[0].value == x[1].value == 0 else x / OnJets.norm(x)
-
-    def first(x):
-        return x[[0, 0]]
-
-    def weight(mask):
-        return np.array([exact.jet(int(kept)) for kept in mask])
-
-
-for _name, _function in exact.FUNCTIONS.items():
-    setattr(OnJets, _name, np.frompyfunc(lambda x, f=_function: x.through(*f(x.value)), 1, 1))
 
 # Each takes a back end `m`, the inputs `v`, and its operands.
 UNARY = {
@@ -123,7 +92,7 @@ def evaluate(formula, m, v):
     name, *operands = formula
     if name == "call":
         return m.call(lambda v: evaluate(operands[0], m, v))(v)
-    return (UNARY | BINARY)[name](m, v, *(evaluate(operand, m, v) for operand in operands))
+    return m.made((UNARY | BINARY)[name](m, v, *(evaluate(operand, m, v) for operand in operands)))
 
 
 @dataclass(frozen=True)
@@ -199,43 +168,3 @@ def _differentiated(function, order):
         return [*results, *tape.gradient(target, [x, w], unconnected_gradients="zero")]
 
     return with_gradients
-
-
-# How far each of a row's four inputs is moved to look for a limit, as powers of ten, and to which side.
-# The first three come from above.
-_APPROACHES = [
-    ([40, 40, 40, 40], [1, 2, 3, 5]),
-    ([30, 50, 60, 60], [3, 1, 2, 1]),
-    ([150, 130, 30, 30], [1, 1, 1, 2]),
-    ([35, 35, 45, 45], [-1, -3, -2, -1]),
-    ([50, 40, 40, 30], [-2, -1, -1, -3]),
-    ([45, 45, 35, 50], [2, -1, -1, 3]),
-    ([40, 50, 45, 35], [1, -2, 1, -1]),
-    ([50, 40, 35, 45], [-1, 2, 3, -2]),
-    ([35, 45, 50, 40], [-3, 1, -2, 1]),
-]
-
-
-def meaning(formula, x, w, drawn, fallen, result, column):
-    """What one element of a result may be: its limit if it has one, or else what the conventions give."""
-
-    def at(point):
-        which = column + 2 * (result % 2)
-        a, b = [result > 1 and index == which for index in range(4)], [*DIRECTION, 0, 0]
-        jets = np.array([Jet(p, mp.mpf(int(da)), mp.mpf(db * (result > 3))) for p, da, db in zip(point, a, b)])
-        y = evaluate(formula, OnJets, {"x": jets[:2], "w": jets[2:], "drawn": drawn, "positive": x > 0})
-        y = np.where(fallen, exact.jet(FALLBACK), y)
-        return y[column].value if result == 1 else (y[0] + y[1]).a if result < 4 else (y[0] + y[1]).ab
-
-    point = [mp.mpf(float(number)) for number in (*x, *w)]
-    exact.SINGULARITIES.clear()
-    there = float(at(point))
-    if not exact.SINGULARITIES:
-        return there
-    near = [at([p + side * mp.mpf(10) ** -e for p, e, side in zip(point, *way)]) for way in _APPROACHES]
-    # At a pole of one side, as in exp(-1 / x), a float 0 stands for the side above.
-    for values in (near, near[:3]) if np.isnan(there) else (near,):
-        found = [float(value) for value in values if not mp.isnan(value)]
-        if len(found) > 1 and np.isfinite(found).all() and np.allclose(found, found[0], rtol=1e-7, atol=1e-7):
-            return found[0]
-    return there

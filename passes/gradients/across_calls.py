@@ -1,9 +1,12 @@
 """Brings a formula that is spread over nested functions into one graph."""
 
+from collections.abc import Sequence
+
+from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import Provenance
 from graphfix._engine.rules import Context
 from graphfix._ir.calls import bodies, is_compiled
-from graphfix._ir.graph import ARG, Value
+from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import CALLS
 
 
@@ -17,11 +20,19 @@ def inline_across(value: Value, context: Context) -> bool:
     own = {node.graph for node in inside}
     gradients = [site for function in backward if function not in own for site in facts.sites.of(function)]
     calls = list(dict.fromkeys(calls + gradients))
-    for call in calls:
-        if call.op not in CALLS or not bodies(call) or provenance.in_custom_gradient(call):
-            return False
-        if is_compiled(call) and not facts.sites.under_xla(call.graph):
-            return False
+    return all(can_inline(facts, call) for call in calls) and inline_all(calls, context)
+
+
+def can_inline(facts: Facts, call: Node) -> bool:
+    if call.op not in CALLS or not bodies(call) or facts[Provenance].in_custom_gradient(call):
+        return False
+    if is_compiled(call) and not facts.sites.under_xla(call.graph):
+        return False
+    # A custom gradient that was read from a file finds its tensors by the name of their function.
+    return not any("_gradient_op_type" in node.attrs and node.origin is None for node in bodies(call)[0].nodes.values())
+
+
+def inline_all(calls: Sequence[Node], context: Context) -> bool:
     for call in calls:
         context.edit.inline_call(call)
     context.edit.sweep()

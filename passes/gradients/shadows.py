@@ -51,7 +51,8 @@ class Shadows:
 
     def _can_follow(self, node: Node) -> bool:
         known = node.op in _REPEATED or node.op in _ADDING or node.op in _SCALING
-        scales = node.op.endswith("Grad") and self.facts[Provenance].step(node) is not None
+        # Once `safe-norm` has changed its divisor, a SqrtGrad no longer matches its forward op.
+        scales = node.op == "SqrtGrad" or (node.op.endswith("Grad") and self.facts[Provenance].step(node) is not None)
         return (known or scales) and not any(x.dtype is not None and x.dtype.is_complex for x in node.inputs)
 
     def _build(self, edit: Edit, value: Value, given: dict[Value, Value], weights: bool) -> Value | None:

@@ -52,7 +52,7 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
                 lost &= tf.reduce_any([tf.reduce_any(tf.math.is_nan(x)) for x in inputs])
-            w = tf.where(lost, number(float("nan"), w), w)
+            w += tf.where(lost, number(float("nan"), w), number(0, w))  # selected, w would lose its NaN gradient
         return tf.math.multiply_no_nan(t, w), w
 
     product, strict_weight = edit.emit(restated, weight, term, *data)

@@ -2,13 +2,14 @@
 
 import enum
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, Step, is_float
-from graphfix._ir.graph import Node, Value
+from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.ops import CALLS
 from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
 from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
@@ -36,6 +37,7 @@ class Cotangent:
     infinite: Infinity = Infinity.NONE
     flattened: bool = False  # since the last such weight, a curve may have zeroed it by chance
     mixed: bool = False  # the zeros have been through a matrix product; they are not followed through a second
+    blurred: bool = False  # it has crossed into another function while flattened, where all zeros look alike
 
 
 class Cotangents(Analysis[Cotangent]):
@@ -54,15 +56,18 @@ class Cotangents(Analysis[Cotangent]):
             return Cotangent(Zeros.MASKED, mixed=True) if passes else Cotangent()
         weighted = node.op == "DivNoNan" or any(part.weighted for part in parts)
         infinite = max((part.infinite for part in parts), default=Infinity.NONE)
+        blurred = any(part.blurred for part in parts)
         if zeros := self.made(node):
-            return Cotangent(max(zeros, Zeros.CHANCE if found.mixed else found.zeros), weighted, infinite)
+            zeros = max(zeros, Zeros.CHANCE if found.mixed else found.zeros)
+            return Cotangent(zeros, weighted, infinite, blurred=blurred)
         flattened = any(part.flattened for part in parts)
+        blurred |= flattened and bool(found.zeros) and (node.op == ARG or node.op in CALLS)
         if step := provenance.step(node):
             true_zeros = has_true_zeros(self.facts, step)
             weighted = weighted or true_zeros
             flattened = not true_zeros and (flattened or step.forward.op in _FLATTENING)
             infinite = Infinity(min(infinite + self._steepness(step), Infinity.STRONG))
-        return replace(found, weighted=weighted, infinite=infinite, flattened=flattened)
+        return Cotangent(found.zeros, weighted, infinite, flattened, found.mixed, blurred)
 
     def made(self, node: Node) -> Zeros:
         """The zeros that this backward op itself puts into a gradient."""

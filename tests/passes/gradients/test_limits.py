@@ -40,6 +40,10 @@ LIMITS = {
     "called acos, squared": Case(
         lambda v, w: w * square(function(tf.acos)(tf.clip_by_value(v, -1, 1))), [1.0], [-4], ([2.0],)
     ),
+    "exp of a called log, behind a mask": Case(lambda v, m: tf.where(m, tf.exp(function(log)(v)), 0), [0.0], [1], KEPT),
+    "inverse norm of a pole, behind a mask": Case(
+        lambda v, m: tf.where(m, (1 + norm(tf.concat([1 / v, v], 0))) ** -1, 0), [0.0], [1], KEPT
+    ),
     "harmonic": Case(lambda v: 1 / (1 + 1 / v), [0.0], [1]),
     "sine times a pole": Case(lambda v: tf.sin(v) * (1 / v), [0.0], [0], value=1),
     "underflow times overflow": Case(lambda v, y: tf.exp(-y) * tf.exp(v), [200.0], [1], ([200.0],), 1),
@@ -244,3 +248,11 @@ def test_an_expanded_distance_allows_for_tf32():
         tf.import_graph_def(repaired, name="")
         got = session.run("distances:0", {"x:0": points, **products})
     np.testing.assert_allclose(got, np.linalg.norm(points[:, None] - points, axis=-1), atol=0.2)
+
+
+def test_a_weight_keeps_the_nan_gradient_of_a_term_that_is_nan():
+    product, weight = optimize(lambda w, x: w * log(x)), tf.Variable([2.0, 2.0])
+    with tf.GradientTape() as tape:
+        value = product(weight, tf.constant([np.nan, np.e]))
+    assert remarks(product, "zero-weight")
+    np.testing.assert_allclose(tape.gradient(value, weight), [np.nan, 1], rtol=1e-6)
