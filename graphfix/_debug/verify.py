@@ -12,14 +12,17 @@ import tensorflow as tf
 from absl import logging
 
 from graphfix import _tf
+from graphfix._analysis.base import Facts
+from graphfix._analysis.provenance import Provenance
 from graphfix._debug.call import Call, Input, named_results
+from graphfix._debug.conditional_gradients import GradientCheck
 from graphfix._debug.differences import Arrays, at, beyond_rounding, gaps, is_inexact
 from graphfix._debug.findings import FIND_THE_RULE, Findings
 from graphfix._debug.float64 import check_repairs
-from graphfix._debug.numpy_meaning import ConditionalCheck
+from graphfix._debug.numpy_meaning import ConditionalCheck, ConditionalWatch
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Rule, rule
 from graphfix._ir.calls import must_compile
-from graphfix._ir.graph import SINK, Node
+from graphfix._ir.graph import SINK, Module, Node
 from graphfix._ir.ops import CALLS, is_pure
 from graphfix._ir.state import written_variables
 from graphfix._log.remarks import Remark, counted
@@ -72,7 +75,7 @@ def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
             return state.after(_meaning(call, recipe, *rules, _uncompiled))[0]
 
     want, headline = dense(), "the largest differences from the plain dense step"
-    findings = [_check_conditionals(call, recipe, state)]
+    findings = _check_conditionals(call, recipe, state)
     repairs = [rule for rule in recipe.rules if rule.promise is Promise.KEEPS_FINITE_VALUES]
     logged = {remark.rule for remark in getattr(call.concrete, REMARKS, ()) if remark.outcome == "repaired"}
     if repairs and state.differ(got, want) and state.differ(repaired := dense(*repairs), want):
@@ -91,19 +94,32 @@ def _meaning(call: Call, recipe: Recipe, *more: Rule, on_nonfinite: str = "allow
     return call.under(replace(recipe, rules=rules), on_nonfinite=on_nonfinite, sparse="immediate", one_recipe=True)
 
 
-def _check_conditionals(call: Call, recipe: Recipe, state: "_State") -> Findings:
+def _check_conditionals(call: Call, recipe: Recipe, state: "_State") -> list[Findings]:
     remarks = [
         r for r in getattr(state.plain.concrete, REMARKS) if r.outcome == "repaired" and r.rule.startswith("select")
     ]
     if not remarks:
-        return Findings()
-    check, failure = ConditionalCheck(), ""
-    try:
-        state.after(_meaning(call, replace(recipe, shims=(*recipe.shims, *check.shims())), _uncompiled))
-    except Exception as error:  # such as a lookup that is out of range for the elements that take another branch
-        logging.vlog(1, "graphfix: could not check the conditionals", exc_info=True)
-        failure = f"the branches cannot be run on every element ({type(error).__name__})"
-    return check.findings({(r.file, r.line) if r.file and r.line else None for r in remarks}, failure)
+        return []
+
+    def error_in(check: ConditionalWatch, doing: str) -> str:
+        try:
+            state.after(_meaning(call, replace(recipe, shims=(*recipe.shims, *check.shims())), _uncompiled))
+        except Exception as error:  # such as a lookup that is out of range for the elements that take another branch
+            logging.vlog(1, "graphfix: could not check the conditionals", exc_info=True)
+            return f"the branches cannot be {doing} on every element ({type(error).__name__})"
+        return ""
+
+    values, lines = ConditionalCheck(), {(r.file, r.line) if r.file and r.line else None for r in remarks}
+    found = [values.findings(lines, error_in(values, "run"))]
+    if values.agreed and _differentiates(state.plain.module):
+        gradients = GradientCheck(values.agreed)
+        found.append(gradients.findings(error_in(gradients, "differentiated")))
+    return found
+
+
+def _differentiates(module: Module) -> bool:
+    is_backward = Facts(module)[Provenance].is_backward
+    return any(is_backward(node) for graph in module.graphs() for node in graph.nodes.values())
 
 
 def _check_repairs(call: Call, recipe: Recipe, repairs: list[Rule]) -> tuple[Findings, bool]:

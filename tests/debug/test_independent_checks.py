@@ -7,7 +7,7 @@ from support import line_of, with_rules
 
 import graphfix
 from graphfix._engine.rules import Promise, Repaired, rule
-from graphfix.passes.conditionals import select
+from graphfix.passes.conditionals import select, select_gradients
 
 X = tf.constant([[-3.0, 0.5], [2.0, 0.0], [4.0, -1.0]])
 
@@ -124,3 +124,36 @@ def test_a_wrong_select_is_caught_at_its_line(monkeypatch):
 def test_a_conditional_that_numpy_cannot_repeat_is_unchecked(branch, reason):
     report = graphfix.verify(lambda x: tf.cond(x > 0, lambda: branch(x), lambda: x), X)
     assert not report.remarks and reason in report.unchecked[0]
+
+
+def scaled_by_row(w):
+    rows = tf.cond(w[:, 0] > 0, lambda: w * w[0, 1], lambda: tf.reduce_sum(w, 1))
+    return rows + tf.switch_case(tf.constant([0, 1]), [lambda: tf.sin(w), lambda: tf.ones(2)])
+
+
+def nested(w):
+    def negative():
+        return tf.cond(w < -1, lambda: w + 1, lambda: 0.0)
+
+    return tf.cond(w > 1, lambda: w - 1, negative)
+
+
+@pytest.mark.parametrize("loss", [nested, scaled_by_row])
+def test_the_gradient_of_a_conditional_is_confirmed(loss):
+    report = descent(loss, X)
+    assert not report.remarks and "the gradients of 2 conditionals, against" in str(report)
+
+
+def test_a_wrong_gradient_of_a_right_select_is_caught(monkeypatch):
+    def bent(w):
+        return tf.cond(w > 0, lambda: w * w, lambda: 2 * w)
+
+    right = select.own_share
+    monkeypatch.setattr(select_gradients, "own_share", lambda *args, **kwargs: right(*args, **kwargs) / 2)
+    (remark,) = descent(bent, X).remarks
+    assert "The gradient of this conditional differs" in remark.message and remark.line == line_of(bent, "tf.cond")
+
+
+def test_a_slope_that_is_nan_in_the_other_branch_is_unchecked():
+    report = descent(lambda w: tf.cond(w > 0, lambda: tf.math.log(w), lambda: w), X)
+    assert not report.remarks and any("no finite slope" in item for item in report.unchecked)
