@@ -11,6 +11,7 @@ mp.dps = 720  # enough to tell tanh(750) from 1
 ZERO, ONE, NAN, INF = mp.mpf(0), mp.mpf(1), mp.nan, mp.inf
 _HUGE = mp.mpf(10) ** 400  # past exp(750), so that a function of that is still a number
 SINGULARITIES = []  # grows whenever an evaluation meets one
+DROP = "a term of weight 0 that is not finite"  # stands among them
 
 
 def times(*factors):
@@ -61,6 +62,7 @@ class Jet:
         x, y = self, jet(other)
         for weight, term in ((x, y), (y, x)):
             if weight.value == 0 and not term.is_finite():
+                SINGULARITIES.append(DROP)
                 # The convention: a term of weight 0 adds nothing, and the gradient of the weight is still the term.
                 a, b, ab = (times(term.value, part) for part in (weight.a, weight.b, weight.ab))
                 mixed = times(term.b, weight.a), times(term.a, weight.b)

@@ -121,9 +121,17 @@ class Element:
 
     def known_limit(self, got):
         """Which entry under "Limits" in docs/gradients.md gives this number, if any."""
-        if is_close(got, self.at()) and self._has_a_direction_with_a_limit():
+        exact.SINGULARITIES.clear()
+        there = self.at()
+        if (
+            exact.DROP in exact.SINGULARITIES
+            and self.result > 1
+            and (np.isnan(there) or (np.isinf(there) and self.result > 3))
+        ):
+            return "a term of weight 0 hides a slope that does not exist"
+        if is_close(got, there) and self._has_a_direction_with_a_limit():
             return "a direction that has a limit is still 0 at the origin"
-        if is_close(got, self.at(m=FlatRoots)) and not is_close(got, self.at()):
+        if is_close(got, self.at(m=FlatRoots)) and not is_close(got, there):
             return "the kernel for the gradient of sqrt"
         values = [replace(self, result=1, column=i) for i in ((self.column,) if self.result == 1 else (0, 1))]
         undefined = any(np.isnan(value.at()) and np.isfinite(value.at(m=InFloats)) for value in values)

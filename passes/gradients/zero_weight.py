@@ -6,12 +6,12 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.links import sources
+from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import walk
+from graphfix._ir.paths import ancestors, walk
 from graphfix.passes.gradients.analysis.cotangents import is_always_zero
 from graphfix.passes.gradients.analysis.growth import Growth, Growths
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
@@ -92,8 +92,14 @@ def _is_weight(facts: Facts, weight: Value, term: Value) -> bool:
 
 def _vanishes_flatly(facts: Facts, weight: Value, term: Value) -> bool:
     """Whether the weight has slope 0 where it meets an infinite term, as a softmax has, or `w * r**2` at r = 0."""
-    flat = Flatness.NO if facts[Forms].is_fixed(weight) else facts[Forms](weight).flat
-    return flat == Flatness.YES or (flat == Flatness.WEIGHTED and facts[Ingredients].are_related(weight, term))
+    forms = facts[Forms]
+    flat = Flatness.NO if forms.is_fixed(weight) else forms(weight).flat
+    if flat != Flatness.WEIGHTED or not facts[Ingredients].are_related(weight, term):
+        return flat == Flatness.YES
+    # The term must be infinite through r alone. In `w * r**2 * log(w)`, the slope for w is really infinite.
+    squared = [base for value in islice(ancestors([weight]), _NEAREST) for base, _ in forms(value).bases]
+    starts = _inputs_behind(facts, term)
+    return all(forms(x).flat == Flatness.YES or any(same(facts, x, base) for base in squared) for x in starts)
 
 
 def _inputs_behind(facts: Facts, term: Value) -> list[Value]:

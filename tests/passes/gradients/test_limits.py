@@ -256,3 +256,10 @@ def test_a_weight_keeps_the_nan_gradient_of_a_term_that_is_nan():
         value = product(weight, tf.constant([np.nan, np.e]))
     assert remarks(product, "zero-weight")
     np.testing.assert_allclose(tape.gradient(value, weight), [np.nan, 1], rtol=1e-6)
+
+
+def test_the_slope_of_an_entropy_stays_infinite_in_a_factor_that_is_zero():
+    entropy, weight = optimize(lambda w, x: (p := w * square(x)) * log(p)), tf.Variable(0.0)
+    with tf.GradientTape() as tape:
+        value = entropy(weight, tf.constant(2.0))
+    assert value == 0 and not np.isfinite(tape.gradient(value, weight))

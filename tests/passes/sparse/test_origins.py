@@ -3,10 +3,10 @@
 import runpy
 
 import pytest
+import support
 import tensorflow as tf
 from support import with_rules
 
-from graphfix import _recipe
 from graphfix._engine.rules import Promise, rule
 from graphfix._ir.graph import SINK
 from graphfix.passes.sparse import origins, variables
@@ -81,7 +81,7 @@ def test_a_functional_model_made_in_a_function_that_has_returned(library, tmp_pa
 @pytest.mark.parametrize("shim", origins.SHIMS, ids=lambda shim: shim.library)
 def test_the_shim_is_needed(shim, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        _recipe, "SHIMS", [other for other in _recipe.SHIMS if other.replacement is not shim.replacement]
+        support, "SHIMS", [other for other in support.SHIMS if other.replacement is not shim.replacement]
     )
     assert [record.line for record in run(SUBCLASSED, shim.library, tmp_path)] == [None] * 3
 
