@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from absl import logging
 
@@ -19,3 +20,18 @@ def announced(work: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def announced_once(work: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with its first call announced."""
+    is_first = True
+
+    def call(*args: Any) -> Any:
+        nonlocal is_first
+        if not is_first:
+            return function(*args)
+        is_first = False
+        with announced(work):
+            return function(*args)
+
+    return call

@@ -13,7 +13,7 @@ from graphfix._engine.options import Options
 from graphfix._engine.rules import Decline, Rule
 from graphfix._ir.graph import Module
 from graphfix._ir.live import read_concrete_function
-from graphfix._log.progress import announced
+from graphfix._log.progress import announced, announced_once
 from graphfix._log.report import Remark, Report
 from graphfix._runtime.calls import Host, WatchedCall
 from graphfix._tracing.bare import BareFunction
@@ -67,6 +67,7 @@ def rewrite(
     elif host.watches or host.relied_on:
         bare = BareFunction(function, module)
         call = WatchedCall(bare, host.watches) if host.watches else bare.call_preflattened
+        call = announced_once(f"on the first run of {function.graph.name}, in which its updates are compiled", call)
         plain = functools.partial(_for_any_caller, function, recipe, logs)
         rewritten = on_demand(function, Forms(function, plain, bare, call))
     else:

@@ -7,7 +7,7 @@ from support import line_of, with_rules
 
 import graphfix
 from graphfix._engine.rules import Promise, Repaired, rule
-from graphfix.passes.conditionals import select, select_gradients
+from graphfix.passes.conditionals import select, trace
 
 X = tf.constant([[-3.0, 0.5], [2.0, 0.0], [4.0, -1.0]])
 
@@ -148,8 +148,7 @@ def test_a_wrong_gradient_of_a_right_select_is_caught(monkeypatch):
     def bent(w):
         return tf.cond(w > 0, lambda: w * w, lambda: 2 * w)
 
-    right = select.own_share
-    monkeypatch.setattr(select_gradients, "own_share", lambda *args, **kwargs: right(*args, **kwargs) / 2)
+    monkeypatch.setattr(trace, "select", lambda *args: (y := select.select(*args)) / 2 + tf.stop_gradient(y) / 2)
     (remark,) = descent(bent, X).remarks
     assert "The gradient of this conditional differs" in remark.message and remark.line == line_of(bent, "tf.cond")
 

@@ -1,5 +1,6 @@
 """What people do with a tf.function, besides calling it, works on an optimized one."""
 
+import contextlib
 import copy
 import logging
 import pickle
@@ -157,3 +158,12 @@ def test_one_line_is_logged_only_if_the_work_lasts(monkeypatch, caplog):
                 if not caplog.messages:
                     time.sleep(0.01)
     assert caplog.messages == ["graphfix is still rewriting."]
+
+
+def test_only_the_first_run_of_a_sparse_step_is_announced(monkeypatch):
+    table, optimizer, works = tf.Variable(tf.ones([2**14, 8])), keras.optimizers.Adam(), []
+    optimizer.build([table])
+    monkeypatch.setattr(progress, "announced", lambda work: contextlib.nullcontext(works.append(work)))
+    step = graphfix.optimize(lambda: optimizer.apply(tf.gradients(tf.gather(table, [3]), table), [table]))
+    step(), step()
+    assert len(works) == 1 and "first run" in works[0]
