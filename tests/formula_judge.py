@@ -123,12 +123,8 @@ class Element:
         """Which entry under "Limits" in docs/gradients.md gives this number, if any."""
         exact.SINGULARITIES.clear()
         there = self.at()
-        if (
-            exact.DROP in exact.SINGULARITIES
-            and self.result > 1
-            and (np.isnan(there) or (np.isinf(there) and self.result > 3))
-        ):
-            return "a term of weight 0 hides a slope that does not exist"
+        if exact.DROP in exact.SINGULARITIES and self.result > 1 and (np.isnan(there) or self.result > 3):
+            return "a term of weight 0 adds nothing to a second derivative, or to a slope that is 0 * inf"
         if is_close(got, there) and self._has_a_direction_with_a_limit():
             return "a direction that has a limit is still 0 at the origin"
         if is_close(got, self.at(m=FlatRoots)) and not is_close(got, there):

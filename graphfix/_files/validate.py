@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import networkx as nx
 import tensorflow as tf
 from google.protobuf import message
 
 from graphfix._errors import GraphfixError
-from graphfix._ir.graph import ARG, SINK, Graph, Module
+from graphfix._ir.graph import ARG, BACK_EDGES, SINK, Graph, Module
 from graphfix._ir.ops import op_def
 
 _MOST_NODES = 2_000_000
@@ -94,9 +93,12 @@ def _check_node(node: Any, signature: Any) -> int:
 
 def callees_first(module: Module) -> list[Graph]:
     """Every graph of the module, after those that it calls. Refuses cycles and deep nesting."""
+    import networkx as nx  # only files need it, and loading it would hold up a training run's first step
+
     calls: nx.DiGraph = nx.DiGraph()
     for graph in (module.main, *module.functions.values()):
-        edges = graph.digraph()
+        pairs = ((before, node) for node in graph.nodes.values() for before in node.predecessors())
+        edges: nx.DiGraph = nx.DiGraph([pair for pair in pairs if pair[0].op not in BACK_EDGES])
         if not nx.is_directed_acyclic_graph(edges):
             knot = next(nodes for nodes in nx.strongly_connected_components(edges) if _is_cycle(edges, nodes))
             raise malformed(f"{min(node.name for node in knot)!r} in {graph.name!r} is on a cycle that is not a loop")
@@ -109,5 +111,5 @@ def callees_first(module: Module) -> list[Graph]:
     return list(nx.topological_sort(calls))
 
 
-def _is_cycle(edges: nx.DiGraph, nodes: set[Any]) -> bool:
+def _is_cycle(edges: Any, nodes: set[Any]) -> bool:
     return len(nodes) > 1 or any(edges.has_edge(node, node) for node in nodes)

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import networkx as nx
 import tensorflow as tf
 
 from graphfix import _tf
@@ -17,7 +16,7 @@ from graphfix._source import Line, user_line
 ARG = "_Arg"  # the op of a function's argument
 SINK = "_Sink"  # the op of the one node that takes a graph's results and waits for its side effects
 
-_BACK_EDGES = ("NextIteration", "RefNextIteration")  # of a TF1 loop
+BACK_EDGES = ("NextIteration", "RefNextIteration")  # of a TF1 loop
 
 UNKNOWN_SHAPE = tf.TensorShape(None)
 
@@ -147,22 +146,11 @@ class Graph:
             name = f"{hint}_{self._suffixes[hint]}"
         return name
 
-    def digraph(self) -> nx.DiGraph:
-        edges: nx.DiGraph = nx.DiGraph()
-        edges.add_nodes_from(self.nodes.values())
-        edges.add_edges_from(
-            (before, node)
-            for node in self.nodes.values()
-            for before in node.predecessors()
-            if before.op not in _BACK_EDGES
-        )
-        return edges
-
     def ordered(self) -> list[Node]:
         """The nodes in an order in which they can run, as close to the written one as it allows.
 
         Those on a cycle or behind one are left out. This runs after every change, where copying the graph for
-        networkx would take most of a rewrite's time.
+        a library's sort would take most of a rewrite's time.
         """
         nodes = list(self.nodes.values())
         position = {node: index for index, node in enumerate(nodes)}
@@ -171,7 +159,7 @@ class Graph:
         for node in nodes:
             users = [user for value in node.outputs for user, _ in value.uses]
             followers.append([position[user] for user in (*users, *node.control_users) if user in position])
-            while node.op in _BACK_EDGES and followers[-1]:
+            while node.op in BACK_EDGES and followers[-1]:
                 waiting[followers[-1].pop()] -= 1
         ready, order = [index for index, count in enumerate(waiting) if not count], []
         while ready:

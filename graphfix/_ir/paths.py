@@ -1,6 +1,6 @@
 """The graph walks that rules and analyses share. Each visits an item once, and none uses Python recursion."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from graphfix._ir.graph import Node, Value
@@ -37,6 +37,15 @@ def postorder(start: Iterable[Item], operands: Callable[[Item], Iterable[Item]])
             path.append(item)
             unvisited.append(iter(operands(item)))
     return order
+
+
+def components(neighbours: Mapping[Item, Iterable[Item]]) -> Iterator[set[Item]]:
+    """The groups of items that are joined, in a graph whose edges are given both ways."""
+    seen: set[Item] = set()
+    for item in neighbours:
+        if item not in seen:
+            seen |= (group := set(walk([item], neighbours.__getitem__)))
+            yield group
 
 
 def upstream(nodes: Iterable[Node]) -> set[Node]:

@@ -1,10 +1,10 @@
 """Turns the changed graphs of a module back into live functions."""
 
 import functools
+import graphlib
 from collections.abc import Callable
 from typing import Any
 
-import networkx as nx
 import tensorflow as tf
 
 from graphfix import _tf
@@ -23,15 +23,15 @@ _STALE_ATTRS = ("_input_shapes", "_construction_context")
 def register_functions(module: Module) -> None:
     """Changed functions, and their callers, are registered under new names. The main graph is left to the caller."""
     graphs = module.graphs()
-    call_graph: nx.DiGraph = nx.DiGraph()
-    call_graph.add_nodes_from(graphs)
+    callees_first = graphlib.TopologicalSorter(dict.fromkeys(graphs, ()))
     sites = CallSites(module)
     callers = {graph: list(sites.of(graph)) for graph in graphs}
     for graph in graphs:
-        call_graph.add_edges_from((graph, site.graph) for site in callers[graph])
+        for site in callers[graph]:
+            callees_first.add(site.graph, graph)
         for node in graph.nodes.values():
             follow_copies(node)
-    for graph in nx.topological_sort(call_graph):
+    for graph in callees_first.static_order():
         if graph is not module.main and (graph.changed or graph.origin is None):
             name = f"{graph.name.partition('_graphfix')[0]}_graphfix_{_tf.ops.uid()}"
             for site in callers[graph]:

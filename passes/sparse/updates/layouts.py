@@ -4,7 +4,6 @@ import math
 from collections.abc import Generator
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import tensorflow as tf
 
@@ -13,6 +12,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._engine.rules import Decline
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
+from graphfix._ir.paths import walk
 from graphfix._runtime.history import Coefficients, Damping, Layout
 from graphfix._runtime.interpolation import choose_points
 from graphfix.passes.sparse.updates.idle import IdleStep
@@ -53,9 +53,7 @@ def layout_for(step: IdleStep, dtype: tf.DType, facts: Facts) -> Layout:
             f"the variables are {dtype.name}, where the rounding of each step decides the result",
             "Keep the variables in float32 and cast the rows, as mixed precision does.",
         )
-    feeds: nx.DiGraph = nx.DiGraph([(j, i) for i, j in step.matrix])
-    feeds.add_nodes_from(range(step.size))
-    reach = {j: {j, *nx.descendants(feeds, j)} for j in range(step.size)}
+    reach = {j: set(walk([j], lambda k: (i for i, source in step.matrix if source == k))) for j in range(step.size)}
     in_cycle = {j for j in reach for k in reach[j] if k != j and j in reach[k]}
     unit = {j for j in reach if step.matrix.get((j, j)) == 1.0 and j not in in_cycle}
     pairs = sorted((i, j) for j in reach for i in reach[j] if i != j or j not in unit)

@@ -1,17 +1,17 @@
 """Finds updates: runs of writes to variables of one height that feed each other, row by row."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-import networkx as nx
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.liveness import Liveness
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import skip
-from graphfix._ir.paths import walk
+from graphfix._ir.paths import components, walk
 from graphfix.passes.sparse.merging import Ids, ids_of
 from graphfix.passes.sparse.rows import DENSIFIERS, Rows
 from graphfix.passes.sparse.rowwise import region
@@ -119,15 +119,17 @@ class Updates:
         scatters = any(node.op in SCATTERS for node in sources)  # these do not show the length of their table
         lengths = {height.rows for node in sources if node.outputs and (height := rows.height(node.output))}
         regions: dict[Node, list[Value]] = {}
-        related: nx.Graph = nx.Graph()
+        related: dict[Value, set[Value]] = defaultdict(set)
         for node in graph.nodes.values():
             height = rows.height(node.inputs[1]) if node.op in ASSIGNS else None
             if height and (scatters or height.rows in lengths):
                 regions[node] = region([node.inputs[1]], self.facts)
                 reads = [value.node for value in regions[node] if value.op == "ReadVariableOp"]
-                related.add_edges_from((handle_of(node), handle_of(access)) for access in (node, *reads))
+                for handle in map(handle_of, (node, *reads)):
+                    related[handle_of(node)].add(handle)
+                    related[handle].add(handle_of(node))
         updates = []
-        for group in nx.connected_components(related):
+        for group in components(related):
             touching = [access for handle in group for access in accesses(handle) if access is not graph.sink]
             values = {value for access in touching for value in regions.get(access, ())}
             if any(access.op in SCATTERS for access in touching) or any(value.op in DENSIFIERS for value in values):
