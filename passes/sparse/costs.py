@@ -20,6 +20,6 @@ class Costs:
 
 
 # `tools/benchmark.py overheads --crossover` measures the first two.
-CPU = Costs(fixed=2**16, rows_per_id=2, compiled_pass=2**19, compiled_rows=2**15, compilation=2**21)
+CPU = Costs(fixed=2**16, rows_per_id=2, compiled_pass=2**17, compiled_rows=2**15, compilation=2**21)
 # `fixed` is where the two met on an H200 (`tools/benchmark.py gpu-run`). The other figures are estimates.
 GPU = Costs(fixed=2**24, rows_per_id=4, compiled_pass=2**24, compiled_rows=0, compilation=0)
