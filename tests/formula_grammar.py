@@ -86,6 +86,7 @@ class Formula:
     digits: int = 150
     tolerance: float = 3e-4  # of the largest number in the value or in the gradient, or of 1
     is_cone: bool = False  # it is a norm or an angle, whose gradient at the origin is 0 by convention
+    is_left: bool = False  # f / f, which is a way to make NaNs on purpose, and so keeps stock's rounding noise too
 
     def loss(self, m, v):
         names = vars(m) | {"v": v, "c": lambda array: m.like(array, v)}
@@ -166,11 +167,9 @@ def singularity(rng):
         below = vanishing("t", lower_order := min(3, order + pick([0] * 8 + [1, -1]) or 1))
         above = vanishing("t", order)
         text = f"t = v - {shift}; " + quotient.format(above, f"({below})")
-        if above == below:  # f / f is left as written, so its gradient near the point is stock's rounding noise
-            del points[1]
         if lower_order > order:  # a real pole stays as it is, so it loses digits nearby as it does in stock
             points = [np.sign(start) * (0.25 + np.abs(start)) * [[scale], [1]] for scale in (1, 0)]
-        return Formula(text, [point + shift for point in points])
+        return Formula(text, [point + shift for point in points], is_left=above == below)
     if shape == 5 and order == 2:
         pairs = ["(exp(a) - exp(b)) / (a - b)", "(a - b) / (log(a) - log(b))", "(b ** v - (2 * b) ** v) / v"]
         return Formula(f"b = c({_table(rng, 2, 3, (1, 1.5, 3))}); a = b + v; {pick(pairs)}", points)
@@ -340,7 +339,7 @@ def verdict(formula, got, want):
 def trial(family, seed, decorate=None):
     """The worst verdict on one random formula, with what is needed to understand it.
 
-    It is `warned`, and not `wrong`, where each wrong number is stock's and graphfix says that it left the formula.
+    It is `as stock`, and not `wrong`, where each wrong number is stock's, and graphfix warns or the formula is f / f.
     """
     rng = random.Random(f"{family} {seed}")
     formula = FAMILIES[family](rng)
@@ -351,12 +350,12 @@ def trial(family, seed, decorate=None):
         got, want = run(point), exact(formula, point)
         story = f"{family} {seed}, {tape}, {dtype.name}: {formula.text}\nat {point.tolist()}\ngot {got}\nwant {want}"
         outcome = verdict(formula, got, want)
-        if outcome == "wrong" and remarks(step, outcome="warning"):
+        if outcome == "wrong" and (formula.is_left or remarks(step, outcome="warning")):
             stock = stepper(formula, tf.function(autograph=False), tape, dtype)[0](point)
             own = [np.where(np.isclose(x, y, formula.tolerance), true, x) for x, y, true in zip(got, stock, want)]
-            outcome = "wrong" if verdict(formula, own, want) == "wrong" else "warned"
+            outcome = "wrong" if verdict(formula, own, want) == "wrong" else "as stock"
         results.append((outcome, story))
-    return (*max(results, key=lambda result: ["right", "loud", "warned", "wrong"].index(result[0])), step)
+    return (*max(results, key=lambda result: ["right", "loud", "as stock", "wrong"].index(result[0])), step)
 
 
 def survey(family, seeds):
