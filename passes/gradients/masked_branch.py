@@ -1,5 +1,6 @@
 """Makes a forward graph safe for a gradient that is taken later, by an outer tape or after export."""
 
+from collections.abc import Iterator
 from itertools import islice
 
 from graphfix._analysis import op_kinds as kinds
@@ -8,8 +9,9 @@ from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import Provenance, carries, is_float
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.ops import CALLS
 from graphfix._ir.paths import postorder, walk
-from graphfix.passes.gradients.across_calls import inline_across
+from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
 from graphfix.passes.gradients.analysis.gates import is_block
 from graphfix.passes.gradients.analysis.growth import saturates
 from graphfix.passes.gradients.analysis.masks import Zeros, is_safe_divisor, picks_by_mask, select_zeros
@@ -21,21 +23,20 @@ from graphfix.passes.gradients.shields import PICKERS, Shield, weighs
 
 _PRODUCTS = frozenset({"Mul", "MulNoNan"})
 _MASKS = kinds.SELECTS | PICKERS
+_OPS = _MASKS | kinds.SATURATING | _PRODUCTS
 _MOST_OPS = 256  # the most ops that are computed again for one mask, which keeps the graph's growth linear
 _ADVICE = "Take the gradient inside the optimized function, or mask the input of the risky op as well."
 
 
-@rule("masked-branch", on=_MASKS | kinds.SATURATING | _PRODUCTS, promise=Promise.KEEPS_FINITE_VALUES, users_first=True)
+@rule("masked-branch", on=_OPS, promise=Promise.KEEPS_FINITE_VALUES, users_first=True)
 def masked_branch(node: Node, context: Context) -> Outcome | None:
     """Keep a masked value out of a gradient that is taken later, by an outer tape or after export."""
     facts = context.facts
-    if not is_float(node.output) or not facts[Reach].is_exposed(node) or node in facts[_Bypassed]:
-        return None
-    if not any(facts[Risks](value).hazards for value in node.inputs) or not (wanted := _wanted(facts, node)):
+    if not (wanted := _hidden_by(facts, node)):
         return None
     region, beyond = _region(facts, node, wanted)
-    crossing = [value for value in beyond if value.op not in TRANSPARENT]
-    if crossing and inline_across(crossing[0], context):
+    if any(value.op not in TRANSPARENT and calls_across(facts, value) for value in beyond):
+        inline_across(_all_crossings(facts), context)
         return Repaired("")
     missed = _missed(facts, node, beyond)
     risky = [inner for inner in region[1:] if facts[Risks].own(inner) & wanted]
@@ -69,6 +70,26 @@ class _Bypassed:
             users = (user for user in node.output.users if user.op not in kinds.BARRIERS and user not in self._nodes)
             if all(user.outputs and not any(map(carries, user.outputs)) for user in users):
                 self._nodes.add(node)
+
+
+def _hidden_by(facts: Facts, node: Node) -> Hazard:
+    if not is_float(node.output) or not facts[Reach].is_exposed(node) or node in facts[_Bypassed]:
+        return Hazard.NONE
+    return _wanted(facts, node) if any(facts[Risks](value).hazards for value in node.inputs) else Hazard.NONE
+
+
+def _all_crossings(facts: Facts) -> Iterator[Value]:
+    """The risky values that come from another function on their way to any mask, and those that feed such calls."""
+    for masker in nodes_of(facts, _OPS):
+        if wanted := _hidden_by(facts, masker):
+
+            def earlier(value: Value, wanted: Hazard = wanted) -> list[Value]:
+                inputs = value.node.inputs if value.op in TRANSPARENT or value.op in CALLS else []
+                return [x for x in inputs if facts[Risks](x).hazards & wanted]
+
+            beyond = [value for value in _region(facts, masker, wanted)[1] if value.op not in TRANSPARENT]
+            yield from beyond
+            yield from (value for value in islice(walk(beyond, earlier), _MOST_OPS) if value.op in CALLS)
 
 
 def _wanted(facts: Facts, node: Node) -> Hazard:

@@ -14,7 +14,8 @@ from graphfix._analysis.provenance import Provenance, Step
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node
-from graphfix.passes.gradients.across_calls import can_inline, inline_all
+from graphfix._ir.ops import CALLS
+from graphfix.passes.gradients.across_calls import can_inline, inline_all, nodes_of
 from graphfix.passes.gradients.analysis.cotangents import Cotangents, Infinity, has_true_zeros
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.intervals import Range
@@ -52,7 +53,7 @@ def masked_gradient(node: Node, context: Context) -> Outcome | None:
     if any(map(facts[Provenance].is_guard, node.inputs)):
         return None
     in_doubt = facts[Cotangents](step.gradient).blurred and _slope(node, facts[Ranges](step.factor)).spoilt
-    if in_doubt and inline_all(facts[_BlurringCalls].calls, context):
+    if in_doubt and inline_all(facts[_blurring_calls], context):
         return Repaired("")
     if node.op in kinds.CONTRACTIONS:
         repaired = _drop_rows(step, context)
@@ -64,17 +65,14 @@ def masked_gradient(node: Node, context: Context) -> Outcome | None:
     return Repaired(f"{message} reach the loss. Such a product is now 0.", at=step.forward)
 
 
-class _BlurringCalls:
-    """The calls across which a mask's zeros cannot be told from others. All are inlined at once, to stay linear."""
+def _blurring_calls(facts: Facts) -> list[Node]:
+    """The calls across which a mask's zeros cannot be told from others."""
 
-    def __init__(self, facts: Facts) -> None:
-        cotangents = facts[Cotangents]
-        calls = (node for graph in facts.module.graphs() for node in graph.nodes.values() if can_inline(facts, node))
-        self.calls = [
-            call
-            for call in calls
-            if any(cotangents(value).blurred for value in (*call.outputs, *(x.output for x in bodies(call)[0].args)))
-        ][::-1]  # callees first, so that their callers are copied whole
+    def blurs(call: Node) -> bool:
+        crossing = (*call.outputs, *(argument.output for argument in bodies(call)[0].args))
+        return any(facts[Cotangents](value).blurred for value in crossing)
+
+    return [call for call in nodes_of(facts, CALLS) if can_inline(facts, call) and blurs(call)]
 
 
 def _absorb_slope(step: Step, context: Context) -> bool:

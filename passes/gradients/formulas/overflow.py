@@ -11,7 +11,7 @@ from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
 from graphfix._ir.paths import ancestors, descendants, postorder, walk
-from graphfix.passes.gradients.across_calls import inline_across
+from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import magnitudes, rational
 from graphfix.passes.gradients.formulas.log_form import LogForm, operands
@@ -69,9 +69,10 @@ def _crossing(facts: Facts, node: Node) -> Value | None:
 @rule("log-across-calls", on=_LOGS | kinds.DIVISIONS, promise=Promise.SAME_VALUES, group=FORMULAS)
 def log_across_calls(node: Node, context: Context) -> Outcome | None:
     """Inline a call that stands between a log or a quotient and the exponentials that it undoes."""
-    inlined = False
-    while node.alive and (crossing := _crossing(context.facts, node)) and inline_across(crossing, context):
-        inlined = True
+    facts, inlined = context.facts, False
+    while node.alive and (crossing := _crossing(facts, node)) and calls_across(facts, crossing):
+        others = (_crossing(facts, other) for other in nodes_of(facts, _LOGS | kinds.DIVISIONS))
+        inlined = inline_across([crossing, *filter(None, others)], context)
     return Repaired("") if inlined else None
 
 
