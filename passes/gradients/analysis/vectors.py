@@ -158,7 +158,7 @@ class Origin:
         if node.op in kinds.DIVISIONS:
             return 0 if node.inputs[1] in self._of_norm and self.facts[Ranges](node.inputs[1]).zero else next(degrees)
         if node.op in _SCALING or gated(value) or (combines and node.op in kinds.SUMS):
-            return next(degrees)
+            return next(degrees, 0)  # a mask that is cast to float has no float input
         return min(degrees) if combines and node.op in kinds.ADDS | kinds.JOINS | {"AddN", "Sub"} else 0
 
 

@@ -176,7 +176,7 @@ class Expansion:
                 raise NoSeries
             self.radius = min(self.radius, abs(gap[0] / gap[1]) / 2)
             return first
-        if op not in series.FUNCTIONS:
+        if op not in series.FUNCTIONS or not isinstance(first, Series):
             raise NoSeries
         return self._power(first, Fraction(1, 2)) if op == "Sqrt" else series.FUNCTIONS[op](first)
 
