@@ -26,6 +26,8 @@ def inverse(x):
 def power(x, p):
     if x == 0:
         return ZERO if p > 0 else INF if p < 0 else ONE
+    if x == -INF and p != int(p):  # as C's pow has it
+        return INF if p > 0 else ZERO
     return x**p if x > 0 or p == int(p) else NAN
 
 

@@ -1,5 +1,6 @@
 """What one element of a random program's result should be, by mpmath, and which known limit explains a miss."""
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -53,11 +54,23 @@ class InFloats(OnJets):
         return np.array([replace(element, value=mp.mpf(float(element.value))) for element in x])
 
 
-class FlatRoots(OnJets):
-    """TensorFlow's kernel for the gradient of a root gives 0 at 0, where the gradient that reaches it is 0."""
+class Pinned:
+    """For a limit in which the named ops stay at their convention, wherever their input is 0 at the point itself."""
 
-    def sqrt(x):
-        return np.array([exact.origin() if element.value == 0 else element**0.5 for element in x])
+    def __init__(self, *names):
+        self.names, self.zeros, self.turns, self.met_a_steep_input = names, [], None, False
+
+    def __getattr__(self, name):
+        return functools.partial(self._apply, name) if name in self.names else getattr(OnJets, name)
+
+    def _apply(self, name, x):
+        if self.turns is None:
+            zero = np.array([element.value == 0 for element in x])
+            self.zeros.append(zero if name in ("abs", "sqrt") else np.full(2, zero.all()))
+            self.met_a_steep_input |= self.zeros[-1].any() and not all(element.is_finite() for element in x)
+        return np.where(
+            self.zeros[-1] if self.turns is None else next(self.turns), Jet(exact.ZERO), getattr(OnJets, name)(x)
+        )
 
 
 # How far each of a row's four inputs is moved to look for a limit, as powers of ten, and to which side.
@@ -102,17 +115,29 @@ class Element:
         """Its limit if it has one, or else what the conventions give."""
         exact.SINGULARITIES.clear()
         there = self.at()
-        limit = self._limit(one_sided=np.isnan(there)) if exact.SINGULARITIES else None
-        return there if limit is None else limit
+        limit = self._limit(one_sided=np.isnan(there)) if exact.SINGULARITIES else there
+        if limit is None:  # one part may have a convention, and another a limit
+            limit = self._pinned(Pinned("norm", "unit", "abs")) if np.isnan(there) else there
+        return limit
 
-    def _limit(self, one_sided):
-        near = [self.at(*way) for way in _APPROACHES]
+    def _limit(self, one_sided, m=OnJets):
+        near = []
+        for way in _APPROACHES:
+            if isinstance(m, Pinned):
+                m.turns = iter(m.zeros)
+            near.append(self.at(*way, m=m))
         # At a pole of one side, as in exp(-1 / x), a float 0 stands for the side above.
         for values in (near, near[:3]) if one_sided else (near,):
             found = [value for value in values if not np.isnan(value)]
             if len(found) > 1 and np.isfinite(found).all() and np.allclose(found, found[0], rtol=1e-7, atol=1e-7):
                 return found[0]
         return None
+
+    def _pinned(self, m):
+        """NaN if no op is pinned."""
+        there = self.at(m=m)
+        limit = self._limit(one_sided=True, m=m) if np.isnan(there) else None
+        return np.nan if not np.any(m.zeros) else there if limit is None else limit
 
     def tends_to(self, got):
         """For a limit that is reached as slowly as 1 / log(x): each far smaller step at least halves the gap."""
@@ -127,19 +152,34 @@ class Element:
             return "a term of weight 0 adds nothing to a second derivative, or to a slope that is 0 * inf"
         if is_close(got, there) and self._has_a_direction_with_a_limit():
             return "a direction that has a limit is still 0 at the origin"
-        if is_close(got, self.at(m=FlatRoots)) and not is_close(got, there):
+        norms = Pinned("norm")
+        under_a_norm = is_close(got, self._pinned(norms))
+        if is_close(got, self._pinned(Pinned("sqrt"))) or (under_a_norm and norms.met_a_steep_input):
             return "the kernel for the gradient of sqrt"
+        if is_close(got, self._pinned(Pinned("abs"))):
+            return "abs has the slope 0 at 0, as in stock"
+        if under_a_norm and self.result > 3:
+            return "a norm has the second derivative 0 at the origin"
+        if is_close(got, self.at(m=InFloats)) and self._divides_an_underflow_by_its_norm():
+            return "a vector that underflows to 0"
         values = [replace(self, result=1, column=i) for i in ((self.column,) if self.result == 1 else (0, 1))]
         undefined = any(np.isnan(value.at()) and np.isfinite(value.at(m=InFloats)) for value in values)
         if undefined and (self.result > 1 or is_close(got, self.at(m=InFloats))):
             return "a negative number that underflows to 0"
         return None
 
+    def _divides_an_underflow_by_its_norm(self):
+        units = [self._values_of(part) for part, _ in _parts(self.formula) if part[0] == "unit"]
+        return any(any(x.at() for x in own) and not any(x.at(m=InFloats) for x in own) for own in units)
+
+    def _values_of(self, part):
+        return [replace(self, formula=part, fallen=np.zeros(2, bool), result=1, column=i) for i in (0, 1)]
+
     def _has_a_direction_with_a_limit(self):
         """Whether a unit vector comes to the origin along one ray, or only its length is used."""
         for part, around in _parts(self.formula):
             if part[0] == "unit":
-                own = [replace(self, formula=part, fallen=np.zeros(2, bool), result=1, column=i) for i in (0, 1)]
+                own = self._values_of(part)
                 has_limit = any(element._limit(one_sided=True) for element in own)
                 if not any(element.at() for element in own) and (has_limit or around & _OF_LENGTHS):
                     return True

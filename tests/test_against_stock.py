@@ -17,6 +17,7 @@ from graphfix.passes.gradients.analysis import ingredients, vectors
 from graphfix.passes.gradients.formulas import vanishing
 
 FIRST, COUNT = int(os.environ.get("GRAPHFIX_SEED") or 0), int(os.environ.get("GRAPHFIX_LONG") or 10)
+RARE = 4221, 4400  # a series of a constant, and a cast mask in a numerator
 RESULTS = ["mask", "value", "gradient for x", "gradient for w", "second for x", "second for w"]
 
 
@@ -35,13 +36,13 @@ def check(program):
             element = Element(program.formula, x[row], w[row], stock[0][row], stock[1][row] == FALLBACK, result, column)
             got, true = ours[result][row, column], element.meaning()
             # The user sees a NaN or an infinity either way, so nothing is hidden.
-            is_loud = (
-                result > 1 and not np.isfinite(stock[1][row]).all() and not np.isfinite([got, *ours[1][row]]).all()
-            )
+            both_lost = not np.isfinite(stock[1][row]).all() and not np.isfinite(ours[1][row]).all()
+            still_lost = not np.isfinite(got) and not np.isfinite([stock[1][row], stock[result][row]]).all()
+            is_loud = result > 1 and (both_lost or still_lost)
             if is_close(got, true) or (np.isfinite(got) and element.tends_to(got)):
                 reason = "true"
             else:
-                reason = "the loss is not finite" if is_loud else element.known_limit(got)
+                reason = "a NaN or an infinity shows either way" if is_loud else element.known_limit(got)
             assert reason, (
                 f"{RESULTS[result]}[{column}] is {got}; stock gives {stock[result][row, column]} and mpmath {true}, "
                 f"at x={x[row]} w={w[row]} drawn={stock[0][row]} in {program}"
@@ -50,7 +51,7 @@ def check(program):
     return reasons
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+@pytest.mark.parametrize("seed", [*range(FIRST, FIRST + COUNT), *RARE])
 def test_a_random_program(seed):
     if limits := check(Program.draw(seed)).keys() - {"true"}:
         warnings.warn(f"known limits: {sorted(limits)}", stacklevel=1)
