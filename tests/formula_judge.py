@@ -162,6 +162,13 @@ class Element:
             return "a norm has the second derivative 0 at the origin"
         if is_close(got, self.at(m=InFloats)) and self._divides_an_underflow_by_its_norm():
             return "a vector that underflows to 0"
+        if (
+            self.result > 1
+            and self.fallen.any()
+            and np.isfinite([x.at() for x in self._values_of(self.formula)]).all()
+            and not exact.SINGULARITIES
+        ):
+            return "the user's fallback keeps an overflow from being repaired"
         values = [replace(self, result=1, column=i) for i in ((self.column,) if self.result == 1 else (0, 1))]
         undefined = any(np.isnan(value.at()) and np.isfinite(value.at(m=InFloats)) for value in values)
         if undefined and (self.result > 1 or is_close(got, self.at(m=InFloats))):

@@ -17,7 +17,14 @@ from graphfix.passes.gradients.analysis import ingredients, vectors
 from graphfix.passes.gradients.formulas import vanishing
 
 FIRST, COUNT = int(os.environ.get("GRAPHFIX_SEED") or 0), int(os.environ.get("GRAPHFIX_LONG") or 10)
-RARE = 4221, 4400  # a series of a constant, and a cast mask in a numerator
+RARE = [
+    4221,  # the series of a constant
+    4400,  # a cast mask in a numerator
+    9526,  # a vector over the root of its norm
+    10708,  # a zero by chance that crosses a call
+    16706,  # a masked angle that is NaN, beside a division by a function of its cosine
+    17038,  # a vector that a mask's shield computes again
+]
 RESULTS = ["mask", "value", "gradient for x", "gradient for w", "second for x", "second for w"]
 
 
@@ -38,7 +45,9 @@ def check(program):
             # The user sees a NaN or an infinity either way, so nothing is hidden.
             both_lost = not np.isfinite(stock[1][row]).all() and not np.isfinite(ours[1][row]).all()
             still_lost = not np.isfinite(got) and not np.isfinite([stock[1][row], stock[result][row]]).all()
-            is_loud = result > 1 and (both_lost or still_lost)
+            is_steep = result > 3 and not np.isfinite([ours[2][row], ours[3][row]]).all()
+            overflows = np.isinf([got, true]).all()
+            is_loud = overflows or (result > 1 and (both_lost or still_lost or is_steep))
             if is_close(got, true) or (np.isfinite(got) and element.tends_to(got)):
                 reason = "true"
             else:

@@ -37,7 +37,7 @@ class Cotangent:
     infinite: Infinity = Infinity.NONE
     flattened: bool = False  # since the last such weight, a curve may have zeroed it by chance
     mixed: bool = False  # the zeros have been through a matrix product; they are not followed through a second
-    blurred: bool = False  # it has crossed into another function while flattened, where all zeros look alike
+    blurred: bool = False  # its zeros have crossed a call, beyond which they look like those that chance made
 
 
 class Cotangents(Analysis[Cotangent]):
@@ -61,7 +61,7 @@ class Cotangents(Analysis[Cotangent]):
             zeros = max(zeros, Zeros.CHANCE if found.mixed else found.zeros)
             return Cotangent(zeros, weighted, infinite, blurred=blurred)
         flattened = any(part.flattened for part in parts)
-        blurred |= flattened and bool(found.zeros) and (node.op == ARG or node.op in CALLS)
+        blurred |= bool(found.zeros) and (node.op == ARG or node.op in CALLS)
         if step := provenance.step(node):
             true_zeros = has_true_zeros(self.facts, step)
             weighted = weighted or true_zeros

@@ -24,7 +24,9 @@ from graphfix.passes.gradients.analysis.ranges import Ranges
 _FARTHEST = 200  # how many values after a norm or a direction are looked at
 _DEEPEST = 12  # how many ops of a numerator are taken apart
 _SPELLINGS = {"SquaredDifference": "Sub", "Add": "AddV2"}
-_COMPARED = kinds.ADDS | kinds.SUMS | kinds.PICKS | {"Mul", "Sub", "SquaredDifference", "ReadVariableOp"}
+# A mask's shield may compute a vector again for one of its norms and not for another, so any formula is compared.
+_COMPARED = kinds.ADDS | kinds.SUMS | kinds.PICKS | kinds.CURVED | kinds.CLAMPS | kinds.SELECTS
+_COMPARED |= {"Mul", "Neg", "Sub", "SquaredDifference", "ReadVariableOp"}
 _MEASURING = kinds.CONTRACTIONS | {"Abs", "ComplexAbs", "EuclideanNorm", "L2Loss", "Mul", "Pow", "Square"}
 _MEASURING |= {"SquaredDifference"}
 _MULTIPLYING = kinds.CONTRACTIONS | kinds.DIVISIONS | {"Cross", "DivNoNan", "Mul", "MulNoNan", "Pow", "Xdivy"}
@@ -78,12 +80,13 @@ class Origin:
     def is_own_norm(self, numerator: Value, norm: Value, exponent: float) -> bool:
         """Whether `numerator / norm ** exponent` is linear in the direction of each vector, as a cosine is.
 
-        A Dice score, `sum(p * t) / (sum(abs(p)) + sum(abs(t)))`, is not: its numerator has degree 2.
+        A Dice score, `sum(p * t) / (sum(abs(p)) + sum(abs(t)))`, is not: its numerator has degree 2. Nor is
+        `v / sqrt(norm(v))`, whose slope at the origin is really infinite.
         """
         form = self.facts[Forms](norm)
         degree = self._degree(numerator, form.rooted or exponent < 1, _DEEPEST)
         surplus = degree - form.degree * exponent
-        return form.degree > 0 and (abs(surplus) < 0.001 or (surplus > 0 and len(self._numbers) == 1))
+        return form.degree > 0 and (abs(surplus) < 0.001 or (surplus > 0.999 and len(self._numbers) == 1))
 
     def cancelling_factor(self, direction: Value, numerator: Value | None = None) -> Value | None:
         """A function of the norm that may vanish with it, and that multiplies the direction or is in its numerator."""

@@ -15,7 +15,7 @@ from typing import Any
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import ancestors
+from graphfix._ir.paths import ancestors, walk
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import series
 from graphfix.passes.gradients.formulas.axes import axis_map, long_axes
@@ -209,7 +209,8 @@ def _common_variables(term: Term) -> tuple[Variable, ...]:
 
     With `t = x + 40`, `1 + t / 4` is `(x + 44) / 4`, and only another factor shows that -40 is the point.
     """
-    inside = dict.fromkeys(atom for own in term.atoms for atom in own.inside())
+    # What is inside a select may be NaN, as acos(2) is, where the term is not.
+    inside = list(walk(term.atoms, lambda atom: (x for arg in atom.args for x in arg.atoms if atom.kind != "SelectV2")))
     shifts = [Variable(atom.args[0], -atom.data) for atom in inside if atom.kind == SUM and len(atom.args) == 1]
     counts = Counter(shift.monomial for shift in shifts)
     angles = (Variable(Term.of(atom)) for atom in inside if atom.kind in ANGLES)
