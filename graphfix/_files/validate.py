@@ -7,7 +7,7 @@ import tensorflow as tf
 from google.protobuf import message
 
 from graphfix._errors import GraphfixError
-from graphfix._ir.graph import ARG, BACK_EDGES, SINK, Graph, Module
+from graphfix._ir.graph import ARG, SINK, Graph, Module
 from graphfix._ir.ops import op_def
 
 _MOST_NODES = 2_000_000
@@ -97,8 +97,8 @@ def callees_first(module: Module) -> list[Graph]:
 
     calls: nx.DiGraph = nx.DiGraph()
     for graph in (module.main, *module.functions.values()):
-        pairs = ((before, node) for node in graph.nodes.values() for before in node.predecessors())
-        edges: nx.DiGraph = nx.DiGraph([pair for pair in pairs if pair[0].op not in BACK_EDGES])
+        pairs = ((before, node) for node in graph.nodes.values() for before in node.predecessors_in_one_turn())
+        edges: nx.DiGraph = nx.DiGraph(list(pairs))
         if not nx.is_directed_acyclic_graph(edges):
             knot = next(nodes for nodes in nx.strongly_connected_components(edges) if _is_cycle(edges, nodes))
             raise malformed(f"{min(node.name for node in knot)!r} in {graph.name!r} is on a cycle that is not a loop")

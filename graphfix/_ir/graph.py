@@ -16,7 +16,7 @@ from graphfix._source import Line, user_line
 ARG = "_Arg"  # the op of a function's argument
 SINK = "_Sink"  # the op of the one node that takes a graph's results and waits for its side effects
 
-BACK_EDGES = ("NextIteration", "RefNextIteration")  # of a TF1 loop
+_BACK_EDGES = ("NextIteration", "RefNextIteration")  # of a TF1 loop
 
 UNKNOWN_SHAPE = tf.TensorShape(None)
 
@@ -101,6 +101,10 @@ class Node:
     def predecessors(self) -> Iterator[Node]:
         return itertools.chain((value.node for value in self.inputs), self.controls)
 
+    def predecessors_in_one_turn(self) -> Iterator[Node]:
+        """Without the edges by which a TF1 loop comes round again, so that only a faulty graph has a cycle."""
+        return (before for before in self.predecessors() if before.op not in _BACK_EDGES)
+
     def successors(self) -> Iterator[Node]:
         return itertools.chain((node for value in self.outputs for node, _ in value.uses), self.control_users)
 
@@ -159,7 +163,7 @@ class Graph:
         for node in nodes:
             users = [user for value in node.outputs for user, _ in value.uses]
             followers.append([position[user] for user in (*users, *node.control_users) if user in position])
-            while node.op in BACK_EDGES and followers[-1]:
+            while node.op in _BACK_EDGES and followers[-1]:
                 waiting[followers[-1].pop()] -= 1
         ready, order = [index for index, count in enumerate(waiting) if not count], []
         while ready:

@@ -9,7 +9,7 @@ import dataclasses
 from graphfix._analysis.constants import Constants
 from graphfix._engine.rules import Context, Outcome, Promise, rule
 from graphfix._ir.frames import SWITCHES, Frames
-from graphfix._ir.graph import BACK_EDGES, Node, Value
+from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import is_pure, skip
 from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
@@ -78,10 +78,7 @@ class _Branches:
             elif sides:
                 side.update(dict.fromkeys((node, *node.outputs), sides.pop()))
         self.results = {merge: values for merge, values in self.merges.items() if "_grad/" not in merge.name}
-
-        def earlier(node: Node) -> list[Node]:
-            return [before for before in node.predecessors() if before.op not in BACK_EDGES]
-
+        earlier = Node.predecessors_in_one_turn
         needed = set(walk((before for merge in self.results for before in earlier(merge)), earlier))
         self.nodes = [node for node in side if isinstance(node, Node) and (node in needed or not is_pure(node))]
 
