@@ -47,15 +47,15 @@ class GradientCheck(ConditionalWatch):
         read = {x.ref(): x for op in graph.get_operations() if op not in earlier for x in op.inputs if x.op in earlier}
         inputs = [x for x in read.values() if x.dtype.is_floating or x.dtype == tf.resource]
         for got, *given in zip(tf.nest.flatten(result), *values) if line in self._lines and inputs else ():
-            if isinstance(got, tf.Tensor) and got.dtype.is_floating and all(x is not None for x in given):
-                own = [tf.cast(x, got.dtype) for x in given]
+            if isinstance(got, tf.Tensor) and got.dtype.is_floating and any(x is not None for x in given):
+                own = {branch: tf.cast(x, got.dtype) for branch, x in enumerate(given) if x is not None}
                 with _tf.record.stop_recording():
-                    self._check_result(line, selector, got, own, inputs, is_index)
+                    split = functools.partial(_split_a_trial, is_index, len(branches), list(own))
+                    self._check_result(line, split, selector, got, list(own.values()), inputs)
 
     def _check_result(
-        self, line: Line | None, selector: Any, got: tf.Tensor, values: list[Any], inputs: list[Any], is_index: bool
+        self, line: Line | None, split: Any, selector: Any, got: tf.Tensor, values: list[Any], inputs: list[Any]
     ) -> None:
-        split = functools.partial(_split_a_trial, is_index)
         trial, *parts = tf.numpy_function(split, [selector, got, *values], [got.dtype] * (1 + len(values)))
         parts = [tf.reshape(part, tf.shape(value)) for part, value in zip(parts, values)]
         repaired = tf.gradients(got, inputs, tf.reshape(trial, tf.shape(got)), stop_gradients=inputs)
@@ -77,11 +77,16 @@ class GradientCheck(ConditionalWatch):
         return True
 
 
-def _split_a_trial(is_index: bool, selector: Any, got: Any, *values: Any) -> list[np.ndarray]:
-    """A gradient for the result, and the part of it that belongs to each branch's value."""
-    got, arrays = np.asarray(got), dict(enumerate(map(np.asarray, values)))
-    selection = min(Selection.readings(selector, is_index, len(arrays), got), key=lambda way: bool(way.problem(arrays)))
-    trial = np.random.default_rng(0).uniform(1, 2, got.shape)
+def _split_a_trial(
+    is_index: bool, count: int, setters: list[int], selector: Any, got: Any, *values: Any
+) -> list[np.ndarray]:
+    """A gradient for the result, and the part of it that belongs to each branch's value.
+
+    Of the `count` branches, only the `setters` give a value. The elements that take another get no gradient.
+    """
+    got, arrays = np.asarray(got), dict(zip(setters, map(np.asarray, values)))
+    selection = min(Selection.readings(selector, is_index, count, got), key=lambda way: bool(way.problem(arrays)))
+    trial = np.random.default_rng(0).uniform(1, 2, got.shape) * np.isin(selection.lined_up(selection.choice), setters)
     parts = []
     for branch, value in arrays.items():
         shape = (1,) * (got.ndim - selection.lined_up(value).ndim) + selection.lined_up(value).shape

@@ -156,3 +156,14 @@ def test_a_wrong_gradient_of_a_right_select_is_caught(monkeypatch):
 def test_a_slope_that_is_nan_in_the_other_branch_is_unchecked():
     report = descent(lambda w: tf.cond(w > 0, lambda: tf.math.log(w), lambda: w), X)
     assert not report.remarks and any("no finite slope" in item for item in report.unchecked)
+
+
+def test_the_gradient_of_a_result_that_one_branch_leaves_unset_is_checked():
+    def early(w):
+        if w > 0:  # noqa: SIM102
+            if w > 1:
+                return w * w
+        return 2 * w
+
+    report = descent(early, X, lambda step, **_: graphfix.optimize(step))
+    assert not report.remarks and "the gradients of 3 conditionals" in str(report)  # AutoGraph adds the third
