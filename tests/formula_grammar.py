@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import mpmath
 import numpy as np
 import tensorflow as tf
-from support import remarks
 
 import graphfix
 
@@ -34,6 +33,7 @@ TF = SimpleNamespace(
     diag=tf.linalg.diag,
     cross=tf.linalg.cross,
     **{name: getattr(tf, name) for name in ("transpose", "reshape", "concat", "stack", "einsum", "gather", "where")},
+    floor=tf.floor,
 )
 
 
@@ -86,7 +86,6 @@ class Formula:
     digits: int = 150
     tolerance: float = 3e-4  # of the largest number in the value or in the gradient, or of 1
     is_cone: bool = False  # it is a norm or an angle, whose gradient at the origin is 0 by convention
-    is_left: bool = False  # f / f, which is a way to make NaNs on purpose, and so keeps stock's rounding noise too
 
     def loss(self, m, v):
         names = vars(m) | {"v": v, "c": lambda array: m.like(array, v)}
@@ -169,7 +168,7 @@ def singularity(rng):
         text = f"t = v - {shift}; " + quotient.format(above, f"({below})")
         if lower_order > order:  # a real pole stays as it is, so it loses digits nearby as it does in stock
             points = [np.sign(start) * (0.25 + np.abs(start)) * [[scale], [1]] for scale in (1, 0)]
-        return Formula(text, [point + shift for point in points], is_left=above == below)
+        return Formula(text, [point + shift for point in points])
     if shape == 5 and order == 2:
         pairs = ["(exp(a) - exp(b)) / (a - b)", "(a - b) / (log(a) - log(b))", "(b ** v - (2 * b) ** v) / v"]
         return Formula(f"b = c({_table(rng, 2, 3, (1, 1.5, 3))}); a = b + v; {pick(pairs)}", points)
@@ -337,10 +336,7 @@ def verdict(formula, got, want):
 
 
 def trial(family, seed, decorate=None):
-    """The worst verdict on one random formula, with what is needed to understand it.
-
-    It is `as stock`, and not `wrong`, where each wrong number is stock's, and graphfix warns or the formula is f / f.
-    """
+    """The worst verdict on one random formula, with what is needed to understand it."""
     rng = random.Random(f"{family} {seed}")
     formula = FAMILIES[family](rng)
     tape, dtype = rng.choice(["outside", "returned", "training"]), rng.choice([tf.float32] * 4 + [tf.float64])
@@ -349,13 +345,8 @@ def trial(family, seed, decorate=None):
     for point in (np.float32(point).astype(float) for point in formula.points):
         got, want = run(point), exact(formula, point)
         story = f"{family} {seed}, {tape}, {dtype.name}: {formula.text}\nat {point.tolist()}\ngot {got}\nwant {want}"
-        outcome = verdict(formula, got, want)
-        if outcome == "wrong" and (formula.is_left or remarks(step, outcome="warning")):
-            stock = stepper(formula, tf.function(autograph=False), tape, dtype)[0](point)
-            own = [np.where(np.isclose(x, y, formula.tolerance), true, x) for x, y, true in zip(got, stock, want)]
-            outcome = "wrong" if verdict(formula, own, want) == "wrong" else "as stock"
-        results.append((outcome, story))
-    return (*max(results, key=lambda result: ["right", "loud", "as stock", "wrong"].index(result[0])), step)
+        results.append((verdict(formula, got, want), story))
+    return (*max(results, key=lambda result: ["right", "loud", "wrong"].index(result[0])), step)
 
 
 def survey(family, seeds):

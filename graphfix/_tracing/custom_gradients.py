@@ -3,6 +3,7 @@
 Its Python closure holds tensors of that first graph. While it runs for a copy, each is swapped for its counterpart.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ def follow_copies(node: Node) -> None:
 
 
 def _following(gradient: Callable[..., Any], traced: Any) -> Callable[..., Any]:
+    @functools.wraps(gradient)
     def follow(operation: Any, *upstream: Any) -> Any:
         backward = tf.compat.v1.get_default_graph()
         if operation.graph is traced.graph or not isinstance(backward, _tf.FuncGraph):

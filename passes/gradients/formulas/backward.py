@@ -95,7 +95,7 @@ class Passes:
     def _pattern(self, node: Node, skipped: tuple[int, ...]) -> Pattern:
         if (key := (node, skipped, *node.inputs)) not in self._patterns:
             with _tf.context.eager_mode(), _tf.record.stop_recording(), self._scratch.as_default():
-                self._patterns[key] = Pattern(self.facts, node, skipped)
+                self._patterns[key] = Pattern.of_gradient(self.facts, node, skipped)
         return self._patterns[key]
 
     def _candidates(self, nodes: Sequence[Node], result: Value) -> list[Value]:

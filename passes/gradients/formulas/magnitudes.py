@@ -21,6 +21,7 @@ from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import rational
 from graphfix.passes.gradients.formulas.axes import contraction, named_axes
+from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh
 from graphfix.passes.gradients.formulas.rational import Rational
 from graphfix.passes.gradients.formulas.region import Names, is_plain, scalar
 
@@ -102,6 +103,8 @@ class Magnitudes(Analysis[Magnitude]):
             return replace((yield copied[0]), crossing=value, lost=False)
         if self.facts[Constants](value) is not None:
             return Magnitude(weight=Weight.SIGNED)
+        if is_marked_tanh(value):
+            return (yield node.inputs[0])
         if not is_plain(node):
             return _ORDINARY
         if node.op not in _KNOWN:

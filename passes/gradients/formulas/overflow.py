@@ -16,6 +16,7 @@ from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import magnitudes, rational
 from graphfix.passes.gradients.formulas.log_form import LogForm, operands
 from graphfix.passes.gradients.formulas.magnitudes import Magnitude, Magnitudes, Weight, data_inputs
+from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh, unmark
 from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, restate
 from graphfix.passes.gradients.gradient_edits import FORMULAS
 
@@ -86,6 +87,8 @@ def stable_log(node: Node, context: Context) -> Outcome | None:
     if known.crossing is not None:
         return Warned(f"{_LOG_FAULT} Its parts are in different functions.", _LOG_ADVICE)
     region = _region(facts, node.output, operand)
+    if unmark(context, region.closed_to):
+        return stable_log.apply(node, context)
 
     def build(written: Written) -> tf.Tensor:
         form = LogForm(context, region, written)
@@ -112,6 +115,8 @@ def stable_quotient(node: Node, context: Context) -> Outcome | None:
     if found(result).crossing is not None:
         return Warned(f"{_QUOTIENT_FAULT} They are in different functions.", _QUOTIENT_ADVICE, result.node)
     region = _region(facts, result, result)
+    if unmark(context, region.closed_to):
+        return stable_quotient.apply(node, context)
 
     def build(written: Written) -> tf.Tensor:
         form = LogForm(context, region, written)
@@ -127,13 +132,14 @@ def stable_quotient(node: Node, context: Context) -> Outcome | None:
 
 @rule("hidden-tanh", on=_LOGS | kinds.DIVISIONS, promise=Promise.ONLY_WARNS, group=FORMULAS)
 def hidden_tanh(node: Node, context: Context) -> Outcome | None:
-    """Point out a log or a quotient of a tanh with a custom gradient, as TensorFlow 2.22 gives one in float64."""
+    """Point out a log or a quotient of a tanh whose custom gradient is the user's own, or was read from a file."""
     facts, operand = context.facts, node.inputs[-1]
     if operand.dtype != tf.float64 or not is_formula(facts, node):
         return None
     passes = kinds.LINEAR | kinds.MOVES | kinds.JOINS | magnitudes.SUMS | kinds.CONTRACTIONS | _QUOTIENTS
     near = itertools.islice(ancestors([operand], lambda earlier: earlier.op in passes), _FARTHEST)
-    is_hidden = any(x.op == "IdentityN" and skip(x.node.inputs[x.index]).op == "Tanh" for x in near)
+    marked = (x for x in near if x.op == "IdentityN" and not is_marked_tanh(x))
+    is_hidden = any(skip(x.node.inputs[x.index]).op == "Tanh" for x in marked)
     if not is_hidden or not facts[Ranges](operand).includes(0):
         return None
     message = "This formula can lose its digits where a tanh is near 0 or saturates. It was left as it is, because"

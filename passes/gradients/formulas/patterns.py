@@ -1,6 +1,7 @@
 """Looks in the graph for the gradient of one op, as TensorFlow's own gradient function writes it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,21 +25,28 @@ _RESHAPING = frozenset({"Reshape", "Tile", "BroadcastTo"})
 _IDLE_ATTRS = frozenset({"grad_a", "grad_b", "grad_x", "grad_y", "keep_dims"})
 
 
+@dataclass
 class Pattern:
-    """The gradient of one forward op as TensorFlow writes it, from a placeholder for each upstream gradient."""
+    """Ops as TensorFlow writes them, from a placeholder for each value at which the search starts."""
 
-    def __init__(self, facts: Facts, node: Node, skipped: tuple[int, ...]) -> None:
+    forward: dict[int, Value]  # by the id of a tensor, the forward value that it stands for
+    seeds: list[tf.Tensor]
+    results: list[Any]
+
+    @classmethod
+    def of_gradient(cls, facts: Facts, node: Node, skipped: tuple[int, ...]) -> "Pattern":
+        """The gradient of one forward op. The seeds are its upstream gradients."""
         known = [None if is_float(value) else facts[Constants](value) for value in node.inputs]
         inputs = [_placeholder(v) if k is None else tf.constant(k) for v, k in zip(node.inputs, known)]
         outputs = replay(node, inputs)
         for tensor, value in zip(outputs, node.outputs):
             tensor.set_shape(value.shape)
-        self.forward = {id(tensor): value for tensor, value in zip(inputs + outputs, node.inputs + node.outputs)}
-        self.seeds = [_placeholder(value) for value in node.outputs]
+        forward = {id(tensor): value for tensor, value in zip(inputs + outputs, node.inputs + node.outputs)}
+        seeds = [_placeholder(value) for value in node.outputs]
         operation = outputs[0].op
         operation.skip_input_indices = skipped
-        found = _tf.ops.get_gradient_function(operation)(operation, *self.seeds)
-        self.results = [dense(gradient) for gradient in (found if isinstance(found, list | tuple) else [found])]
+        found = _tf.ops.get_gradient_function(operation)(operation, *seeds)
+        return cls(forward, seeds, [dense(x) for x in (found if isinstance(found, list | tuple) else [found])])
 
 
 def dense(gradient: Any) -> Any:
@@ -127,7 +135,9 @@ class Match:
             if wanted is not None and known is not None:
                 return np.array_equal(wanted, known)
         node, operation = value.node, tensor.op
-        if id(tensor) in self.pattern.forward or node.op != operation.type or value.index != tensor.value_index:
+        # Only the result of a tanh is ever computed again for its gradient: see marked_tanh.py.
+        is_other = id(tensor) in self.pattern.forward and operation.type != "Tanh"
+        if is_other or node.op != operation.type or value.index != tensor.value_index:
             return False
         if len(node.inputs) != len(operation.inputs) or not _same_attrs(operation, node):
             return False

@@ -84,6 +84,7 @@ class Region:
             if not (repeated := [value for values in equals.values() if len(values) > 1 for value in values]):
                 break
             taken.update(repeated)
+        self.closed_to = [value for value in self.inputs if is_float(value) and inside(value)]  # see `is_plain`
 
 
 class Written:

@@ -21,6 +21,7 @@ from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas.axes import long_axes
 from graphfix.passes.gradients.formulas.bounds import Bounds, Indexed
 from graphfix.passes.gradients.formulas.magnitudes import power_of
+from graphfix.passes.gradients.formulas.marked_tanh import unmark
 from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, restate
 from graphfix.passes.gradients.formulas.rounding import within_range
 from graphfix.passes.gradients.formulas.tensors import Tensors, call, opened_region, with_rank
@@ -54,6 +55,8 @@ def removable_singularity(node: Node, context: Context) -> Outcome | None:
     facts = context.facts
     if not _is_singular(facts, node) or not is_formula(facts, node) or not (heads := _heads(facts, node)):
         return None
+    if unmark(context, [x for value, _ in heads for x in opened_region(facts, facts[Factored], value).closed_to]):
+        return removable_singularity.apply(node, context)
     repaired = False
     for value, plan in heads:
         if value.node.alive and is_formula(facts, value.node):
@@ -85,7 +88,8 @@ def _heads(facts: Facts, node: Node) -> list[tuple[Value, Plan]]:
     terms = facts[Factored]
 
     def passes(user: Node) -> bool:
-        return bool(user.outputs) and not is_promised(user) and terms.is_opened(user.output) and is_formula(facts, user)
+        is_read = user.outputs and (terms.is_opened(user.output) or _cancelling(facts, user))
+        return bool(is_read) and not is_promised(user) and is_formula(facts, user)
 
     later = dict.fromkeys(itertools.islice(descendants([node.output], passes), _FARTHEST))
     gains: dict[Value, Fraction] = {}
@@ -95,7 +99,9 @@ def _heads(facts: Facts, node: Node) -> list[tuple[Value, Plan]]:
         term, gains[value] = terms.term(value), max((gains[x] for x in earlier), default=Fraction(0))
         divided = _divided_by(facts, value.node)
         plan = facts[Vanishing].plan(_exponent(terms, term) or term, divided) if terms.is_opened(value) else None
-        keeps_shape = value.shape.rank is None or term.free == set(long_axes(value))
+        plan = plan or _cancelling(facts, value.node)
+        free = term.free.union(*(atom.free for atom in plan.cancelled)) if plan else None
+        keeps_shape = value.shape.rank is None or free == set(long_axes(value))
         if plan is not None and plan.gain > gains[value] and keeps_shape:
             gains[value] = plan.gain
             found.append((value, plan))
@@ -111,6 +117,16 @@ def _divided_by(facts: Facts, node: Node) -> list[Atom]:
         return []
     first, second = map(terms.term, node.inputs)
     return terms.divisors(first) + terms.divisors(second if node.op == "Mul" else second.bare**-1)
+
+
+def _cancelling(facts: Facts, node: Node) -> Plan | None:
+    """For a product or a quotient with a factor on both sides."""
+    if node.op != "Mul" and node.op not in kinds.DIVISIONS:
+        return None
+    first, second = map(facts[Factored].term, node.inputs)
+    if not first.coefficient * second.coefficient:
+        return None
+    return facts[Vanishing].cancel(first, second if node.op == "Mul" else second**-1)
 
 
 def _exponent(terms: Factored, term: Term) -> Term | None:
@@ -133,6 +149,8 @@ def _build(facts: Facts, region: Region, plan: Plan, written: Written) -> tf.Ten
         new = tf.where(holds, new, _Elsewhere(region, written, holds)(term))
     for x in near.rooted:  # the NaN of a negative root was selected, which alone would give it the gradient 0
         new += tf.math.multiply_no_nan(tf.where(x < 0, near.number(math.nan), near.number(0)), x)
+    for x in map(near.atom, plan.cancelled):  # its NaN must still show, and its gradient must be 0 and not None
+        new *= x - x + 1
     return with_rank(new, region.result.shape.rank)
 
 

@@ -19,6 +19,7 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import ancestors, descendants, walk
 from graphfix.passes.gradients.analysis.promises import FINITE
 from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.formulas.marked_tanh import unmark
 from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, rerun, restate
 from graphfix.passes.gradients.formulas.spectral_forms import (
     DECOMPOSITIONS,
@@ -79,6 +80,8 @@ def matrix_function(node: Node, context: Context) -> Outcome | None:
     for value, form in closed:
         if why := _obstacle(facts, node, form):
             return Warned(f"{_FAULT} It was left as it is, because {why}.", _ADVICE, value.node)
+    if unmark(context, [x for value, _ in closed for x in _region(facts, value).closed_to]):
+        return matrix_function.apply(node, context)
     for value, form in closed[::-1]:
         region = _region(facts, value)
         restate(context, region, functools.partial(_build, facts, region, form), _FAULT, _ADVICE)

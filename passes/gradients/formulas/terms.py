@@ -22,6 +22,7 @@ from graphfix.passes.gradients.analysis.norms import Flatness, Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas.axes import axis_map, long_axes
 from graphfix.passes.gradients.formulas.magnitudes import power_of
+from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh
 from graphfix.passes.gradients.formulas.region import Names, is_plain, scalar
 
 LEAF, SUM, GROUP = "leaf", "sum", "group"  # the kind of any other atom is the name of an op
@@ -166,6 +167,8 @@ class Terms(Analysis[Term | None]):
             return None
         if (number := scalar(self.facts, value)) is not None:
             return Term(number)
+        if is_marked_tanh(value):
+            return (yield node.inputs[0])
         if not is_plain(node) or not self.reads(node):
             return None
         operands = [energy] if (energy := _guarded_root(self.facts, node)) else node.inputs

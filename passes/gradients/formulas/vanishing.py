@@ -21,7 +21,7 @@ from graphfix.passes.gradients.formulas import series
 from graphfix.passes.gradients.formulas.axes import axis_map, long_axes
 from graphfix.passes.gradients.formulas.series import NoSeries, Series
 from graphfix.passes.gradients.formulas.tensors import Rerun
-from graphfix.passes.gradients.formulas.terms import GROUP, LEAF, ONE, SUM, Atom, Term, Terms
+from graphfix.passes.gradients.formulas.terms import GROUP, LEAF, ONE, SUM, Atom, Term, Terms, leaves
 
 SMALL = "small"  # an atom: its argument, where that is between -1 and 1. Elsewhere, no repair.
 POSITIVE = "positive"  # an atom: its first argument, where that exceeds the size of the second. Elsewhere, no repair.
@@ -202,6 +202,7 @@ class Plan:
     rest: Term
     smooth: dict[Variable, tuple[Term, Term]]  # the product, and z
     gain: Fraction  # how much singularity is removed
+    cancelled: tuple[Atom, ...] = ()  # factors that stood on both sides, and are not in `rest`
 
 
 def _common_variables(term: Term) -> tuple[Variable, ...]:
@@ -227,6 +228,26 @@ class Vanishing:
         found = self._plan(term, divisors)
         respelt = self.terms.without_differences(term)
         return found or (self._plan(respelt, []) if respelt != term else None)
+
+    def cancel(self, first: Term, second: Term) -> Plan | None:
+        """The product of two terms, if one divides by a factor of the other that passes through zero."""
+        whole = first * second
+        shared = [atom for atom, power in first.factors if power * second.power(atom) < 0]
+        orders = {atom: -min(first.power(atom), second.power(atom)) for atom in shared}
+        if any(whole.power(atom) < 0 or (first.power(atom) % 1, second.power(atom) % 1) != (0, 0) for atom in shared):
+            return None
+
+        def vanishes(atom: Atom) -> bool:
+            tensors = [leaf.data for leaf in leaves(Term.of(atom)) if isinstance(leaf.data, Value)]
+            if all(x.op in kinds.BARRIERS or x.op == "Cast" for x in tensors):  # a mask or a count jumps to 0
+                return False
+            if any(zero.order for zero in self._ways(atom, _common_variables(Term.of(atom)))):
+                return True
+            # `x * m / m` and `x * (1 - m) / (1 - m)` are ways to make NaNs on purpose.
+            return atom.kind in (LEAF, SUM) and (orders[atom] > 1 or whole.power(atom) > 0)
+
+        gain = sum((orders[atom] for atom in shared if vanishes(atom)), Fraction(0))
+        return Plan(whole, {}, gain, tuple(atom for atom in shared if not whole.power(atom))) if gain else None
 
     def _plan(self, term: Term, divisors: list[Atom]) -> Plan | None:
         common = _common_variables(term)

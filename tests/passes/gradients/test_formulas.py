@@ -24,6 +24,9 @@ LOST = {
     "rodrigues": Formula(RODRIGUES, [ZERO]),
     "box-cox": Formula("(c([[0.5], [3]]) ** v - 1) / v", [ZERO]),
     "shifted": Formula("t = v + 40; (sqrt(1 + t / 4) - 1) / t", [[[-40.0, -40.0001, -39]]]),
+    "on both sides": Formula("f = log(1 + v / 4); 2 * f * v / f", [ZERO]),
+    "cube over cube": Formula("v ** 3 * (1 / v ** 3)", [[[0.0, 1e-6, 0.3]]]),
+    "square over itself": Formula("v * v / v", [ZERO]),
     "root of a bin": Formula("e = sqrt(sigmoid(v + 1) - sigmoid(v - 1)); e / sum(e)", [[[-20.0, 18, 22]]], 400),
     "masked square": Formula("e = square(sum(exp(v) * c([[0, 1, 2]]))); log(e)", [FAR], 400),
     "matrix log": Formula("s, a = eigh(v @ transpose(v)); (a * log(s)) @ transpose(a)", [EYE], 70),
@@ -119,6 +122,9 @@ UNTOUCHED = {
     "eigenvectors": "s, a = eigh(v); (a * s) @ a",
     "epsilon": "log(sigmoid(v) + 1e-7)",
     "scale": "v / exp(v[0])",
+    "a mask that makes NaNs": "m = v[0]; v * m / m + v * (1 - m) / (1 - m)",
+    "a mask has no limit": "m = floor(v); v * m**2 / m**2",
+    "a clamp that makes NaNs": "m = where(v > 0, v, c(0)); v * m / m",
 }
 RULES = {
     "stable-log",
@@ -145,6 +151,15 @@ def test_an_input_that_cancels_keeps_a_gradient_and_its_nan():
         value = share(a, b)
     np.testing.assert_allclose(value, [0.5, np.nan], rtol=1e-6)
     assert tape.gradient(value, b)[0] == 0
+
+
+def test_a_factor_on_both_sides_keeps_a_gradient_and_its_nan():
+    one, x = optimize(lambda x: (f := tf.math.log1p(x)) / f), tf.constant([0.0, -2.0, np.nan])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value = one(x)
+    np.testing.assert_array_equal(value, [1, np.nan, np.nan])
+    assert tape.gradient(value, x)[0] == 0
 
 
 def test_a_series_needs_no_further_guard():
