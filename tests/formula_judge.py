@@ -36,6 +36,10 @@ class OnJets:
     def unit(x):
         return OnJets.norm(x) if x[0].value == x[1].value == 0 else x / OnJets.norm(x)
 
+    def tangent_at_origin(x, y):
+        """y, which equals x to second order at the origin, even where another part of the formula has no limit."""
+        return x if x[0].value == x[1].value == 0 else y
+
     def first(x):
         return x[[0, 0]]
 

@@ -35,6 +35,9 @@ class OnTensors:
     def unit(x):
         return x / OnTensors.norm(x)
 
+    def tangent_at_origin(x, y):
+        return y
+
     def first(x):
         return tf.tile(x[:, :1], [1, 2])
 
@@ -56,7 +59,7 @@ UNARY = {
     "norm": lambda m, v, a: m.norm(a) + 0.5 * v["w"],
     "scaled by the norm": lambda m, v, a: m.norm(a) * v["w"],
     "unit": lambda m, v, a: m.unit(a),
-    "exponential map": lambda m, v, a: m.tanh(m.norm(a)) * m.unit(a),
+    "exponential map": lambda m, v, a: m.tangent_at_origin(a, m.tanh(m.norm(a)) * m.unit(a)),
     "entropy": lambda m, v, a: a * m.log(a),
     "logistic": lambda m, v, a: 1 / (1 + m.exp(-a)),
     "softplus": lambda m, v, a: m.log(1 + m.exp(a)),

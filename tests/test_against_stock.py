@@ -18,6 +18,7 @@ from graphfix.passes.gradients.formulas import vanishing
 
 FIRST, COUNT = int(os.environ.get("GRAPHFIX_SEED") or 0), int(os.environ.get("GRAPHFIX_LONG") or 10)
 RARE = [
+    2419,  # an exponential map has its limit beside a norm that has only a convention
     4221,  # the series of a constant
     4400,  # a cast mask in a numerator
     9526,  # a vector over the root of its norm
@@ -30,6 +31,8 @@ BEYOND_THE_JUDGE = {
     **dict.fromkeys([10905, 11206, 11465], "it has too few digits for exp(-1 / x) beside 1"),
     **dict.fromkeys([10290, 19707], "it has no signed zero, and no constant infinity, for a division by a mask"),
     **dict.fromkeys([11790, 11877, 19531], "it takes one side of a cone, where the convention gives 0"),
+    1551: "it does not see that `w**3 / w` is a weight of 0, where it does see that `w**2` is",
+    1697: "it allows for no rounding in the argument of a sine, which is 2.6e9",
     19841: "it agrees that a tiny negative number has no power 1.5, where stock has rounded it to 0",
     17712: "it takes a limit from where the formula is not defined",
     11418: "it has no entry for a gradient that is NaN in one element of a row, and 0 in the other",
