@@ -30,10 +30,11 @@ RARE = [
 BEYOND_THE_JUDGE = {
     **dict.fromkeys([10905, 11206, 11465], "it has too few digits for exp(-1 / x) beside 1"),
     **dict.fromkeys([10290, 19707], "it has no signed zero, and no constant infinity, for a division by a mask"),
-    **dict.fromkeys([11790, 11877, 19531], "it takes one side of a cone, where the convention gives 0"),
+    **dict.fromkeys([7163, 11790, 11877, 19531], "it takes one side of a cone, where the convention gives 0"),
     1551: "it does not see that `w**3 / w` is a weight of 0, where it does see that `w**2` is",
     1697: "it allows for no rounding in the argument of a sine, which is 2.6e9",
     19841: "it agrees that a tiny negative number has no power 1.5, where stock has rounded it to 0",
+    10254: "it does not see that `norm(x * x / x)` is a norm at the origin, where the convention gives 0",
     17712: "it takes a limit from where the formula is not defined",
     11418: "it has no entry for a gradient that is NaN in one element of a row, and 0 in the other",
 }

@@ -162,6 +162,28 @@ def test_a_factor_on_both_sides_keeps_a_gradient_and_its_nan():
     assert tape.gradient(value, x)[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("formula", "slope"),
+    [
+        pytest.param(lambda x: (x**3 / x) ** 0.5, 0, id="the tip of abs(x)"),
+        pytest.param(lambda x: tf.norm(x * x / x), 0, id="the tip of norm(x)"),
+        pytest.param(lambda x: (x * x / x) ** 0.5, np.inf, id="sqrt(x) is steep"),
+    ],
+)
+def test_a_root_of_a_cancelled_quotient_has_the_slope_of_what_remains(formula, slope):
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value = tf.reduce_sum(formula(x))
+        return value, tape.gradient(value, x)
+
+    zeros = tf.zeros(2, tf.float64)
+    assert np.isnan(function(step)(zeros)[0])
+    value, gradient = optimize(step)(zeros)
+    assert value == 0
+    np.testing.assert_array_equal(gradient, [slope, slope])
+
+
 def test_a_series_needs_no_further_guard():
     step = judge(Formula("sin(v) / v", [ZERO]), optimize, "training")[1]
     assert [remark.rule for remark in remarks(step)] == ["removable-singularity"]
