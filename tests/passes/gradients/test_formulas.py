@@ -163,25 +163,20 @@ def test_a_factor_on_both_sides_keeps_a_gradient_and_its_nan():
 
 
 @pytest.mark.parametrize(
-    ("formula", "slope"),
+    ("text", "slope"),
     [
-        pytest.param(lambda x: (x**3 / x) ** 0.5, 0, id="the tip of abs(x)"),
-        pytest.param(lambda x: tf.norm(x * x / x), 0, id="the tip of norm(x)"),
-        pytest.param(lambda x: (x * x / x) ** 0.5, np.inf, id="sqrt(x) is steep"),
+        pytest.param("(v ** 3 / v) ** 0.5", 0, id="the tip of abs(v)"),
+        pytest.param("norm(v * v / v)", 0, id="the tip of norm(v)"),
+        pytest.param("(v * v / v) ** 0.5", np.inf, id="sqrt(v) is steep"),
     ],
 )
-def test_a_root_of_a_cancelled_quotient_has_the_slope_of_what_remains(formula, slope):
-    def step(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            value = tf.reduce_sum(formula(x))
-        return value, tape.gradient(value, x)
-
-    zeros = tf.zeros(2, tf.float64)
-    assert np.isnan(function(step)(zeros)[0])
-    value, gradient = optimize(step)(zeros)
+def test_a_root_of_a_cancelled_quotient_has_the_slope_of_what_remains(text, slope):
+    origin = [0.0, 0.0]
+    stock, ours = (stepper(Formula(text, [origin]), how, "returned", tf.float64)[0] for how in (function, optimize))
+    assert np.isnan(stock(origin)[0])
+    value, gradient = ours(origin)
     assert value == 0
-    np.testing.assert_array_equal(gradient, [slope, slope])
+    np.testing.assert_array_equal(gradient, [slope, -slope])  # the loss gives its second element a negative weight
 
 
 def test_a_series_needs_no_further_guard():
