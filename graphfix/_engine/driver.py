@@ -15,6 +15,7 @@ from graphfix._engine.rules import FINAL, Context, Decline, Declined, Outcome, P
 from graphfix._errors import GraphfixError
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Module, Node
+from graphfix._ir.paths import REACH, RanOut
 from graphfix._log.drawing import draw_edit, draw_place
 from graphfix._log.report import Remark
 
@@ -134,6 +135,10 @@ class _Sweeper:
                 outcome = Declined("The repair would have made an op wait for its own result.", at=outcome.at)
         except Decline as decline:
             outcome = decline.outcome
+        except RanOut:
+            outcome = Declined(
+                f"Whether a repair is safe here depends on more than {REACH} ops around it, so none was made."
+            )
         except GraphfixError:
             raise
         except Exception as error:

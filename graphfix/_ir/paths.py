@@ -7,6 +7,36 @@ from graphfix._ir.graph import Node, Value
 
 Item = TypeVar("Item", bound=Hashable)
 
+REACH = 256  # how many items a bounded walk may visit, so that one walk for each node takes linear time
+
+
+class RanOut(Exception):
+    """A bounded walk had more to visit, so its answer is unknown. The driver takes this as a decline."""
+
+
+def bounded(items: Iterable[Item]) -> Iterator[Item]:
+    """The items of a walk, up to its reach. Asking for more raises RanOut, so "not found" means "not there"."""
+    for count, item in enumerate(items):
+        if count == REACH:
+            raise RanOut
+        yield item
+
+
+def may_find(test: Callable[[Item], object], items: Iterable[Item]) -> bool:
+    """False only if the whole walk lies within reach, and none of its items passes the test."""
+    try:
+        return any(map(test, bounded(items)))
+    except RanOut:
+        return True
+
+
+def finds(test: Callable[[Item], object], items: Iterable[Item]) -> bool:
+    """True only if an item within reach passes the test. It serves where a miss changes nothing in the graph."""
+    try:
+        return any(map(test, bounded(items)))
+    except RanOut:
+        return False
+
 
 def walk(start: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> Iterator[Item]:
     """The start items and all that can be reached from them, nearest first. Lazy, so a caller may stop early."""
