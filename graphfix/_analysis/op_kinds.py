@@ -10,6 +10,8 @@ Each op stands in one row, under its traits. The sets below are read from the ta
     chain        its gradient is written as `upstream * f(x)`, with ordinary ops
     saturates    can give a finite value for an infinite input, and then has slope 0
     special      has poles or a limited domain, which the analyses know in no more detail
+    underflows   is never 0, but falls off exponentially, and so rounds to 0 for inputs of ordinary size
+    tangent      is 0 at 0, and near 0 is about as large as its input
     flat         no gradient passes through it
     moves        each output element is an element of the first input
     joins        each output element is an element of some float input, or zero
@@ -25,22 +27,26 @@ from graphfix._ir.graph import Node
 _TABLE = {
     # Elementwise
     "broadcasts linear zero add": "Add AddV2",
-    "broadcasts linear zero": "AddN Cast Neg Sub",
-    "broadcasts zero": "Complex ComplexAbs Conj Imag LeakyRelu Real",
+    "broadcasts linear zero": "AddN Cast Sub",
+    "broadcasts linear zero tangent": "Neg",
+    "broadcasts zero": "Complex ComplexAbs Imag Real",
+    "broadcasts zero tangent": "Conj LeakyRelu",
     "broadcasts": "Angle ClipByValue",
     "broadcasts zero clamp saturates": "Maximum Minimum Relu Relu6",
-    "broadcasts curved zero": "DivNoNan Elu Mul MulNoNan Selu Softsign Sqrt SquaredDifference Xdivy Xlog1py Xlogy",
-    "broadcasts curved zero saturates": "Tanh",
+    "broadcasts curved zero": "DivNoNan Mul MulNoNan Sqrt SquaredDifference Xdivy Xlog1py Xlogy",
+    "broadcasts curved zero tangent": "Elu Selu Softsign",
+    "broadcasts curved zero saturates tangent": "Tanh",
     "broadcasts curved": "Atan2",
-    "broadcasts curved saturates": "Exp Pow Rsqrt Sigmoid Softplus",
+    "broadcasts curved saturates": "Pow Rsqrt",
+    "broadcasts curved saturates underflows": "Exp Sigmoid Softplus",
     "broadcasts curved saturates division": "RealDiv",
     "broadcasts curved saturates division integer-division": "Div",
     "broadcasts curved saturates reciprocal": "Inv Reciprocal",
-    "broadcasts curved chain zero": (
-        "Abs Asin Asinh Atanh BesselI1e BesselJ1 Dawsn Erfinv FresnelCos FresnelSin Sin Sinh Square Tan"
-    ),
-    "broadcasts curved chain zero saturates": "Atan Erf Expm1",
-    "broadcasts curved chain": "Acos Acosh BesselI0e BesselJ0 Cos Cosh Digamma Erfc Lgamma Ndtri",
+    "broadcasts curved chain zero": "Abs FresnelSin Square",
+    "broadcasts curved chain zero tangent": "Asin Asinh Atanh BesselI1e BesselJ1 Dawsn Erfinv FresnelCos Sin Sinh Tan",
+    "broadcasts curved chain zero saturates tangent": "Atan Erf Expm1",
+    "broadcasts curved chain": "Acos Acosh BesselI0e BesselJ0 Cos Cosh Digamma Lgamma Ndtri",
+    "broadcasts curved chain underflows": "Erfc",
     "broadcasts curved chain special": (
         "BesselI0 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Betainc Expint Igamma Igammac Polygamma "
         "Spence Zeta"
@@ -48,7 +54,7 @@ _TABLE = {
     "broadcasts curved chain special zero": "BesselI1",
     "broadcasts curved chain special integer-division": "FloorMod",
     "broadcasts curved chain log": "Log",
-    "broadcasts curved chain log zero": "Log1p",
+    "broadcasts curved chain log zero tangent": "Log1p",
     "broadcasts integer-division": "FloorDiv Mod TruncateDiv TruncateMod",
     "broadcasts flat zero": "Ceil Floor Rint Round Sign ZerosLike",
     "broadcasts flat": "OnesLike",
@@ -59,7 +65,7 @@ _TABLE = {
     "aligned select": "Select",
     "aligned linear zero": "Identity",
     "aligned zero": "Snapshot",
-    "aligned flat zero": "PreventGradient StopGradient",
+    "aligned flat zero tangent": "PreventGradient StopGradient",
     "linear bias": "BiasAdd",
     # Rearranging
     "moves copies reshapes": "ExpandDims Reshape Squeeze Transpose",
@@ -75,7 +81,8 @@ _TABLE = {
     "reduces": "All Any Prod",
     "segment-sum": "SegmentMean SegmentSum UnsortedSegmentSum",
     "window": "AvgPool AvgPool3D Cumsum MaxPool MaxPool3D MirrorPad Pad",
-    "row-wise": "LogSoftmax Softmax",
+    "row-wise": "LogSoftmax",
+    "row-wise underflows": "Softmax",
     "contraction": "BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum MatMul",
     "convolution": "Conv2D Conv3D DepthwiseConv2dNative",
     # Making tensors
@@ -103,6 +110,8 @@ SMOOTH = _having("chain")
 SPECIAL = _having("special")
 SATURATING = _having("saturates")
 BARRIERS = _having("flat")
+UNDERFLOWING = _having("underflows")
+LINEAR_AT_ZERO = _having("tangent")
 
 ADDS = _having("add")
 DIVISIONS = _having("division")

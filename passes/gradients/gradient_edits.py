@@ -26,9 +26,9 @@ def block(x: tf.Tensor, drop: tf.Tensor) -> tf.Tensor:
     return tf.where(drop, tf.stop_gradient(x), x)
 
 
-def zero_to_infinity(divisor: tf.Tensor) -> tf.Tensor:
-    """A divisor that gives 0 where it gave 0 / 0. A NaN dividend still gives NaN."""
-    return tf.where(is_zero(divisor), number(float("inf"), divisor), divisor)
+def infinite_at(divisor: tf.Tensor, origin: tf.Tensor) -> tf.Tensor:
+    """A divisor that gives 0 at the origin, where it gave 0 / 0. A NaN dividend still gives NaN."""
+    return tf.where(origin, number(float("inf"), divisor), divisor)
 
 
 def emit_backward(edit: Edit, like: Node, build: Callable[..., Any], *args: Any) -> Any:

@@ -1,19 +1,16 @@
 """Hazards that are recognised, but that only a change to the model can remove."""
 
-from itertools import islice
-
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance
 from graphfix._engine.rules import Context, Outcome, Promise, Warned, rule
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import walk
+from graphfix._ir.paths import may_find, walk
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.reach import Reach
 
-_NEAREST = 8
 _PIECEWISE_LINEAR = kinds.LINEAR | kinds.CLAMPS | kinds.MOVES | kinds.SUMS
 
 
@@ -53,8 +50,8 @@ def _crosses_zero(facts: Facts, value: Value) -> bool:
         scales = value.op in kinds.CONTRACTIONS or value.op == "Mul"
         return value.op in _PIECEWISE_LINEAR or bool(sources(facts, value)) or (scales and not facts[Forms](value).flat)
 
-    behind = islice(walk([value], lambda x: earlier(x) if is_linear(x) else ()), _NEAREST * _NEAREST)
-    return all(is_linear(x) or not earlier(x) for x in behind)
+    behind = walk([value], lambda x: earlier(x) if is_linear(x) else ())
+    return not may_find(lambda x: not is_linear(x) and earlier(x), behind)
 
 
 def _has_bare_gradient(facts: Facts, node: Node) -> bool:

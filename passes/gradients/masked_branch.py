@@ -1,5 +1,7 @@
 """Makes a forward graph safe for a gradient that is taken later, by an outer tape or after export."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
@@ -9,10 +11,10 @@ from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import Provenance, carries, is_float
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import ARG, Node, Value
-from graphfix._ir.ops import CALLS
-from graphfix._ir.paths import postorder, walk
+from graphfix._ir.ops import CALLS, is_pure
+from graphfix._ir.paths import REACH, components, finds, postorder, walk
 from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
-from graphfix.passes.gradients.analysis.gates import is_block
+from graphfix.passes.gradients.analysis.gates import comparison_in, is_block
 from graphfix.passes.gradients.analysis.growth import saturates
 from graphfix.passes.gradients.analysis.masks import Zeros, is_safe_divisor, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Forms
@@ -24,7 +26,6 @@ from graphfix.passes.gradients.shields import PICKERS, Shield, weighs
 _PRODUCTS = frozenset({"Mul", "MulNoNan"})
 _MASKS = kinds.SELECTS | PICKERS
 _OPS = _MASKS | kinds.SATURATING | _PRODUCTS
-_MOST_OPS = 256  # the most ops that are computed again for one mask, which keeps the graph's growth linear
 _ADVICE = "Take the gradient inside the optimized function, or mask the input of the risky op as well."
 
 
@@ -34,19 +35,24 @@ def masked_branch(node: Node, context: Context) -> Outcome | None:
     facts = context.facts
     if not (wanted := _hidden_by(facts, node)):
         return None
-    region, beyond = _region(facts, node, wanted)
+    maskers = facts[_Groups].take(node)
+    region, beyond = _region(facts, maskers, wanted)
     if any(value.op not in TRANSPARENT and calls_across(facts, value) for value in beyond):
         inline_across(_all_crossings(facts), context)
         return Repaired("")
     missed = _missed(facts, node, beyond)
-    risky = [inner for inner in region[1:] if facts[Risks].own(inner) & wanted]
+    risky = [inner for inner in region if facts[Risks].own(inner) & wanted and inner not in maskers]
     if not risky:
         return missed[0] if missed else None
-    shield = Shield(context.edit, facts, region)
+    shield = Shield(context.edit, facts, maskers, region)
     shielded = context.edit.emit(shield.build)
     if not shield.has_new_gate:  # the copy would be as risky as the original, and be shielded again for ever
         return missed[0] if missed else None
-    context.edit.replace(node.output, shielded)
+    for needed in _needed_by(facts, maskers) if len(maskers) > 1 else ():  # the shared copy needs every mask first
+        for control in _hints(facts, needed):
+            needed.graph.remove_control(needed, control)
+    for masker, value in zip(maskers, shielded):
+        context.edit.replace(masker.output, value)
     facts[_Bypassed].add(region)
     return Repaired(
         f"Where a later {node.op} leaves out the value of this {risky[-1].op}, a gradient could be zero times infinity "
@@ -54,6 +60,53 @@ def masked_branch(node: Node, context: Context) -> Outcome | None:
         at=risky[-1],
         also=missed,
     )
+
+
+class _Groups:
+    """The selects that guard the slopes of one backward pass, and that can share a shield.
+
+    Each slope is computed from the forward ops before it, so a shield for each would copy those ops again and again.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        guards = [node for node in nodes_of(facts, kinds.SELECTS) if facts[Provenance].is_guard(node.output)]
+        guards = [node for node in guards if _hidden_by(facts, node) == ~Hazard.DATA]
+        feeding = _needed_by(facts, guards)
+        guards = [node for node in guards if node not in feeding]  # these would have to wait for their own copy
+        region = _region(facts, guards, ~Hazard.DATA)[0]
+        neighbours: dict[Node, list[Node]] = {node: [] for node in region}
+        for node in region:
+            for source in (value.node for value in node.inputs if value.node in neighbours):
+                neighbours[node].append(source)
+                neighbours[source].append(node)
+        labels = {node: label for label, component in enumerate(components(neighbours)) for node in component}
+        groups: dict[int, list[Node]] = defaultdict(list)
+        for guard in guards:
+            groups[labels[guard]].append(guard)
+        self._groups = {guard: groups[labels[guard]] for guard in guards}
+
+    def take(self, masker: Node) -> list[Node]:
+        """The masker and the rest of its group, which is handed out once."""
+        group = [node for node in self._groups.get(masker, [masker]) if node.alive]
+        for node in group:
+            self._groups.pop(node, None)
+        return group
+
+
+def _needed_by(facts: Facts, maskers: list[Node]) -> set[Node]:
+    def needs(node: Node) -> list[Node]:
+        hints = _hints(facts, node)
+        return [value.node for value in node.inputs] + [control for control in node.controls if control not in hints]
+
+    return set(walk((value.node for node in maskers for value in node.inputs), needs))
+
+
+def _hints(facts: Facts, node: Node) -> list[Node]:
+    """TensorFlow makes a slope wait for the gradient that it will multiply, only to save memory."""
+    is_backward = facts[Provenance].is_backward
+    if not node.controls or not is_backward(node) or not is_pure(node) or node.graph.frames.pivot(node) is not None:
+        return []
+    return [control for control in node.controls if is_backward(control) and is_pure(control)]
 
 
 class _Bypassed:
@@ -80,16 +133,18 @@ def _hidden_by(facts: Facts, node: Node) -> Hazard:
 
 def _all_crossings(facts: Facts) -> Iterator[Value]:
     """The risky values that come from another function on their way to any mask, and those that feed such calls."""
+    beyond: dict[Hazard, list[Value]] = defaultdict(list)
     for masker in nodes_of(facts, _OPS):
         if wanted := _hidden_by(facts, masker):
+            beyond[wanted] += [value for value in _region(facts, [masker], wanted)[1] if value.op not in TRANSPARENT]
 
-            def earlier(value: Value, wanted: Hazard = wanted) -> list[Value]:
-                inputs = value.node.inputs if value.op in TRANSPARENT or value.op in CALLS else []
-                return [x for x in inputs if facts[Risks](x).hazards & wanted]
+    def earlier(wanted: Hazard, value: Value) -> list[Value]:
+        inputs = value.node.inputs if value.op in TRANSPARENT or value.op in CALLS else []
+        return [x for x in inputs if facts[Risks](x).hazards & wanted]
 
-            beyond = [value for value in _region(facts, masker, wanted)[1] if value.op not in TRANSPARENT]
-            yield from beyond
-            yield from (value for value in islice(walk(beyond, earlier), _MOST_OPS) if value.op in CALLS)
+    for wanted, values in beyond.items():
+        yield from values
+        yield from (value for value in walk(values, functools.partial(earlier, wanted)) if value.op in CALLS)
 
 
 def _wanted(facts: Facts, node: Node) -> Hazard:
@@ -118,21 +173,26 @@ def _guards_a_norm(facts: Facts, node: Node) -> bool:
     """Whether a Select only replaces a norm where that is 0. No infinity or NaN is left out there."""
     if node.op not in kinds.SELECTS:
         return False
-    test = facts.root(node.inputs[0]).node
+    test = comparison_in(facts.root(node.inputs[0]))
     return (test.op == "Equal" and bool(facts[Forms](node.output).bases)) or is_safe_divisor(facts, node.output)
 
 
-def _region(facts: Facts, masker: Node, wanted: Hazard) -> tuple[list[Node], list[Value]]:
-    """The masker and the ops that lead to it from risky ones, users first; and the risky values that lie beyond."""
-    through_products = Hazard.DATA in wanted or masker.op == "MulNoNan"  # only a mask is followed through a MatMul
+def _region(facts: Facts, maskers: list[Node], wanted: Hazard) -> tuple[list[Node], list[Value]]:
+    """The maskers and the ops that lead to them from risky ones, users first; and the risky values that lie beyond.
+
+    The region has at most `REACH` ops for each masker, which keeps the graph's growth linear.
+    """
+    products = {masker for masker in maskers if masker.op == "MulNoNan"}
+    through_products = Hazard.DATA in wanted or bool(products)  # only a mask is followed through a MatMul
 
     def risky_inputs(node: Node) -> list[Value]:
-        inputs = node.inputs[:1] if node is masker and node.op == "MulNoNan" else node.inputs  # the other is the weight
+        inputs = node.inputs[:1] if node in products else node.inputs  # the other is the weight
         risky = [value for value in inputs if facts[Risks](value).hazards & wanted]
         return [value for value in risky if through_products or not facts[Ranges](value).mixed]
 
-    near = set(islice(walk([masker], lambda n: (x.node for x in risky_inputs(n) if x.op in TRANSPARENT)), _MOST_OPS))
-    order = postorder([masker], lambda node: (value.node for value in risky_inputs(node) if value.node in near))
+    behind = walk(maskers, lambda node: (x.node for x in risky_inputs(node) if x.op in TRANSPARENT))
+    near = set(islice(behind, REACH * len(maskers)))
+    order = postorder(maskers, lambda node: (value.node for value in risky_inputs(node) if value.node in near))
     return order[::-1], [value for node in order for value in risky_inputs(node) if value.node not in near]
 
 
@@ -145,7 +205,7 @@ def _missed(facts: Facts, masker: Node, beyond: list[Value]) -> tuple[Outcome, .
     if not written or not risky or facts[Provenance].is_backward(masker) or _masks_its_input(facts, masker, risky):
         return ()
     far = all(value.op in TRANSPARENT for value in risky)
-    place = f"more than {_MOST_OPS} ops earlier" if far else "in another compiled function, branch or loop"
+    place = f"more than {REACH} ops earlier" if far else "in another compiled function, branch or loop"
     message = (
         f"A value that this op leaves out may be infinite or NaN, and is computed {place}. "
         "A gradient that is taken outside this function may be NaN."
@@ -163,7 +223,7 @@ def _masks_its_input(facts: Facts, select: Node, risky: list[Value]) -> bool:
         return predicate
 
     def is_masked(value: Value) -> bool:
-        behind = islice(walk([value], lambda x: filter(is_float, sources(facts, x) or x.node.inputs)), _MOST_OPS)
-        return any(x.op in kinds.SELECTS and same(facts, test(x.node), test(select)) for x in behind)
+        behind = walk([value], lambda x: filter(is_float, sources(facts, x) or x.node.inputs))
+        return finds(lambda x: x.op in kinds.SELECTS and same(facts, test(x.node), test(select)), behind)
 
     return all(map(is_masked, risky))

@@ -31,6 +31,7 @@ from graphfix.passes.gradients.gradient_edits import (
     patch,
     pull_back,
 )
+from graphfix.passes.gradients.real_zeros import Part, Query, Supports
 from graphfix.passes.gradients.shadows import Shadows, slope_of
 
 _DIVIDING = frozenset({"RealDiv", "Div", "SqrtGrad"})
@@ -118,9 +119,11 @@ def _absorb_gradient(step: Step, context: Context) -> bool:
         return False
     if infinite == Infinity.STRONG and not _is_constant_where_flat(facts, step):
         return False
+    is_product = step.forward.op == "Mul" and node.op == "Mul"
+    zeros = facts[Supports].real_zeros(context.edit, Query(step.factor, 1, Part.FACTOR)) if is_product else None
 
     def finite(gradient: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-        flat = is_zero(slope_of(node, step.position, factor))
+        flat = context.edit.tensor(zeros) if zeros else is_zero(slope_of(node, step.position, factor))
         return tf.where(flat & tf.math.is_inf(gradient), number(0, gradient), gradient)
 
     patch(context.edit, node, step.position, finite, step.factor)

@@ -1,26 +1,35 @@
 """A norm has gradient 0 at the origin, and so has an angle."""
 
-from itertools import islice
+import functools
+import math
+import operator
 
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
-from graphfix._analysis.provenance import Provenance, Step
-from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
-from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import descendants
+from graphfix._analysis.base import Facts
+from graphfix._analysis.links import receivers, sources
+from graphfix._analysis.provenance import Provenance, Step, carries
+from graphfix._engine.rules import Context, Decline, Outcome, Promise, Repaired, rule
+from graphfix._ir.graph import Graph, Node, Value
+from graphfix._ir.paths import may_find, walk
 from graphfix.passes.gradients.analysis.gates import is_block
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
+from graphfix.passes.gradients.analysis.masks import is_safe_divisor
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
+from graphfix.passes.gradients.analysis.promises import FINITE
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.analysis.vectors import Origin
-from graphfix.passes.gradients.gradient_edits import block, is_zero, number, patch, zero_to_infinity
+from graphfix.passes.gradients.gradient_edits import block, infinite_at, is_zero, number, patch
+from graphfix.passes.gradients.real_zeros import Handover, Part, Query, Supports, clear_the_way
+from graphfix.passes.gradients.shadows import Shadows
 from graphfix.passes.gradients.unit_vector import warn_of_limit
 from graphfix.passes.gradients.zero_factor import block_zero_slopes
 
-_NEAREST = 16  # how many ops after a norm are looked at
-_SCALING = kinds.MOVES | kinds.DIVISIONS | {"Cast", "Identity", "Mul", "Neg", "Sin", "Sinh", "Tanh"}
-_EVEN = frozenset({"Cos", "Cosh", "Square"})
+_PRODUCTS = kinds.CONTRACTIONS | kinds.CONVOLUTIONS | {"Mul", "MulNoNan"}
+_POLES = kinds.DIVISIONS | kinds.RECIPROCALS | {"Log", "Pow", "Rsqrt"}
+_OUT_OF_REACH = "is NaN at the origin. It was left so, as it is in a function that cannot be changed."
 _NORM_MESSAGE = "This norm had a NaN gradient at the origin. Its gradient there is now 0; no epsilon was added."
 
 
@@ -33,9 +42,18 @@ def safe_norm(node: Node, context: Context) -> Outcome | None:
     if flat == Flatness.WEIGHTED:  # the weight keeps its infinite slope; in the graph, `masked-gradient` does the rest
         later = facts[Reach].is_exposed(node) and not facts[Reach].is_differentiated(node)
         return Repaired(_NORM_MESSAGE) if later and block_zero_slopes(node, context) else None
-    patched = flatten_gradient(node, context)
-    guarded = facts[Reach].is_exposed(node) and guard_root(node, context)
-    return Repaired(_NORM_MESSAGE) if patched or guarded else None
+    steps = _dividing_steps(facts, node)
+    exposed = facts[Reach].is_exposed(node)
+    if not steps and not exposed:
+        return None
+    query = Query(node.inputs[0], 0.5 if node.op == "Sqrt" else max(0.0, facts[Ranges](node.inputs[1]).low))
+    if clear_the_way(context, [query], node, (step.node for step in steps)):
+        return Repaired("")
+    origin, smooth = facts[Supports].real_zeros(context.edit, query), _may_be_smooth(facts, node)
+    _flatten_gradient(context, node, steps, origin, smooth)
+    if exposed:
+        context.edit.replace(node.output, context.edit.emit(_guarded_root, smooth, origin, *node.inputs))
+    return Repaired(_NORM_MESSAGE)
 
 
 @rule("weighted-norm", on=("Sqrt", "Pow"), promise=Promise.KEEPS_FINITE_VALUES, group="safe-norm")
@@ -51,17 +69,60 @@ def weighted_norm(node: Node, context: Context) -> Outcome | None:
     return Repaired(_NORM_MESSAGE) if both and block_zero_slopes(node, context) else None
 
 
-def flatten_gradient(root: Node, context: Context) -> bool:
-    """Every order of a root's gradient divides by its value or by its argument. Divide by infinity where that is 0."""
-    provenance, reach = context.facts[Provenance], context.facts[Reach]
-    steps, patched = provenance.steps(root), False
+def _dividing_steps(facts: Facts, root: Node) -> list[Step]:
+    """The steps of a root's gradient, of every order, that divide by its value or by its argument."""
+    provenance, found = facts[Provenance], []
+    steps = provenance.steps(root)
+    for step in steps:
+        if (divider := _divider(step)[0]) is not None and facts[Reach].is_used(step.node):
+            found.append(step)
+            steps += provenance.steps(divider)
+    return found
+
+
+def _flatten_gradient(context: Context, root: Node, steps: list[Step], origin: Value, smooth: bool) -> None:
+    """Divide by infinity at the origin. If the formula may be `smooth`, its curvature there is not 0, and stays NaN."""
+    edit, facts, handover = context.edit, context.facts, Handover(context, origin, root)
+    marked: set[Graph] = set()  # those in which the second derivative has been made NaN
     for step in steps:
         divider, position = _divider(step)
-        if divider is not None and reach.is_used(step.node):
-            steps += provenance.steps(divider) if not _may_be_smooth(root, context) else []
-            patch(context.edit, divider, position, zero_to_infinity)
-            patched = True
-    return patched
+        assert divider is not None
+        if smooth and step.forward is not root and divider.graph not in marked:
+            continue
+        if (there := handover.to(divider)) is None:
+            if step.forward is root:
+                raise Decline(f"The gradient of this norm {_OUT_OF_REACH}")
+            continue
+        if not smooth or step.forward is not root:
+            patch(edit, divider, position, infinite_at, there)
+            continue
+        shadow = facts[Shadows].of(edit, step.gradient, weights=True)
+        counted = [there] if shadow is None else [there, shadow]
+        if facts[Reach].is_exposed(step.node):
+            patch(edit, divider, position, _infinite_with_no_slope, *counted)
+        else:
+            patch(edit, divider, position, infinite_at, there)
+        for later in facts[Provenance].steps(divider):
+            if later.node.op == "Mul" and later.node.graph is divider.graph:  # the gradient of the divisor
+                patch(edit, later.node, later.position, _nan_at, *counted)
+                marked.add(divider.graph)
+
+
+def _counted(origin: tf.Tensor, shadow: tf.Tensor | None) -> tf.Tensor:
+    """The places at the origin that no mask or weight leaves out of the loss."""
+    return origin if shadow is None else origin & ~is_zero(shadow)
+
+
+def _nan_at(x: tf.Tensor, origin: tf.Tensor, shadow: tf.Tensor | None = None) -> tf.Tensor:
+    return tf.where(_counted(origin, shadow), number(math.nan, x), x)
+
+
+def _infinite_with_no_slope(divisor: tf.Tensor, origin: tf.Tensor, shadow: tf.Tensor | None = None) -> tf.Tensor:
+    """Infinity at the origin, made by a pole, so that a later tape finds NaN for the slope and not 0."""
+    counted = _counted(origin, shadow)
+    with tf.name_scope(FINITE):  # so that no other rule repairs the pole
+        pole = tf.where(counted, divisor, number(1, divisor)) ** -1
+        return tf.where(counted, pole, infinite_at(divisor, origin))
 
 
 def _divider(step: Step) -> tuple[Node | None, int]:
@@ -70,38 +131,64 @@ def _divider(step: Step) -> tuple[Node | None, int]:
     return (step.factor.node if step.factor.op == "Pow" and step.parts else None), 0
 
 
-def guard_root(root: Node, context: Context) -> bool:
-    """Keep a gradient that is taken later away from the root of 0."""
-    guarded = context.edit.emit(_guarded_root, _may_be_smooth(root, context), *root.inputs, like=root)
-    context.edit.replace(root.output, guarded)
-    return True
-
-
-def _guarded_root(smooth: bool, energy: tf.Tensor, exponent: tf.Tensor | None = None) -> tf.Tensor:
-    origin = is_zero(energy)
+def _guarded_root(smooth: bool, origin: tf.Tensor, energy: tf.Tensor, exponent: tf.Tensor | None = None) -> tf.Tensor:
+    """Keep a gradient that is taken later away from the root of a real 0."""
     # At 0, the power 1.5 has value 0 and slope 0, and leaves the second derivative NaN.
     there = tf.where(origin, energy, number(0, energy)) ** 1.5 if smooth else number(0, energy)
     away = tf.where(origin, number(1, energy), energy)
-    return tf.where(origin, there, tf.sqrt(away) if exponent is None else tf.pow(away, exponent))
+    with tf.name_scope(FINITE):  # only an underflow makes this root steep, and that must stay loud
+        root = tf.sqrt(away) if exponent is None else tf.pow(away, exponent)
+    return tf.where(origin, there, root)
 
 
-def _may_be_smooth(root: Node, context: Context) -> bool:
-    """Whether the formula may have no kink at the origin, as `exp(-norm(v) ** 2)` and `(1 + r) * exp(-r)` have none.
+def _may_be_smooth(facts: Facts, root: Node) -> bool:
+    """Whether the formula may have no kink at the origin, as `exp(-norm(v) ** 2)` and `norm(v * v)` have none.
 
-    Its second derivative there is then not 0, so the convention must leave that NaN.
+    The kink is sure only if the vector is linear in its inputs, and the loss is linear in the norm or has a pole there.
     """
-    is_backward = context.facts[Provenance].is_backward
+    provenance, forms, related = facts[Provenance], facts[Forms], facts[Ingredients].are_related
 
-    def after(ops: frozenset[str]) -> set[Value]:
-        return set(islice(descendants([root.output], lambda user: user.op in ops and not is_backward(user)), _NEAREST))
+    def earlier(value: Value) -> list[Value]:
+        return [x for x in sources(facts, value) or value.node.inputs if not forms.is_fixed(x)]
 
-    functions = after(kinds.DIFFERENTIABLE | kinds.MOVES)
-    if any(value.op == "Mul" and functions.issuperset(value.node.inputs) for value in functions):
-        return True
-    users = (user for value in after(_SCALING) for user in value.users if not is_backward(user))
-    return any(
-        user.op in _EVEN or (user.op == "Pow" and context.facts[Ranges](user.inputs[1]).includes(2)) for user in users
+    def is_curved(value: Value) -> bool:
+        if value.op in _PRODUCTS:
+            return related(*value.node.inputs[:2]) if len(value.node.inputs) > 1 else False
+        if value.op in kinds.DIVISIONS:
+            return related(*value.node.inputs)
+        return value.op in kinds.CURVED and value.op not in kinds.LINEAR_AT_ZERO
+
+    def uses(value: Value) -> list[tuple[Node, int]]:
+        forward = [use for use in value.uses if not provenance.is_backward(use[0]) and use[0].op not in kinds.BARRIERS]
+        return [use for use in forward if not _is_pole(facts, *use)]
+
+    def later(value: Value) -> list[Value]:
+        return [result for use in uses(value) for result in receivers(facts, *use) if carries(result)]
+
+    def is_bent(value: Value) -> bool:
+        return any(bends(user, index) for user, index in uses(value))
+
+    def bends(user: Node, index: int) -> bool:
+        if user.op in _PRODUCTS or (user.op in kinds.DIVISIONS and index == 0):
+            return any(related(x, root.output) for position, x in enumerate(user.inputs) if position != index)
+        return user.op in kinds.CURVED | kinds.ROW_WISE | {"EuclideanNorm", "L2Loss", "Prod"}
+
+    form = forms(root.inputs[0])
+    vectors = [x for base, _ in form.bases for x in (earlier(base) if base.op == "SquaredDifference" else [base])]
+    has_high_power = any(degree > 1.001 for _, degree in forms(root.output).bases)
+    return (
+        has_high_power or may_find(is_curved, walk(vectors, earlier)) or may_find(is_bent, walk([root.output], later))
     )
+
+
+def _is_pole(facts: Facts, user: Node, index: int) -> bool:
+    """Whether the op divides by its input, which vanishes with a norm. A direction has a convention of its own."""
+    if user.op in kinds.SELECTS:
+        return is_safe_divisor(facts, user.output)
+    if user.op not in _POLES or index != int(user.op in kinds.DIVISIONS):
+        return False
+    is_power = user.op == "Pow" and facts[Ranges](user.inputs[1]).high >= 0
+    return not is_power and facts[Forms](user.inputs[index]).degree > 0
 
 
 @rule("safe-angle", on=("Atan2", "Angle"), promise=Promise.KEEPS_FINITE_VALUES)
@@ -114,20 +201,28 @@ def safe_angle(node: Node, context: Context) -> Outcome | None:
     exposed = facts[Reach].is_exposed(node) and not any(is_block(operand.node) for operand in node.inputs)
     if not steps and not exposed:
         return None
-    origin = Origin(facts, node.inputs)
-    for turn in origin.turns(node.output):  # r * cos(atan2(y, x)) is x
-        if origin.cancelling_factor(turn):
-            return warn_of_limit(origin, turn)
+    around = Origin(facts, node.inputs)
+    for turn in around.turns(node.output):  # r * cos(atan2(y, x)) is x
+        if around.cancelling_factor(turn):
+            return warn_of_limit(around, turn)
+    queries = [Query(part, 0, Part.FACTOR) for part in node.inputs]
+    if clear_the_way(context, queries, node, (step.node for step in steps)):
+        return Repaired("")
+    origin = edit.emit(_all, *(facts[Supports].real_zeros(edit, query) for query in queries))
+    handover = Handover(context, origin, node)
     for step in steps:
-        if node.op == "Atan2":
-            patch(edit, step.node, 1, zero_to_infinity)
-        else:
-            patch(edit, step.node, 1, lambda slope, z: tf.where(is_zero(z), number(0, slope), slope), step.bound["X"])
+        if (there := handover.to(step.node)) is None:
+            raise Decline(f"The gradient of this angle {_OUT_OF_REACH}")
+        patch(edit, step.node, 1, infinite_at if node.op == "Atan2" else _zero_at, there)
     if exposed:
-
-        def gated(*parts: tf.Tensor) -> list[tf.Tensor]:
-            return [block(part, is_zero(parts[0]) & is_zero(parts[-1])) for part in parts]
-
-        for position, value in enumerate(edit.emit(gated, *node.inputs)):
-            edit.set_input(node, position, value)
+        for position, part in enumerate(list(node.inputs)):
+            edit.set_input(node, position, edit.emit(block, part, origin))
     return Repaired("This angle had a NaN gradient at the origin. Its gradient there is now 0.")
+
+
+def _all(*tests: tf.Tensor) -> tf.Tensor:
+    return functools.reduce(operator.and_, tests)
+
+
+def _zero_at(slope: tf.Tensor, origin: tf.Tensor) -> tf.Tensor:
+    return tf.where(origin, number(0, slope), slope)

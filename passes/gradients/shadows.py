@@ -2,8 +2,9 @@
 
 A gradient can also be 0 by chance, as that of `sqrt(x) ** 2` is at 0 before it meets the root's infinite slope. Only
 a zero that the shadow confirms may cancel such a slope. A shadow starts as ones at the first mask, and repeats the ops
-that move, add up and drop the gradient's elements. Where it cannot follow them, as into another function, the
-gradient's own zeros stand in for it.
+that move, add up and drop the gradient's elements. Where an op has no shadow, or at the boundary of a function,
+the gradient's own zeros stand in for it if none of them can be accidental. Otherwise the shadow is passed in, out or
+round beside the gradient.
 """
 
 import functools
@@ -11,14 +12,18 @@ import operator
 
 import tensorflow as tf
 
+from graphfix import _tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.provenance import Provenance, is_float
+from graphfix._analysis.provenance import Provenance, Step, is_float
+from graphfix._ir import calls
 from graphfix._ir.edit import Edit, replay
-from graphfix._ir.graph import Node, Value
+from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.ops import WHILES
 from graphfix._ir.paths import postorder
-from graphfix.passes.gradients.analysis.cotangents import Cotangents, carriers, has_true_zeros, is_always_zero
+from graphfix.passes.gradients.analysis.cotangents import Cotangents, carriers, has_true_zeros, is_always_zero, loop_of
 from graphfix.passes.gradients.gradient_edits import in_float32, ones32
+from graphfix.passes.gradients.real_zeros import Supports
 
 _REPEATED = kinds.MOVES | kinds.JOINS | kinds.SELECTS | {"Sum", *kinds.ZERO_FILLS}
 _ADDING = kinds.ADDS | {"AddN", "Sub"}
@@ -31,6 +36,7 @@ class Shadows:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._built: dict[tuple[Value, bool], Value | None] = {}
+        self._open: list[tuple[Value, Value]] = []  # a loop's argument and its shadow, which the body must still update
 
     def of(self, edit: Edit, gradient: Value, weights: bool) -> Value | None:
         """None if nothing is left out. With `weights`, zero weights and clamps leave values out too."""
@@ -39,18 +45,64 @@ class Shadows:
         def is_wanted(value: Value) -> bool:
             if (value, weights) in built and ((shadow := built[value, weights]) is None or shadow.node.alive):
                 return False
+            if (loop := loop_of(self.facts, value)) is not None:  # the loop's result knows all that may come round
+                value = loop.outputs[value.node.graph.args.index(value.node)]
             return bool(cotangents(value).zeros) or (weights and cotangents(value).weighted)
 
-        for value in postorder(filter(is_wanted, [gradient]), lambda x: filter(is_wanted, self._operands(x.node))):
-            given = {x: shadow for x in self._operands(value.node) if (shadow := built.get((x, weights)))}
+        for value in postorder(filter(is_wanted, [gradient]), lambda x: filter(is_wanted, self._operands(x))):
+            given = {x: shadow for x in self._operands(value) if (shadow := built.get((x, weights)))}
             built[value, weights] = self._build(edit, value, given, weights)
+        while self._open:
+            argument, own = self._open.pop()
+            body = argument.node.graph
+            result = body.results[body.args.index(argument.node)]
+            updated = self.of(edit, result, weights) or self._plain(edit, result)
+            body.set_input(body.sink, body.args.index(own.node), updated)
         return built.get((gradient, weights))
 
-    def _operands(self, node: Node) -> list[Value]:
-        return carriers(node) if self._can_follow(node) else []
+    def _operands(self, value: Value) -> list[Value]:
+        if self._can_follow(value.node):
+            return carriers(value.node)
+        return self._across(value) if self.facts[Cotangents](value).accidental else []
+
+    def _across(self, value: Value) -> list[Value]:
+        """What an argument or a result stands for in the other function. Empty if that has several callers."""
+        node, sites = value.node, self.facts.sites
+        site = sites.only(node.graph) if node.op == ARG else node
+        functions = calls.bodies(site) if site is not None else []
+        if site is None or not functions or any(sites.only(body) is not site for body in functions):
+            return []
+        if node.op == ARG:
+            return [calls.operands(site)[node.graph.args.index(node)]]
+        if node.op in WHILES:
+            return [functions[1].args[value.index].output]
+        return [body.results[value.index] for body in functions]
+
+    def _cross(self, edit: Edit, value: Value, given: dict[Value, Value]) -> Value | None:
+        """The shadow of an argument or a result."""
+        node, others = value.node, self._across(value)
+        if (loop := loop_of(self.facts, value)) is not None and others:
+            first = edit.emit(tf.identity, given.get(others[0]) or self._plain(edit, others[0]), like=loop)
+            first.shape = value.shape
+            own = calls.add_operand(loop, first)[node.graph]
+            self._open.append((value, own))
+            return own
+        if not given or node.op == ARG:
+            return next(iter(given.values()), None)
+        if node.op in WHILES:
+            own, body = given[others[0]], calls.bodies(node)[1]
+            return node.outputs[body.args.index(own.node)] if own.op == ARG else own
+        results = [calls.carry_in(given.get(x) or self._plain(edit, x), x.node.graph) for x in others]
+        return _add_result(node, results, value.shape)
+
+    def _plain(self, edit: Edit, gradient: Value) -> Value:
+        """The shadow of a gradient that no mask has touched."""
+        build = _zeros32 if is_always_zero(self.facts, gradient) else ones32
+        return edit.emit(build, gradient, like=gradient.node)
 
     def _can_follow(self, node: Node) -> bool:
         known = node.op in _REPEATED or node.op in _ADDING or node.op in _SCALING
+        known |= node.op in kinds.CONTRACTIONS and self.facts[Cotangents](node.output).accidental
         # Once `safe-norm` has changed its divisor, a SqrtGrad no longer matches its forward op.
         scales = node.op == "SqrtGrad" or (node.op.endswith("Grad") and self.facts[Provenance].step(node) is not None)
         return (known or scales) and not any(x.dtype is not None and x.dtype.is_complex for x in node.inputs)
@@ -58,13 +110,14 @@ class Shadows:
     def _build(self, edit: Edit, value: Value, given: dict[Value, Value], weights: bool) -> Value | None:
         node, step = value.node, self.facts[Provenance].step(value.node)
         if not self._can_follow(node):
-            known = self.facts[Cotangents](value)
-            return edit.emit(_nonzero, value, like=node) if known.zeros or not known.flattened else None
+            if self.facts[Cotangents](value).accidental:
+                return self._cross(edit, value, given)
+            return edit.emit(_nonzero, value, like=node)
         if self.facts[Provenance].is_guard(value):
             return given.get(node.inputs[2])
         if node.op in kinds.SELECTS and not weights and not self.facts[Cotangents].made(node):  # that of a clamp
             return next(iter(given.values()), None)
-        if node.op in _REPEATED or node.op in _ADDING:
+        if node.op in _REPEATED | _ADDING | kinds.CONTRACTIONS:
             return self._repeat(edit, node, given)
         by_divisor = node.op == "MulNoNan" or (weights and node.op == "DivNoNan")
         by_divisor = by_divisor and node.inputs[1] not in given
@@ -72,17 +125,29 @@ class Shadows:
         aligned = len(node.inputs) == 1 or (step is not None and step.forward.op in kinds.ELEMENTWISE)
         if not by_divisor and not by_slope and (not given or (len(given) == 1 and aligned)):
             return next(iter(given.values()), None)
+        support = self._support_of_weight(edit, step) if by_slope and step is not None else None
 
         def product(*factors: tf.Tensor) -> tf.Tensor:
             if by_divisor:
                 factors += (_nonzero(edit.tensor(node.inputs[1])),)
-            if by_slope and step is not None:
+            if support is not None:
+                factors += (tf.cast(edit.tensor(support), tf.float32),)
+            elif by_slope and step is not None:
                 factors += (_nonzero(slope_of(node, step.position, edit.tensor(step.factor))),)
             found = functools.reduce(operator.mul, factors)
             fits = found.shape.is_fully_defined() and found.shape == value.shape
             return found if fits else tf.broadcast_to(found, tf.shape(edit.tensor(value)))
 
         return edit.emit(product, *given.values(), like=node)
+
+    def _support_of_weight(self, edit: Edit, step: Step) -> Value | None:
+        """Where the weight of a product is not really 0, if it may underflow."""
+        if step.forward.op != "Mul":
+            return None
+        origin, (first, second) = self.facts[Provenance].origin, step.forward.inputs
+        return self.facts[Supports].of_weight(
+            edit, step.factor, second if origin(first) is origin(step.factor) else first
+        )
 
     def _repeat(self, edit: Edit, node: Node, given: dict[Value, Value]) -> Value | None:
         """The op again, on shadows. An input that has none counts everywhere, unless it is a fill of zeros."""
@@ -96,7 +161,7 @@ class Shadows:
         def shadow(x: Value) -> tf.Tensor:
             if x in given or x not in floats:
                 return edit.tensor(given.get(x, x))
-            return tf.zeros_like(edit.tensor(x), tf.float32) if x in zeros else ones32(edit.tensor(x))
+            return _zeros32(edit.tensor(x)) if x in zeros else ones32(edit.tensor(x))
 
         def repeated() -> tf.Tensor:
             inputs = map(shadow, node.inputs)
@@ -108,6 +173,24 @@ class Shadows:
 def slope_of(node: Node, position: int, factor: tf.Tensor) -> tf.Tensor:
     """What a backward op of two inputs multiplies the gradient by, which is its input at `position`."""
     return factor if node.op == "Mul" else replay(node, [factor, tf.ones_like(factor)][:: 1 if position else -1])[0]
+
+
+def _add_result(site: Node, results: list[Value], shape: tf.TensorShape) -> Value:
+    """Make a call or a conditional return one more float32 value: one from each of its functions."""
+    for body, result in zip(calls.bodies(site), results):
+        body.set_inputs(body.sink, [*body.results, result])
+    graph, position = site.graph, len(site.outputs)
+    graph.assign(site, "outputs", [*site.outputs, Value(site, position, tf.float32, shape, f"output:{position}")])
+    graph.assign(site, "proto", None)  # its full type describes the old outputs
+    types = [tf.as_dtype(value.dtype).as_datatype_enum for value in site.outputs]
+    graph.set_attr(site, "Tout", _tf.AttrValue(list={"type": types}))
+    if site.attr("output_shapes"):
+        graph.set_attr(site, "output_shapes", _tf.AttrValue(list={"shape": [x.shape.as_proto() for x in site.outputs]}))
+    return site.outputs[-1]
+
+
+def _zeros32(x: tf.Tensor) -> tf.Tensor:
+    return tf.zeros_like(x, tf.float32)
 
 
 def _nonzero(x: tf.Tensor) -> tf.Tensor:

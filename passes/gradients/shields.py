@@ -18,6 +18,7 @@ from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import STRUCTURAL, Risks, is_weight
 from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number, ones32, pull_back
+from graphfix.passes.gradients.real_zeros import Supports
 
 PICKERS = kinds.PICKS | kinds.OVERWRITES
 
@@ -52,17 +53,22 @@ def _any(masks: list[tf.Tensor | None]) -> tf.Tensor | None:
 
 
 class Shield:
-    """`region` holds a masker and the ops that lead to it from risky ones, each before its inputs."""
+    """`region` holds some maskers and the ops that lead to them from risky ones, each before its inputs."""
 
-    def __init__(self, edit: Edit, facts: Facts, region: list[Node]) -> None:
+    def __init__(self, edit: Edit, facts: Facts, maskers: list[Node], region: list[Node]) -> None:
         self.tensor, self.facts, self.region = edit.tensor, facts, region
+        self.maskers = dict.fromkeys(maskers)
         self.has_new_gate = False
-        self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in region[1:])
+        weights = [(node, i) for node in region if node.op == "Mul" for i in (0, 1) if weighs(facts, node, i)]
+        self.supports = {(n, i): facts[Supports].of_weight(edit, n.inputs[i], n.inputs[1 - i]) for n, i in weights}
+        inner = [node for node in region if node not in self.maskers]
+        self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in inner)
         # A value that two ops read counts wherever either does, so each must stop its own gradient on the way there.
         readers = Counter(source for node in region for source in {value.node for value in node.inputs})
         self.forks = {node for node in region if readers[node] > 1}
 
-    def build(self) -> tf.Tensor:
+    def build(self) -> list[tf.Tensor]:
+        """What replaces each masker."""
         asked: dict[Node, list[_Keep]] = {node: [] for node in self.region}
         keeps, edges = {}, {}
         for node in self.region:
@@ -75,7 +81,7 @@ class Shield:
         copies: dict[Node, tf.Tensor] = {}
         for node in reversed(self.region):
             copies[node] = self._copy(node, keeps[node], edges[node], copies)
-        return copies[self.region[0]]
+        return [copies[masker] for masker in self.maskers]
 
     def _fit(self, mask: tf.Tensor | None, node: Node) -> tf.Tensor | None:
         """The mask in the node's own shape. Among elementwise ops alone, broadcasting does this."""
@@ -109,7 +115,7 @@ class Shield:
         elif op in kinds.CLAMPS:
             selected = [_or_nan((inputs[0] > 0) & (inputs[0] < 6) if op == "Relu6" else inputs[0] > 0, inputs[0])]
         elif op == "Mul":
-            weighted = [~is_zero(inputs[i]) if weighs(self.facts, node, i) else None for i in (1, 0)]
+            weighted = [self._where_weighted(node, position) for position in (1, 0)]
         elif op == "MulNoNan":
             weighted[0] = ~is_zero(inputs[1])
             selected[0] = weighted[0] | tf.math.is_finite(inputs[0])
@@ -117,6 +123,12 @@ class Shield:
             finite = tf.math.is_finite(self.tensor(node.output))
             selected = [~(tf.math.is_inf(x) & finite) for x in inputs]
         return [_Keep(_both(keep.selected, s), _both(keep.weighted, w)) for s, w in zip(selected, weighted)]
+
+    def _where_weighted(self, product: Node, position: int) -> tf.Tensor | None:
+        if (product, position) not in self.supports:
+            return None
+        support = self.supports[product, position]
+        return ~is_zero(self.tensor(product.inputs[position])) if support is None else self.tensor(support)
 
     def _through_structure(self, node: Node, mask: tf.Tensor | None) -> list[tf.Tensor | None]:
         positions = [index for index, value in enumerate(node.inputs) if is_float(value)]
@@ -134,7 +146,7 @@ class Shield:
 
     def _copy(self, node: Node, keep: _Keep, edges: list[_Keep], copies: dict[Node, tf.Tensor]) -> tf.Tensor:
         ranges, inputs = self.facts[Ranges], []
-        mask_input = node is self.region[0] and node.op in kinds.SELECTS | PICKERS
+        mask_input = node in self.maskers and node.op in kinds.SELECTS | PICKERS
         several = sum(value.node in copies for value in node.inputs) > 1 and node.op in kinds.CURVED
         for value, edge in zip(node.inputs, edges):
             x = copies[value.node] if value.node in copies else self.tensor(value)

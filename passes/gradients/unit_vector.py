@@ -1,22 +1,25 @@
 """A vector over its own norm is zero at the origin, and so is its gradient, unless the whole formula has a limit."""
 
+import math
+
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.gradient_formulas import X
 from graphfix._analysis.provenance import Provenance
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Warned, rule
-from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import descendants, walk
 from graphfix.passes.gradients.analysis.masks import is_safe_divisor
 from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.promises import NONZERO
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.analysis.underflow import Underflows
 from graphfix.passes.gradients.analysis.vectors import Origin
 from graphfix.passes.gradients.fallbacks import has_fallback
-from graphfix.passes.gradients.gradient_edits import FORMULAS, is_zero, number, patch, zero_to_infinity
+from graphfix.passes.gradients.gradient_edits import FORMULAS, infinite_at, is_zero, number, patch
+from graphfix.passes.gradients.real_zeros import Handover, Query, Supports, clear_the_way
 
 _MESSAGE = "Dividing a zero vector by its norm gave NaN. It now gives 0, with gradient 0; no epsilon was added."
 
@@ -29,30 +32,43 @@ def unit_vector(node: Node, context: Context) -> Outcome | None:
     origin = _origin(facts, node, [numerator], norm, 1)
     if origin is None:
         return None
+    if origin.is_only_measured(node.output):
+        return None
     if origin.cancelling_factor(node.output, numerator):
         return warn_of_limit(origin, node.output)
-    provenance, steps = facts[Provenance], facts[Reach].steps(node)
-    divisor = edit.emit(_unless_both_zero, norm, numerator)
+    provenance, steps, query = facts[Provenance], facts[Reach].steps(node), Query(norm, 0)
+    if clear_the_way(context, [query], node, (step.node for step in steps)):
+        return Repaired("")
+    zeros = edit.emit(_both_zero, facts[Supports].real_zeros(edit, query), numerator)
+    divisor, handover = _safe_divisor(context, norm, zeros), Handover(context, zeros, node)
     for step in steps:
-        beside = (other.bound.get(X) for other in steps if other.node.graph is step.node.graph)
-        dividend = next(filter(None, beside), None)
         for divider in (step.node, *step.parts):
             for part in (divider, *(later.node for later in provenance.steps(divider))):
                 if part.op not in kinds.DIVISIONS or provenance.origin(part.inputs[1]) is not provenance.origin(norm):
                     continue
                 if part.graph is node.graph:
                     edit.set_input(part, 1, divisor)
-                elif dividend is not None and dividend.node.graph is part.graph:
-                    patch(edit, part, 1, _unless_both_zero, dividend)
-                else:
-                    patch(edit, part, 1, zero_to_infinity)
+                elif (there := handover.to(part)) is not None:
+                    patch(edit, part, 1, infinite_at, there)
     edit.set_input(node, 1, divisor)
     return Repaired(_MESSAGE)
 
 
-def _unless_both_zero(norm: tf.Tensor, numerator: tf.Tensor) -> tf.Tensor:
-    """Only 0 / 0 changes. Anything else over 0 is really infinite, or its norm has underflowed."""
-    return tf.where(is_zero(norm) & is_zero(numerator), number(float("inf"), norm), norm)
+def _both_zero(origin: tf.Tensor, numerator: tf.Tensor) -> tf.Tensor:
+    """Only 0 / 0 changes. Anything else over 0 is really infinite."""
+    return origin & is_zero(numerator)
+
+
+def _safe_divisor(context: Context, norm: Value, origin: Value) -> Value:
+    """The norm, with infinity at the origin. Unless it may underflow, nothing that it divides becomes infinite."""
+    may_underflow = context.facts[Underflows](norm).exponential
+    return context.edit.emit(infinite_at if may_underflow else _promised_nonzero, norm, origin)
+
+
+def _promised_nonzero(norm: tf.Tensor, origin: tf.Tensor) -> tf.Tensor:
+    with tf.name_scope(NONZERO):
+        # An infinite constant would void the promise, and every later op would be guarded against it.
+        return tf.where(origin, tf.math.rsqrt(number(0, norm)), norm)
 
 
 @rule(
@@ -74,23 +90,29 @@ def inverse_norm(node: Node, context: Context) -> Outcome | None:
     if origin is None:
         return None
     for product, numerator in products:
+        if origin.is_only_measured(product):
+            return None
         if origin.cancelling_factor(product, numerator):
             return warn_of_limit(origin, product)
-    provenance = facts[Provenance]
-    for step in provenance.steps(node):  # the steps that use the op's output get the new one
-        for part in step.parts:
-            if part.op in kinds.DIVISIONS or part.op == "Pow":
-                patch(edit, part, int(part.op != "Pow"), zero_to_infinity)
+    norm, steps = node.inputs[position], facts[Provenance].steps(node)
+    if clear_the_way(context, [Query(norm, 0)], node, (step.node for step in steps)):
+        return Repaired("")
 
-    def restated(*inputs: tf.Tensor) -> tf.Tensor:
-        # If a vector that is not zero meets an infinite inverse, its norm has underflowed, and nothing is hidden.
-        inverse = tf.stop_gradient(replay(node, inputs)[0])
+    def unless_hiding(zeros: tf.Tensor) -> tf.Tensor:
+        # Where a number that is not zero meets the inverse of a real zero, the product is really infinite.
+        inverse = tf.where(zeros, number(math.inf, edit.tensor(norm)), number(0, edit.tensor(norm)))
+        if position:
+            inverse *= tf.ones_like(edit.tensor(node.inputs[0]))
         lost = [edit.replay_path(_path_to(product, node.output), inverse) for product, _ in products]
-        hides = tf.reduce_any([tf.reduce_any(tf.math.is_inf(product)) for product in lost])
-        norm = _unless_both_zero(inputs[position], tf.cast(hides, tf.float32))
-        return replay(node, [norm if index == position else x for index, x in enumerate(inputs)])[0]
+        return zeros & ~tf.reduce_any([tf.reduce_any(tf.math.is_inf(product)) for product in lost])
 
-    edit.replace(node.output, edit.emit(restated, *node.inputs))
+    zeros = edit.emit(unless_hiding, facts[Supports].real_zeros(edit, Query(norm, 0)))
+    handover = Handover(context, zeros, node)
+    for step in steps:  # the steps that use the op's output get the new one
+        for part in step.parts:
+            if (part.op in kinds.DIVISIONS or part.op == "Pow") and (there := handover.to(part)) is not None:
+                patch(edit, part, int(part.op != "Pow"), infinite_at, there)
+    edit.set_input(node, position, _safe_divisor(context, norm, zeros))
     return Repaired(_MESSAGE)
 
 
@@ -127,6 +149,10 @@ def _origin(facts: Facts, node: Node, numerators: list[Value], norm: Value, expo
     bases = facts[Forms](norm).bases
     if not bases or any(degree * exponent > 1.001 for _, degree in bases):
         return None
+    if any(
+        facts[Forms](base).bases and base.op != "SquaredDifference" and base.shape == norm.shape for base, _ in bases
+    ):
+        return None  # a single number that is never negative has the direction 1
     origin = Origin(facts, (base for base, _ in bases))
     if not all(origin.is_own_norm(numerator, norm, exponent) for numerator in numerators):
         return None

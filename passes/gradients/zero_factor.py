@@ -18,8 +18,9 @@ from graphfix.passes.gradients.analysis.norms import Flatness, Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.gradient_edits import block, is_zero
+from graphfix.passes.gradients.real_zeros import Part, Query, Supports
 
-_NEAREST = 24  # how many ops under a root are looked at
+_MOST_COPIED = 24  # the ops under a root that are computed again; behind them, zero times infinity stays NaN
 _OPENED = kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.DIVISIONS | kinds.ADDS | kinds.SELECTS
 _OPENED |= {"AddN", "Cast", "ConcatV2", "Identity", "Maximum", "Mul", "Pack", "Relu"}
 
@@ -74,22 +75,27 @@ def block_zero_slopes(root: Node, context: Context) -> bool:
             else filter(is_opened, value.node.inputs[:1] if numerator_only else value.node.inputs)
         )
 
-    near = set(islice(walk(filter(is_opened, [argument]), operands), _NEAREST))
+    near = set(islice(walk(filter(is_opened, [argument]), operands), _MOST_COPIED))
     region = [x.node for x in postorder(near & {argument}, lambda value: (x for x in operands(value) if x in near))]
     if not any(node.op == "Relu" or has_zero_factor(node) or any(map(is_flat, node.inputs)) for node in region):
         return False
+    tested = [x for node in region for x in node.inputs if is_flat(x) or has_zero_factor(node)]
+    tested += [node.inputs[0] for node in region if node.op in kinds.DIVISIONS]
+    zeros = {x: facts[Supports].real_zeros(edit, Query(x, 0.5, Part.FACTOR)) for x in dict.fromkeys(tested)}
 
     def rebuilt(original: tf.Tensor) -> tf.Tensor:
         copies: dict[Value, tf.Tensor] = {}
         for node in region:
             inputs = [copies[x] if x in copies else edit.tensor(x) for x in node.inputs]
-            inputs = [block(x, is_zero(x)) if is_flat(value) else x for x, value in zip(inputs, node.inputs)]
+            inputs = [
+                block(x, edit.tensor(zeros[value])) if is_flat(value) else x for x, value in zip(inputs, node.inputs)
+            ]
             if node.op == "Relu":
                 inputs = [block(inputs[0], inputs[0] <= 0)]
             elif has_zero_factor(node):
-                inputs = [block(x, is_zero(other)) for x, other in zip(inputs, inputs[::-1])]
+                inputs = [block(x, edit.tensor(zeros[other])) for x, other in zip(inputs, node.inputs[::-1])]
             elif node.op in kinds.DIVISIONS:
-                inputs[1] = block(inputs[1], is_zero(inputs[0]))
+                inputs[1] = block(inputs[1], edit.tensor(zeros[node.inputs[0]]))
             copies[node.output] = replay(node, inputs)[0]
         return tf.where(is_zero(original), copies[argument], original)
 

@@ -1,27 +1,29 @@
 """A zero weight times a value that an op made infinite is zero."""
 
-from itertools import islice
+import math
 
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.links import same, sources
+from graphfix._analysis.links import same
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import ancestors, walk
+from graphfix._ir.paths import bounded, finds, walk
 from graphfix.passes.gradients.analysis.cotangents import is_always_zero
 from graphfix.passes.gradients.analysis.growth import Growth, Growths
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
+from graphfix.passes.gradients.analysis.makers import Maker, Makers
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms
-from graphfix.passes.gradients.analysis.ranges import Ranges, is_nan_test
+from graphfix.passes.gradients.analysis.poles import Poles
+from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.gradient_edits import FORMULAS, block, emit_backward, is_zero, number
+from graphfix.passes.gradients.real_zeros import Supports
 
-_NEAREST = 12  # how many ops behind a weight are searched for a test
 _FOLLOWED = kinds.DIFFERENTIABLE | kinds.MOVES | kinds.SUMS | kinds.ROW_WISE
 
 
@@ -41,9 +43,10 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     ]
     if not steps and not node.output.uses:
         return None
-    drops_data = is_always_zero(facts, weight) or _tests_for_nan(facts, weight)
+    drops_data = is_always_zero(facts, weight) or Maker.NAN_TEST in facts[Makers](weight)
     data = _inputs_behind(facts, term) if facts[Ranges](term).nan and not drops_data else []
     flat = facts[Reach].is_exposed(node) and _vanishes_flatly(facts, weight, term)
+    support = facts[Supports].of_weight(edit, weight, term)
 
     def restated(w: tf.Tensor, t: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if flat:  # a later gradient would multiply log(0) by the weight's slope of 0
@@ -52,7 +55,9 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
                 lost &= tf.reduce_any([tf.reduce_any(tf.math.is_nan(x)) for x in inputs])
-            w += tf.where(lost, number(float("nan"), w), number(0, w))  # selected, w would lose its NaN gradient
+            w += tf.where(lost, number(math.nan, w), number(0, w))  # selected, w would lose its NaN gradient
+        if support is not None:  # a weight that only underflowed drops nothing
+            w += tf.where(is_zero(w) & edit.tensor(support) & ~tf.math.is_finite(t), number(math.nan, w), number(0, w))
         return tf.math.multiply_no_nan(t, w), w
 
     product, strict_weight = edit.emit(restated, weight, term, *data)
@@ -74,11 +79,11 @@ def _weigh(gradient: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
 def _is_weight(facts: Facts, weight: Value, term: Value) -> bool:
     """Whether a zero in one factor makes the product 0, though the other may be infinite or NaN.
 
-    Any zero beats a log. Against a pole or an overflow, it must be a mask or an input that the term does not vary
-    with: `sin(x) * (1 / x)` is 1 at 0, and so is `exp(-x) * exp(y)` at 200, 200.
+    A zero beats a log, unless it stands in a pole inside that log. Against a pole or an overflow, it must be a mask or
+    an input that the term does not vary with: `sin(x) * (1 / x)` is 1 at 0, and so is `exp(-x) * exp(y)` at 200, 200.
     """
     known, given = facts[Ranges](term), facts[Ranges](weight)
-    if not known.spoilt or known.mixed or not given.zero or given.inf:
+    if not known.spoilt or known.mixed or not given.zero or given.inf or facts[Poles].may_cancel(weight, term):
         return False
     if facts[Growths](term) == Growth.LOGARITHMIC:
         return True
@@ -97,9 +102,12 @@ def _vanishes_flatly(facts: Facts, weight: Value, term: Value) -> bool:
     if flat != Flatness.WEIGHTED or not facts[Ingredients].are_related(weight, term):
         return flat == Flatness.YES
     # The term must be infinite through r alone. In `w * r**2 * log(w)`, the slope for w is really infinite.
-    squared = [base for value in islice(ancestors([weight]), _NEAREST) for base, _ in forms(value).bases]
-    starts = _inputs_behind(facts, term)
-    return all(forms(x).flat == Flatness.YES or any(same(facts, x, base) for base in squared) for x in starts)
+
+    def is_squared_in_weight(start: Value) -> bool:
+        factors = walk([weight], lambda x: x.node.inputs if x.op in _FOLLOWED and not forms(x).bases else ())
+        return finds(lambda factor: any(same(facts, start, base) for base, _ in forms(factor).bases), factors)
+
+    return all(forms(x).flat == Flatness.YES or is_squared_in_weight(x) for x in _inputs_behind(facts, term))
 
 
 def _inputs_behind(facts: Facts, term: Value) -> list[Value]:
@@ -108,14 +116,8 @@ def _inputs_behind(facts: Facts, term: Value) -> list[Value]:
     def is_risky(value: Value) -> bool:
         return (value.op in _FOLLOWED or bool(bodies(value.node))) and facts[Ranges](value).spoilt
 
-    found = walk([term], lambda value: filter(is_float, value.node.inputs) if is_risky(value) else ())
+    found = bounded(walk([term], lambda value: filter(is_float, value.node.inputs) if is_risky(value) else ()))
     return [value for value in found if not is_risky(value) and not facts[Forms].is_fixed(value)]
-
-
-def _tests_for_nan(facts: Facts, weight: Value) -> bool:
-    """Whether the weight is made by testing data for NaN, and so is meant to drop it."""
-    behind = walk([weight], lambda value: sources(facts, value) or value.node.inputs)
-    return any(is_nan_test(value.node) for value in islice(behind, _NEAREST))
 
 
 def _multiplies_once(facts: Facts, weight: Value, *products: Node) -> bool:

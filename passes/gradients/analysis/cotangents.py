@@ -9,15 +9,16 @@ from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, Step, is_float
 from graphfix._ir.graph import ARG, Node, Value
-from graphfix._ir.ops import CALLS
+from graphfix._ir.ops import CALLS, WHILES
 from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import is_weight
 
 _SCALE_THE_FIRST = kinds.MOVES | kinds.SUMS | kinds.DIVISIONS | {"DivNoNan"}
-_FLATTENING = kinds.CURVED - {"Mul", "MulNoNan"}
+_NEVER_FLAT = kinds.LOGS | kinds.RECIPROCALS | {"Acos", "Asin", "Atanh", "Rsqrt", "Sqrt"}  # at a finite input
 _CARRY_ALL = kinds.LINEAR | kinds.JOINS | kinds.SELECTS | kinds.CONTRACTIONS
 _CARRY_ALL |= {"Mul", "MulNoNan", "Complex", "Unpack", "Split", "SplitV"}
 
@@ -35,7 +36,7 @@ class Cotangent:
     zeros: Zeros = Zeros.CHANCE
     weighted: bool = False  # a weight or a clamp may have zeroed it, which cancels an infinite slope but not a NaN
     infinite: Infinity = Infinity.NONE
-    flattened: bool = False  # since the last such weight, a curve may have zeroed it by chance
+    accidental: bool = False  # it may also be 0 as the slope of x**2 is at 0, which must not cancel an infinite slope
     mixed: bool = False  # the zeros have been through a matrix product; they are not followed through a second
     blurred: bool = False  # its zeros have crossed a call, beyond which they look like those that chance made
 
@@ -51,23 +52,47 @@ class Cotangents(Analysis[Cotangent]):
         for operand in sources(self.facts, value) or carriers(node):
             parts.append((yield operand))
         found = max(parts, key=lambda part: part.zeros, default=Cotangent())
+        accidental = any(part.accidental for part in parts) or self._is_unexplained(node, bool(parts))
+        accidental |= loop_of(self.facts, value) is not None  # what comes round the loop is not known yet
         if node.op in kinds.CONTRACTIONS:
             passes = found.zeros == Zeros.MASKED and not found.mixed
-            return Cotangent(Zeros.MASKED, mixed=True) if passes else Cotangent()
+            return Cotangent(Zeros.MASKED if passes else Zeros.CHANCE, accidental=accidental, mixed=passes)
         weighted = node.op == "DivNoNan" or any(part.weighted for part in parts)
         infinite = max((part.infinite for part in parts), default=Infinity.NONE)
         blurred = any(part.blurred for part in parts)
         if zeros := self.made(node):
             zeros = max(zeros, Zeros.CHANCE if found.mixed else found.zeros)
-            return Cotangent(zeros, weighted, infinite, blurred=blurred)
-        flattened = any(part.flattened for part in parts)
+            return Cotangent(zeros, weighted, infinite, accidental, blurred=blurred)
         blurred |= bool(found.zeros) and (node.op == ARG or node.op in CALLS)
         if step := provenance.step(node):
             true_zeros = has_true_zeros(self.facts, step)
             weighted = weighted or true_zeros
-            flattened = not true_zeros and (flattened or step.forward.op in _FLATTENING)
+            accidental |= not true_zeros and self._may_be_flat(step)
             infinite = Infinity(min(infinite + self._steepness(step), Infinity.STRONG))
-        return Cotangent(found.zeros, weighted, infinite, flattened, found.mixed, blurred)
+        return Cotangent(found.zeros, weighted, infinite, accidental, found.mixed, blurred)
+
+    def _is_unexplained(self, node: Node, is_followed: bool) -> bool:
+        """Whether the op changes a gradient in a way that is not known, and so may zero it."""
+        provenance = self.facts[Provenance]
+        if not is_followed:
+            return any(map(provenance.from_gradient, node.inputs)) and node.op not in kinds.BARRIERS
+        if node.op != "Mul" or provenance.step(node) is not None:
+            return False
+        return all(self.facts[Ranges](factor).zero for factor in node.inputs)
+
+    def _may_be_flat(self, step: Step) -> bool:
+        """Whether the step's slope may be 0."""
+        forward, ranges = step.forward, self.facts[Ranges]
+        if forward.op in ("Mul", "MulNoNan"):
+            is_second_order = self.facts[Provenance].is_backward(forward)
+            return ranges(step.factor).zero and (
+                is_second_order or self.facts[Ingredients].are_related(*forward.inputs)
+            )
+        if forward.op in kinds.DIVISIONS:
+            return not self.facts[Forms].is_fixed(forward.inputs[1])
+        if forward.op in _NEVER_FLAT or (forward.op == "Pow" and ranges(forward.inputs[1]).high <= 1):
+            return ranges(forward.inputs[0]).inf
+        return forward.op in kinds.CURVED
 
     def made(self, node: Node) -> Zeros:
         """The zeros that this backward op itself puts into a gradient."""
@@ -95,6 +120,13 @@ class Cotangents(Analysis[Cotangent]):
         if is_root(self.facts, forward) and self.facts[Forms](forward.inputs[0]).flat == Flatness.YES:
             return Infinity.NONE  # safe-norm repairs it
         return Infinity.MILD if is_mild(self.facts, forward) else Infinity.STRONG
+
+
+def loop_of(facts: Facts, value: Value) -> Node | None:
+    """The loop, if the value is an argument of its body that changes from turn to turn."""
+    graph = value.node.graph
+    loops = [site for site in facts.sites.of(graph) if site.op in WHILES] if value.op == ARG else []
+    return loops[0] if loops and facts.sites.passed(value) is None else None
 
 
 def is_mild(facts: Facts, steep: Node) -> bool:

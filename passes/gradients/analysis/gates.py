@@ -17,3 +17,9 @@ def gated(value: Value) -> list[Value]:
     """The value that a gate or a block passes on. Empty for any other op."""
     branches = value.node.inputs[1:] if value.op == "SelectV2" else []
     return [x for x, other in zip(branches, branches[::-1]) if other.op == "StopGradient" and other.node.inputs[0] is x]
+
+
+def comparison_in(predicate: Value) -> Node:
+    """The op that makes a predicate. Of `(x == 0) & ...`, as a repair tests for a real zero, it is the comparison."""
+    node = predicate.node
+    return node.inputs[0].node if node.op == "LogicalAnd" and node.inputs[0].op == "Equal" else node

@@ -35,7 +35,8 @@ class Growths(Analysis[Growth]):
         if not ranges(value).inf:
             return Growth.NONE
         if node.op in _LOGARITHMS:
-            return Growth.LOGARITHMIC
+            factor = (yield node.inputs[0]) if len(node.inputs) == 2 else Growth.NONE
+            return Growth.LOGARITHMIC | factor
         found = Growth.NONE
         for operand in filter(is_float, sources(self.facts, value) or node.inputs):
             found |= yield operand

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import Origins, sources
 from graphfix._analysis.provenance import carries
@@ -9,8 +10,7 @@ from graphfix._ir.graph import Value
 from graphfix._ir.ops import VARIABLE_READS
 
 _CONSTANTS = frozenset({"Const", "OneHot", "OnesLike", "ZerosLike"})
-_UNDERFLOWING = frozenset({"Exp", "Sigmoid", "Softmax", "Softplus", "Erfc"})
-_UNDERFLOW = 1  # the bit that stands for those ops
+_UNDERFLOW = 1  # the bit that stands for the ops that underflow, such as Exp
 
 
 class Ingredients(Analysis[int]):
@@ -30,7 +30,7 @@ class Ingredients(Analysis[int]):
         if node.op in VARIABLE_READS or not operands:
             origin = self.facts[Origins].of(operands[0] if operands else value)
             return self._bits.setdefault(origin, 2 << len(self._bits))
-        found = _UNDERFLOW if node.op in _UNDERFLOWING else 0
+        found = _UNDERFLOW if node.op in kinds.UNDERFLOWING else 0
         for operand in operands:
             found |= yield operand
         return found

@@ -2,21 +2,21 @@
 
 import enum
 import math
-from itertools import islice
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
-from graphfix._analysis.links import same, sources
+from graphfix._analysis.links import same
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
-from graphfix._ir.paths import walk
+from graphfix._ir.paths import RanOut, bounded, finds, walk
+from graphfix.passes.gradients.analysis.gates import comparison_in
+from graphfix.passes.gradients.analysis.makers import Maker, Makers
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
 
-_NEAREST = 24  # how many ops behind a predicate or a branch are looked at
 _HUGE = 1e3  # a Select that fills with more than this is masking scores before a softmax
 _PIECES = kinds.DIFFERENTIABLE | {"EnsureShape"}
 
@@ -39,9 +39,16 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
         test = facts.root(test.inputs[0]).node
     piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
     piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
-    piecewise = piecewise or (test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases))  # a norm's own guard
+    piecewise = piecewise or is_norm_test(facts, test.output)
     piecewise = piecewise or _tests_what_it_passes(facts, select, position)
-    return Zeros.DROPPED if piecewise or fill.low > _HUGE or _made_with(facts, predicate, "Random") else Zeros.MASKED
+    is_dropout = Maker.RANDOM in facts[Makers](predicate)
+    return Zeros.DROPPED if piecewise or fill.low > _HUGE or is_dropout else Zeros.MASKED
+
+
+def is_norm_test(facts: Facts, predicate: Value) -> bool:
+    """Whether the predicate picks out the places where a norm is 0."""
+    test = comparison_in(facts.root(predicate))
+    return test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases)
 
 
 def _tests_what_it_passes(facts: Facts, select: Node, position: int) -> bool:
@@ -53,35 +60,36 @@ def _tests_what_it_passes(facts: Facts, select: Node, position: int) -> bool:
 
     test = facts.root(skip(facts.root(select.inputs[0]), ["LogicalNot"])).node
     passed = walk([select.inputs[position]], chosen)
-    return test.op in kinds.COMPARISONS and any(facts.root(value) is facts.root(test.inputs[0]) for value in passed)
+    return test.op in kinds.COMPARISONS and finds(lambda x: facts.root(x) is facts.root(test.inputs[0]), passed)
 
 
 def picks_by_mask(facts: Facts, node: Node) -> bool:
     """Whether the indices of a gather or a scatter are the places where a mask is true."""
-    return any(not is_float(indices) and _made_with(facts, indices, "Where") for indices in node.inputs)
+    return any(not is_float(indices) and Maker.PLACES in facts[Makers](indices) for indices in node.inputs)
 
 
 def is_safe_divisor(facts: Facts, value: Value) -> bool:
     """Whether it is `where(zero, inf, divisor)`, with which a repair turns 0 / 0 into 0."""
-    return value.op in kinds.SELECTS and facts[Ranges](value.node.inputs[1]).low == math.inf
+    if value.op not in kinds.SELECTS:
+        return False
+    fill = value.node.inputs[1]
+    return facts[Ranges](fill).low == math.inf or (
+        fill.op == "Rsqrt" and is_promised(fill.node) and fill.shape.rank == 0
+    )
 
 
 def _shares_data(facts: Facts, branch: Value, other: Value) -> bool:
     """Whether a branch is an elementwise function of values that the other uses too: two pieces of one function."""
 
-    def behind(end: Value, stops: list[Value]) -> list[Value]:
+    def behind(end: Value, stops: set[Value]) -> set[Value]:
         def operands(value: Value) -> list[Value]:
             inputs = value.node.inputs if value not in stops and value.op in _PIECES else []
             return [facts.root(x) for x in inputs if is_float(x) and facts[Constants](x) is None]
 
-        return list(islice(walk([facts.root(end)], operands), _NEAREST))
+        return set(bounded(walk([facts.root(end)], operands)))
 
-    shared = behind(other, [])
-    own = behind(branch, shared)
-    return len(own) < _NEAREST and all(value in shared or value.op in _PIECES for value in own)
-
-
-def _made_with(facts: Facts, value: Value, family: str) -> bool:
-    """Whether an op whose type contains the word is among the nearest that make the value."""
-    found = walk([value], lambda x: sources(facts, x) or [y for y in x.node.inputs if y.op != "Const"])
-    return any(family in x.op for x in islice(found, _NEAREST))
+    try:
+        shared = behind(other, set())
+        return all(value in shared or value.op in _PIECES for value in behind(branch, shared))
+    except RanOut:
+        return False  # the select then counts as a mask, which is sound, as it does leave the branch out

@@ -10,12 +10,13 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.links import same, sources
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
-from graphfix.passes.gradients.analysis.gates import gated
+from graphfix._ir.paths import REACH
+from graphfix.passes.gradients.analysis.gates import comparison_in, gated
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
 
-_MOST_FACTORS = 8
+_GROUPED = 8  # how many ops of a product are regrouped to pair its factors; what lies behind them is one factor
 _KEEP_FORM = kinds.MOVES | kinds.SUMS | kinds.SEGMENT_SUMS | {"Cast", "Max", "Relu"}
 _KEEP_FIXED = kinds.MOVES | kinds.SUMS | {"Cast", "Identity"}
 
@@ -42,6 +43,21 @@ def _measure(base: Value, degree: float) -> Form:
     return Form(Flatness.YES, ((base, degree),), degree)
 
 
+def _bases_of(forms: list[Form]) -> tuple[tuple[Value, float], ...]:
+    """All of them. A value that measures too many to list is not known to measure any, and so is no vector's norm."""
+    bases = tuple(dict.fromkeys(base for form in forms for base in form.bases))
+    return bases if len(bases) <= REACH else ()
+
+
+class _Fixed(Analysis[bool]):
+    unknown = False
+
+    def transfer(self, value: Value) -> Generator[Value, bool, bool]:
+        if value.op in kinds.BARRIERS or not is_float(value) or self.facts[Constants](value) is not None:
+            return True
+        return value.op in _KEEP_FIXED and (yield value.node.inputs[0])
+
+
 class Forms(Analysis[Form]):
     unknown = Form()
 
@@ -57,7 +73,7 @@ class Forms(Analysis[Form]):
             return _measure(value if op == "SquaredDifference" else node.inputs[0], 2)
         if op == "Real" and (number := self._times_its_conjugate(node.inputs[0])):
             return _measure(number, 2)
-        if op in ("Exp", "Sigmoid", "Softplus", "Softmax"):  # zero only by underflow
+        if op in kinds.UNDERFLOWING:  # zero only by underflow
             return Form(Flatness.YES)
         if op in ("Sqrt", "Pow"):
             return (yield from self._power(node))
@@ -78,7 +94,7 @@ class Forms(Analysis[Form]):
             return replace(form, degree=0) if padded and op != "Maximum" else form
         if op in kinds.SELECTS:
             form = yield from self._all(node.inputs[1:])
-            test = self.facts.root(node.inputs[0]).node
+            test = comparison_in(self.facts.root(node.inputs[0]))
             own_guard = test.op in kinds.COMPARISONS and (yield test.inputs[0]).bases
             return form if own_guard else Form(form.flat)
         if op in ("Mul", "MulNoNan", "DivNoNan") or op in kinds.DIVISIONS:
@@ -87,13 +103,11 @@ class Forms(Analysis[Form]):
 
     def is_fixed(self, value: Value) -> bool:
         """Whether no gradient passes through the value: a constant, a mask or a count."""
-        for _ in range(_MOST_FACTORS):
-            if value.op in kinds.BARRIERS or not is_float(value) or self.facts[Constants](value) is not None:
-                return True
-            if value.op not in _KEEP_FIXED:
-                break
-            value = value.node.inputs[0]
-        return False
+        return self.facts[_Fixed](value)
+
+    def is_gram(self, value: Value) -> bool:
+        """Whether the value is a matrix of inner products that has each vector's own on its diagonal."""
+        return self._gram(value, diagonal=True) is not None
 
     def _is_filter(self, weights: Value) -> bool:
         return self.is_fixed(weights) and self.facts[Ranges](weights).low >= 0
@@ -109,7 +123,7 @@ class Forms(Analysis[Form]):
             forms.append(Form() if negative else (yield value))
         flat = min((form.flat for form in forms), default=Flatness.NO)
         measured = [form for form in forms if form.bases and flat]
-        bases = tuple(base for form in measured for base in form.bases)[:_MOST_FACTORS]
+        bases = _bases_of(measured)
         degree = min((form.degree for form in measured), default=0)
         return Form(flat, bases, degree, all(form.rooted for form in measured))
 
@@ -144,7 +158,7 @@ class Forms(Analysis[Form]):
             related = self.facts[Ingredients].are_related  # x * x * x is no weighted square
             weighted = measured and not any(related(x, base) for x in weights for f in measured for base, _ in f.bases)
             return Form(flat or (Flatness.WEIGHTED if weighted else Flatness.NO))
-        bases = tuple(base for form in forms for base in form.bases)
+        bases = _bases_of(forms)
         return Form(flat, bases, sum(form.degree for form in forms), all(form.rooted for form in forms))
 
     def _gram(self, value: Value, diagonal: bool = False) -> Form | None:
@@ -181,7 +195,7 @@ def _factors(facts: Facts, product: Value) -> list[Value]:
     """The factors of a product, divisors left out."""
     found, pending = [], [product]
     for turn, value in enumerate(pending):
-        room = turn < _MOST_FACTORS
+        room = turn < _GROUPED
         if value.op == "Mul" and same(facts, value.node.inputs[0], value.node.inputs[1]):
             found += value.node.inputs
         elif room and value.op in ("Mul", "MulNoNan"):

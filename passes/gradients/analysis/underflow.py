@@ -1,0 +1,102 @@
+"""How a value that is 0 in floats may be another number in the reals, and which operands tell the two apart."""
+
+import enum
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Analysis
+from graphfix._analysis.links import sources
+from graphfix._analysis.provenance import is_float
+from graphfix._ir.graph import Value
+from graphfix._ir.ops import IDENTITIES
+from graphfix.passes.gradients.analysis.gates import gated
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
+from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.ranges import Ranges
+
+_POWERS = kinds.DIVISIONS | kinds.RECIPROCALS | {"Abs", "ComplexAbs", "Pow", "Rsqrt", "Sqrt", "Square"}
+_TOTALS = kinds.ADDS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.WINDOWS | kinds.CLAMPS | {"AddN"}
+_PASSING = IDENTITIES | {"CheckNumerics", "EnsureShape", "IdentityN"}
+_MATRIX_PRODUCTS = kinds.CONTRACTIONS | kinds.CONVOLUTIONS
+
+
+class Nonzero(enum.Enum):
+    """Where a value is not 0 in the reals."""
+
+    AS_COMPUTED = enum.auto()  # where the float is not 0
+    AS_OPERAND = enum.auto()  # where its one operand is not 0
+    AS_BOTH = enum.auto()  # where neither factor is 0
+    AS_ANY = enum.auto()  # where any element that it picks or adds up is not 0, since none can cancel another
+    AS_EXPONENTIAL = enum.auto()  # wherever its argument is finite
+    AS_SIGNED = enum.auto()  # where the float is not 0, or one of its terms underflowed
+    AS_ELSEWHERE = enum.auto()  # as the value of another function that it is a copy of
+
+
+@dataclass(frozen=True)
+class Underflow:
+    nonzero: Nonzero = Nonzero.AS_COMPUTED
+    operands: tuple[Value, ...] = ()
+    exponential: bool = False  # an exponential stands behind it, which underflows for inputs of ordinary size
+    mixed: bool = False  # that exponential has been through a matrix product; it is not followed through a second
+
+    def __bool__(self) -> bool:
+        return self.nonzero != Nonzero.AS_COMPUTED
+
+
+class Underflows(Analysis[Underflow]):
+    """Terms of either sign that add up to 0 make a real zero, as the difference of two equal vectors does."""
+
+    unknown = Underflow()
+
+    def transfer(self, value: Value) -> Generator[Value, Underflow, Underflow]:
+        if not is_float(value):
+            return Underflow()
+        if value.op in kinds.UNDERFLOWING:
+            return Underflow(Nonzero.AS_EXPONENTIAL, exponential=True)
+        nonzero, operands, rounds = self._rule(value)
+        parts = []
+        for operand in operands:
+            parts.append((yield operand))
+        behind = [(operand, part) for operand, part in zip(operands, parts) if part.exponential]
+        is_product = value.op in _MATRIX_PRODUCTS
+        if nonzero == Nonzero.AS_SIGNED:
+            if is_product:
+                behind = [(x, part) for x, part in behind if not part.mixed]
+            operands = [operand for operand, _ in behind]
+            if not operands and not rounds:
+                return Underflow()
+        elif not rounds and not any(parts):
+            return Underflow()
+        is_activation = nonzero == Nonzero.AS_BOTH and self._gates_itself(value)
+        mixed = is_product or is_activation or all(part.mixed for _, part in behind)
+        return Underflow(nonzero, tuple(operands), bool(behind), mixed)
+
+    def _gates_itself(self, product: Value) -> bool:
+        """Whether it is like `x * sigmoid(x)`. To follow those would repeat a matrix product in most networks."""
+        return self.facts[Ranges](product).low < 0 and self.facts[Ingredients].are_related(*product.node.inputs)
+
+    def _rule(self, value: Value) -> tuple[Nonzero, list[Value], bool]:
+        """How the op's zeros follow from which operands, and whether the op itself may round a number to 0."""
+        node, op, forms = value.node, value.op, self.facts[Forms]
+        floats = [operand for operand in node.inputs if is_float(operand)]
+        if copied := gated(value) or sources(self.facts, value):
+            is_local = op in _PASSING or bool(gated(value))
+            return (Nonzero.AS_OPERAND if is_local else Nonzero.AS_ELSEWHERE), copied, False
+        if op in ("Mul", "MulNoNan"):
+            return Nonzero.AS_BOTH, floats, True
+        if op in _POWERS or (op == "Real" and forms(value).bases):
+            return Nonzero.AS_OPERAND, floats[:1], True
+        if op in kinds.LINEAR_AT_ZERO or op == "Cast":
+            return Nonzero.AS_OPERAND, floats, any(x.dtype != value.dtype for x in floats)
+        if op in ("EuclideanNorm", "L2Loss"):
+            return Nonzero.AS_ANY, floats, True
+        if op in kinds.MOVES | kinds.JOINS | kinds.SELECTS:
+            return Nonzero.AS_ANY, floats, False
+        if op in _MATRIX_PRODUCTS and (forms(value).flat or forms.is_gram(value)):
+            return Nonzero.AS_ANY, floats, True
+        if op in _TOTALS and (forms(value).flat or all(self.facts[Ranges](x).low >= 0 for x in floats)):
+            return Nonzero.AS_ANY, floats, False
+        if op in _TOTALS | _MATRIX_PRODUCTS | {"Sub", "SquaredDifference"}:
+            return Nonzero.AS_SIGNED, floats, op == "SquaredDifference"
+        return Nonzero.AS_COMPUTED, [], False

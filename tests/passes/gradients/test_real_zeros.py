@@ -1,0 +1,317 @@
+"""A convention is for a real zero. A number that only underflowed gets its true result, or stays as loud as it was."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from gradient_cases import Case, check, function, log, norm, optimize, run, sqrt, square, total
+from support import remarks, with_rules
+
+from graphfix.passes import RULES
+
+conventions = with_rules(*(r for r in RULES if r.apply.__module__.split(".")[-2] == "gradients"), autograph=False)
+
+TINY = {tf.float16: 2e-5, tf.bfloat16: 1e-25, tf.float32: 1e-25, tf.float64: 1e-170}  # their squares underflow
+
+
+def assert_true_or_loud(got, true, rtol=0.02):
+    got = np.asarray(got, np.float64)
+    assert np.all(np.isclose(got, true, rtol=rtol, atol=0) | ~np.isfinite(got)), got
+
+
+def slope(f, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value = total(f(x))
+    return tape.gradient(value, x, unconnected_gradients="zero")
+
+
+def twice(f):
+    return lambda v: (f(v) + f(v + 0)) / 2
+
+
+def in_branch(f):
+    return lambda v: tf.cond(tf.reduce_all(v < 9), lambda: f(v), lambda: 2 * f(v))
+
+
+def in_loop(f):
+    return lambda v: tf.while_loop(lambda i, _: i < 2, lambda i, s: (i + 1, s + total(f(v)) / 2), (0, total(0 * v)))[1]
+
+
+LENGTHS = {
+    "sqrt": norm,
+    "pow": lambda v: total(v**2, 1) ** 0.5,
+    "rms": lambda v: sqrt(2 * tf.reduce_mean(square(v), 1)),
+    "einsum": lambda v: sqrt(tf.einsum("ij,ij->i", v, v)),
+    "squared difference": lambda v: sqrt(total(tf.math.squared_difference(v, 0), 1)),
+    "components": lambda v: sqrt(v[:, 0] * v[:, 0] + square(v[:, 1])),
+    "weighted": lambda v: sqrt(total(tf.stop_gradient(0 * v + 1) * v * v, 1)),
+    "squares in a call": lambda v: sqrt(function(lambda u: total(u * u, 1))(v)),
+    "root in a call": lambda v: function(sqrt)(total(v * v, 1)),
+    "called twice": twice(function(norm)),
+    "compiled, called twice": twice(function(norm, jit_compile=True)),
+    "branch": in_branch(norm),
+    "loop": in_loop(norm),
+}
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+@pytest.mark.parametrize(
+    "name, dtype", [*((name, tf.float32) for name in LENGTHS), *(("sqrt", t) for t in TINY if t != tf.float32)]
+)
+def test_a_norm_tells_its_origin_from_squares_that_underflow(name, dtype, tape):
+    rows = [[3, 4], [0, 0], [3 * TINY[dtype], 4 * TINY[dtype]]]
+    _, gradient, _ = run(Case(LENGTHS[name], rows, None), optimize, tape, dtype)
+    np.testing.assert_allclose(gradient[:2], [[0.6, 0.8], [0, 0]], rtol=0.02)
+    assert_true_or_loud(gradient[2], [0.6, 0.8])
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+def test_an_angle_tells_its_origin_from_squares_that_underflow(tape):
+    case = Case(lambda v: tf.atan2(v[:, 0], v[:, 1]), [[0, 0], [3e-25, 4e-25]], None)
+    _, gradient, _ = run(case, optimize, tape)
+    assert not gradient[0].any()
+    assert_true_or_loud(gradient[1], [4 / 25e-25, -3 / 25e-25])
+
+
+UNITS = {
+    "l1": (lambda k: k / total(tf.abs(k), 1, True), 1),
+    "l2": (lambda k: k / norm(k), 2),
+    "rsqrt": (lambda k: k * tf.math.rsqrt(total(square(k), 1, True)), 2),
+    "inverse": (lambda k: k * (1 / norm(k)), 2),
+    "called": (function(lambda k: k / norm(k)), 2),
+    "mixed": (lambda k: (mixed := k @ tf.eye(2)) / norm(mixed), 2),
+}
+
+
+@pytest.mark.parametrize("decorate", [optimize, conventions], ids=["all rules", "conventions"])
+@pytest.mark.parametrize("name", UNITS)
+def test_weights_that_underflow_have_a_direction_and_masked_ones_have_none(name, decorate):
+    unit, order = UNITS[name]
+    step = decorate(lambda d, mask: unit(mask * tf.exp(-d)))
+    got = step(tf.constant([[200.0, 201.0], [200.0, 201.0]]), tf.constant([[1.0], [0.0]])).numpy()
+    assert_true_or_loud(got[0], np.exp([0, -1]) / np.linalg.norm(np.exp([0, -1]), order))
+    assert decorate is optimize or not got[1].any()
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+@pytest.mark.parametrize("loss", [norm, lambda v: v / norm(v)], ids=["norm", "unit"])
+def test_a_zero_row_that_a_sigmoid_gates_is_a_real_zero(loss, tape):
+    gated = Case(lambda v, z: loss(v * tf.sigmoid(z)), [[0.0, 0.0]], [[0, 0]], ([[1.0, -200.0]],), 0)
+    check(gated, optimize, tape)
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+def test_a_root_of_an_exponential_has_slope_zero_only_where_that_is_the_nearest_float(tape):
+    _, gradient, _ = run(Case(lambda v: tf.exp(v) ** 0.01, [-1e9, -200.0], None), conventions, tape)
+    assert gradient[0] == 0
+    assert_true_or_loud(gradient[1], 0.01 * np.exp(-2))
+
+
+Q = np.float32([1, 3])
+SOFT_MAXIMA = {
+    "logsumexp": lambda t: t * tf.reduce_logsumexp(Q / t),
+    "by hand": lambda t: log(total(tf.exp(Q * (1 / t)))) * t,
+    "scaled": lambda t: (2 * t) * tf.reduce_logsumexp(Q / t) / 2,
+    "softplus": lambda t: t * log(1 + tf.exp(3 / t)),
+    "power": lambda t: t * log(total(np.exp(Q) ** (1 / t))),
+    "called": lambda t: t * function(tf.reduce_logsumexp)(Q / t),
+    "quotient": lambda t: t * (3 / t),
+}
+
+
+@pytest.mark.parametrize("name", SOFT_MAXIMA)
+def test_a_factor_that_stands_inside_its_term_is_no_weight(name):
+    f = SOFT_MAXIMA[name]
+    step = conventions(lambda t, count: [f(t), f(tf.cast(count, tf.float32)), f(tf.constant(0.0))])
+    assert_true_or_loud(step(tf.constant(0.0), tf.constant(0)), 3)
+
+
+def test_a_weight_and_an_entropy_still_drop_a_term_that_has_a_temperature():
+    @conventions
+    def step(w, t):
+        p = tf.nn.softmax(Q / t)
+        return w * log(p), p * log(p)
+
+    np.testing.assert_array_equal(step(tf.constant([0.0, 1.0]), tf.constant(1e-3)), np.zeros([2, 2]))
+
+
+def test_a_factor_that_vanishes_as_slowly_as_a_log_is_no_weight():
+    assert_true_or_loud(conventions(lambda x: 1 / (1 + tf.abs(log(x))) * log(x))(tf.constant(0.0)), -1)
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+def test_a_weight_that_underflows_drops_nothing(tape):
+    inputs = ([-200.0, -200.0], [1.0, 0.0])
+    _, gradient, _ = run(Case(lambda v, z, m: m * tf.sigmoid(z) * v**0.5, [0.0, 0.0], None, inputs), conventions, tape)
+    assert not np.isfinite(gradient[0]) and gradient[1] == 0
+    value = conventions(lambda z, m, x: m * tf.sigmoid(z) * log(x))(*map(tf.constant, inputs), tf.zeros(2)).numpy()
+    assert not np.isfinite(value[0]) and value[1] == 0
+
+
+def test_a_negative_number_that_underflows_has_no_entropy():
+    entropy = conventions(lambda x, y: (p := x * y) * log(p))
+    np.testing.assert_array_equal(entropy(tf.constant([-1e-30, 0]), tf.constant(1e-30)), [np.nan, 0])
+
+
+def test_a_direction_that_has_a_limit_is_not_zero():
+    @conventions
+    def step(x, v):
+        rays = [tf.stack([sqrt(x), sqrt(x)]), x * x * tf.ones(2)]
+        unit = v / norm(v)
+        return [ray / norm(ray) for ray in rays], total(unit * unit), total(v * v) / (norm(v) * norm(v))
+
+    rays, length, cosine = step(tf.constant(0.0), tf.zeros(2))
+    assert_true_or_loud(rays, 0.5**0.5)
+    assert_true_or_loud([length, cosine[0]], 1)
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+def test_the_norm_of_a_root_keeps_its_infinite_slope(tape):
+    assert not np.isfinite(run(Case(lambda v: norm(tf.sin(v**0.5)), [0.0], None), conventions, tape)[1]).any()
+
+
+def with_tapes_inside(count, f, order=2):
+    for taken in range(order + 1):
+        f = conventions(f) if taken == count else f
+        if taken < order:
+            f = lambda v, inner=f: slope(inner, v)  # noqa: E731
+    return f
+
+
+SMOOTH = {
+    "Gaussian": (lambda v: tf.exp(-square(norm(v)) / 2), -1),
+    "Matern": (lambda v: (1 + (r := norm(v))) * tf.exp(-r), -1),
+    "Matern, by pow": (lambda v: (1 + (r := total(v * v) ** 0.5)) * tf.exp(-r), -1),
+    "Matern, called": (lambda v: (1 + (r := function(norm)(v))) * tf.exp(-r), -1),
+    "sum": (lambda v: (r := norm(v)) + tf.exp(-r), 1),
+    "two norms": (lambda v: norm(v) * norm(v), 2),
+    "norm of a square": (lambda v: norm(v * v), 2),
+    "norm of a versine": (lambda v: norm(1 - tf.cos(v)), 1),
+}
+
+
+@pytest.mark.parametrize("tapes_inside", [0, 1, 2])
+@pytest.mark.parametrize("name", SMOOTH)
+def test_a_formula_that_is_smooth_at_the_origin_does_not_get_curvature_zero(name, tapes_inside):
+    f, curvature = SMOOTH[name]
+    assert with_tapes_inside(min(tapes_inside, 1), f, order=1)(tf.zeros(1)) == 0
+    assert_true_or_loud(with_tapes_inside(tapes_inside, f)(tf.zeros(1)), curvature)
+
+
+@pytest.mark.parametrize("tapes_inside", [1, 2])
+def test_the_force_at_a_masked_distance_has_no_curvature(tapes_inside):
+    def energy(v):
+        return tf.where([[True], [False]], tf.exp(-norm(v)), 0)
+
+    np.testing.assert_allclose(
+        with_tapes_inside(tapes_inside, energy)(tf.constant([[1.0], [0]])), [[1 / np.e], [0]], 1e-5
+    )
+
+
+def test_a_force_at_the_origin_does_not_vary_with_a_parameter():
+    step = conventions(lambda k, v: slope(lambda k: slope(lambda v: tf.exp(-k * norm(v)), v), k))
+    assert step(tf.constant(2.0), tf.constant([[0.0], [1.0]])).numpy() == pytest.approx(np.exp(-2))
+
+
+def encode(v):
+    return v ** (1 / 2.2)
+
+
+def looped(v):
+    return tf.while_loop(lambda i, _: i < 1, lambda i, y: (i + 1, encode(y)), (0, v))[1]
+
+
+PLACES = {"branch": in_branch(encode), "compiled": function(encode, jit_compile=True), "loop": looped}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "decode", [lambda m, y: tf.where(m, y**2.2, 0), lambda m, y: tf.where(m, y, 0) ** 2.2], ids=["before", "after"]
+)
+def test_a_mask_beyond_a_function_cancels_only_what_it_masks(place, decode):
+    case = Case(lambda v, m: decode(m, PLACES[place](v)), [0.0, 0.4, 0.0], None, ([True, True, False],))
+    _, gradient, _ = run(case, conventions)
+    assert_true_or_loud(gradient, [1, 1, 0])
+    assert gradient[2] == 0
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("place", ["branch", "compiled", "loop"])
+def test_a_mask_within_a_function_cancels_only_what_it_masks(place, jit_compile):
+    def loss(v, m):
+        y = encode(v)
+
+        def decode(y):
+            return tf.where(m, y**2.2, 0)
+
+        if place == "loop":
+            turn = lambda i, y: (i + 1, decode(y))  # noqa: E731
+            return tf.while_loop(lambda i, _: i < 1, turn, (0, y), maximum_iterations=1)[1]
+        return (in_branch(decode) if place == "branch" else function(decode, jit_compile=True))(y)
+
+    case = Case(loss, [0.0, 0.4, 0.0], None, ([True, True, False],))
+    _, gradient, _ = run(case, optimize(jit_compile=jit_compile))
+    assert_true_or_loud(gradient, [1, 1, 0])
+    assert gradient[2] == 0
+
+
+def test_a_mask_beyond_a_matrix_product_cancels_only_what_it_masks():
+    case = Case(lambda v, m: tf.where(m, square(v**0.5 @ tf.eye(2)), 0), [[0, 1], [0, 1]], None, ([[True], [False]],))
+    _, gradient, _ = run(case, conventions)
+    assert_true_or_loud(gradient[0], [1, 1])
+    assert not gradient[1].any()
+
+
+def blocks(count, normalise):
+    def network(x):
+        for index in range(count):
+            x = normalise(x + tf.nn.relu(x @ tf.fill([4, 4], 0.1 + index)))
+        return x
+
+    return network
+
+
+def chain(count):
+    def loss(x):
+        y = x
+        for _ in range(count):
+            y = log(y)
+        return tf.where(x > 0, y, 0)
+
+    return lambda x: slope(loss, x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda count: blocks(count, lambda x: x / norm(x)),
+        lambda count: blocks(count, lambda x: x * tf.math.rsqrt(total(x * x, 1, True))),
+        lambda count: lambda x: slope(blocks(count, lambda x: x / norm(x)), x),
+        lambda count: chain(4 * count),
+    ],
+    ids=["unit", "rsqrt", "unit, with its gradient", "logs"],
+)
+def test_twice_the_layers_make_twice_the_ops(make):
+    def ops(count):
+        step = conventions(make(count))
+        size = len(step.get_concrete_function(tf.TensorSpec([None, 4])).function_def.node_def)
+        assert {remark.outcome for remark in remarks(step)} == {"repaired"}
+        return size
+
+    assert ops(8) < 2.15 * ops(4)
+
+
+def test_a_deep_network_keeps_every_convention():
+    step = conventions(blocks(70, lambda x: x / norm(x)))
+    assert not step(tf.zeros([1, 4])).numpy().any()
+    assert {remark.outcome for remark in remarks(step)} == {"repaired"}
+
+
+def test_a_factor_far_from_its_direction_is_still_found():
+    def exponential_map(v):
+        direction = v / norm(v)
+        for _ in range(300):
+            direction = -direction
+        return direction * tf.tanh(norm(v))
+
+    assert_true_or_loud(slope(conventions(exponential_map), tf.zeros(2)), 1)
