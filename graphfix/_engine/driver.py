@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,13 +14,15 @@ from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
 from graphfix._engine.rules import FINAL, Context, Decline, Declined, Outcome, Promise, Repaired, Rule, Stage
 from graphfix._errors import GraphfixError
-from graphfix._ir.edit import Edit
+from graphfix._ir.edit import Edit, OverBudget
 from graphfix._ir.graph import Graph, Module, Node
 from graphfix._ir.paths import REACH, RanOut
 from graphfix._log.drawing import draw_edit, draw_place
 from graphfix._log.report import Remark
 
 _MOST_ROUNDS = 24  # a round peels one level of nesting
+# In one stage, a rule may add this many nodes, and this many more for each node that the stage was given or inlined.
+_FREE_NODES, _NODES_FOR_EACH = 2000, 30
 
 
 @contextlib.contextmanager
@@ -71,6 +74,9 @@ class _Sweeper:
     def __init__(self, module: Module, options: Options) -> None:
         self.module, self.options = module, options
         self._refresh()
+        self._size = len(self.nodes)
+        self._spent: Counter[str] = Counter()
+        self._stopped: dict[str, Remark] = {}  # the rules that overran their budget, each with its remark
 
     def _refresh(self) -> None:
         self.facts = Facts(self.module, self.options.disable)
@@ -82,16 +88,34 @@ class _Sweeper:
         """Offer each node to the rule once. Cycles are looked for once at the end, and edit by edit only if found."""
         if rule.ops is not None and rule.ops.isdisjoint(self.ops):
             return []
-        module = self.module
+        if rule.name in self._stopped:
+            return [(self._stopped[rule.name], False)]
+        module, spent = self.module, self._spent[rule.name]
         module.journal.clear()
         remarks = self._offer(rule, careful=False)
         if module.journal and not _acyclic(module.graphs()):
             module.roll_back(0)
             self._refresh()
+            self._spent[rule.name] = spent
             remarks = self._offer(rule, careful=True)
         if module.journal:
             self._refresh()
         return remarks
+
+    def _budget(self) -> int:
+        return _FREE_NODES + _NODES_FOR_EACH * self._size
+
+    def _stop(self, rule: Rule, node: Node) -> Remark:
+        """Undo the whole sweep: what a rule adds on its way to an overrun is likely to be of no use."""
+        self.module.roll_back(0)
+        self._refresh()
+        outcome = Declined(
+            f"This rule would have added more than {self._budget():,} ops to a graph of {self._size:,}, so its last "
+            "pass over the graph was undone, and it was stopped.",
+            "Write the repair by hand where it is needed, or move the repeated part into a loop or a tf.function.",
+        )
+        self._stopped[rule.name] = self._remark(rule, node, outcome, lambda: None)
+        return self._stopped[rule.name]
 
     def _offer(self, rule: Rule, careful: bool) -> list[tuple[Remark, bool]]:
         """Each remark, and whether it came with a repair."""
@@ -99,7 +123,10 @@ class _Sweeper:
         nodes, ops = self._users_first() if rule.users_first else self.nodes, rule.ops
         for node in nodes if ops is None else (node for node in nodes if node.op in ops):
             if node.alive or node is node.graph.sink:
-                outcome = self._attempt(rule, node, careful)
+                try:
+                    outcome = self._attempt(rule, node, careful)
+                except OverBudget:
+                    return [(self._stop(rule, node), False)]
                 if outcome is not None:
                     repaired = isinstance(outcome, Repaired)
                     drawn = functools.cache(functools.partial(draw_edit, node, self.module.rewired))
@@ -120,7 +147,7 @@ class _Sweeper:
         return Remark(*words, file, line, before=before, after=after, skips=outcome.skips, table=outcome.table)
 
     def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
-        module, edit = self.module, Edit(node)
+        module, edit = self.module, Edit(node, self._budget() - self._spent[rule.name])
         mark, restructurings = len(module.journal), module.restructurings
         module.rewired.clear()
         outcome: Outcome | None
@@ -131,6 +158,8 @@ class _Sweeper:
                 if not careful or _acyclic(module.graphs()):
                     if module.restructurings != restructurings or not _keeps_facts(rule, outcome):
                         self.facts.forget()
+                    self._spent[rule.name] += edit.emitted
+                    self._size += edit.inlined
                     return outcome
                 outcome = Declined("The repair would have made an op wait for its own result.", at=outcome.at)
         except Decline as decline:
@@ -139,7 +168,7 @@ class _Sweeper:
             outcome = Declined(
                 f"Whether a repair is safe here depends on more than {REACH} ops around it, so none was made."
             )
-        except GraphfixError:
+        except (GraphfixError, OverBudget):
             raise
         except Exception as error:
             logging.vlog(1, "graphfix: rule %s crashed", rule.name, exc_info=True)

@@ -1,6 +1,8 @@
 """What a rule changes a graph with. Rules write plain TensorFlow; names, devices and edges are done here."""
 
 import itertools
+import math
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -21,13 +23,20 @@ from graphfix._tf import private
 
 _FEW_EDGES = 8
 _SCOPE = "graphfix/"
+LASTING = "stays_"  # a name scope that starts so says something of its ops that holds for their copies too
+_LASTING_SCOPES = re.compile(rf"(?<=/){LASTING}[a-z]+")
+
+
+class OverBudget(Exception):
+    """A rule has added more nodes than the driver allows it."""
 
 
 class Edit:
     """Changes made on behalf of one node, the anchor. The driver undoes them all unless the rule reports a repair."""
 
-    def __init__(self, anchor: Node) -> None:
-        self.anchor = anchor
+    def __init__(self, anchor: Node, allowance: float = math.inf) -> None:
+        self.anchor, self.allowance = anchor, allowance
+        self.emitted = self.inlined = 0  # counts of nodes. Only those that are emitted count against the allowance.
         self.module = anchor.graph.module
         self._batches: dict[Node, int] = {}  # new nodes, and the call of emit that made each
         self._tracing: list[Sketch] = []
@@ -125,6 +134,7 @@ class Edit:
         copies = calls.copy_body(body, graph, calls.operands(node) if operands is None else operands, f"{node.name}/")
         sink = copies.pop(body.sink)
         self.module.restructurings += 1
+        self.inlined += len(copies)
         batch = len(self._batches)
         for copy in copies.values():
             self._batches[copy] = batch
@@ -200,6 +210,9 @@ class Edit:
         renamed = add_live_functions(self.module, private.functions(scratch).values())
         nodes: dict[str, Node] = {}
         operations = [operation for operation in scratch.get_operations() if operation.name not in values]
+        self.emitted += len(operations)
+        if self.emitted > self.allowance:
+            raise OverBudget
         for operation in operations:
             node = read_node(graph, operation.node_def, {})
             node.name, node.trace = _SCOPE + operation.name, like.trace
@@ -294,7 +307,6 @@ def replay(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Inside `build`: the node's own op, on other inputs."""
     attrs = {name: attr for name, attr in node.attrs.items() if not name.startswith("_")}
     dtypes = [value.dtype for value in node.outputs]
-    graph = tf.compat.v1.get_default_graph()
-    return list(
-        private.create_op(graph)(node.op, [tf.convert_to_tensor(x) for x in inputs], dtypes, attrs=attrs).outputs
-    )
+    name = "/".join([*dict.fromkeys(_LASTING_SCOPES.findall(node.name)), node.op])
+    create = private.create_op(tf.compat.v1.get_default_graph())
+    return list(create(node.op, [tf.convert_to_tensor(x) for x in inputs], dtypes, name=name, attrs=attrs).outputs)

@@ -1,5 +1,6 @@
 """The graph walks that rules and analyses share. Each visits an item once, and none uses Python recursion."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -20,6 +21,15 @@ def bounded(items: Iterable[Item]) -> Iterator[Item]:
         if count == REACH:
             raise RanOut
         yield item
+
+
+def within_reach(items: Iterable[Item]) -> list[Item]:
+    """The nearest items of a search for things to repair. Whatever lies beyond them is left as it is."""
+    found = []
+    with contextlib.suppress(RanOut):
+        for item in bounded(items):
+            found.append(item)
+    return found
 
 
 def may_find(test: Callable[[Item], object], items: Iterable[Item]) -> bool:

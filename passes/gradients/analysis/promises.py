@@ -1,23 +1,34 @@
 """What a restated formula knows about its own ops, and intervals cannot show: a shifted exp does not overflow.
 
-The promise is a name scope, so that it survives in a file. Where it is lost, the only cost is a needless guard.
+A promise is a name scope, so that it survives in a file, and `replay` hands it on to a copy of the op. Where it is
+lost, the only cost is a needless guard.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from graphfix._ir.edit import LASTING
 from graphfix._ir.graph import Node
 from graphfix.passes.gradients.analysis.intervals import Range
 
-FINITE = "stays_finite"  # its ops make no infinity or NaN of their own
-NONZERO = "stays_nonzero"  # nor a zero
+FINITE = f"{LASTING}finite"  # its ops make no infinity or NaN of their own
+NONZERO = f"{LASTING}nonzero"  # nor a zero
+OFF_ZERO = f"{LASTING}offzero"  # its ops make no zero, though they may make an infinity or a NaN
+RESTATED = f"{LASTING}restated"  # a finished repair, which no rule restates again
+KEPT = f"{LASTING}kept"  # the user's formula beside its series: no longer 0 / 0, but it may still overflow
 
 
 def is_promised(node: Node) -> bool:
     return FINITE in node.name or NONZERO in node.name
 
 
+def is_restated(node: Node) -> bool:
+    return RESTATED in node.name
+
+
 def promised(node: Node, found: Range, operands: Sequence[Range]) -> Range:
+    if OFF_ZERO in node.name:
+        found = replace(found, nonzero=True)
     if not is_promised(node) or any(part.spoilt for part in operands):
         return found
     return replace(found, inf=False, nan=False, nonzero=found.nonzero or NONZERO in node.name)

@@ -77,6 +77,9 @@ def axis_map(facts: Facts, value: Value, position: int = 0) -> AxisMap | None:
         return _sliced(facts, node)
     if op in ("Tile", "BroadcastTo"):
         return {axis: axis for axis in old if operand.shape[axis] == value.shape[axis] is not None or op != "Tile"}
+    if op in kinds.ROW_WISE or op in ("Cumsum", "Cumprod"):
+        along = [-1] if op in kinds.ROW_WISE else named_axes(facts, operand, node.inputs[1])
+        return None if along is None else {axis: axis for axis in old if axis not in along}
     if op == "Pack":
         return dict(zip(old, [axis for axis in new if axis != new[node.attr("axis", 0)]]))
     if op == "Unpack":

@@ -18,7 +18,7 @@ from graphfix._analysis.links import Origins
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import SHAPES
-from graphfix._ir.paths import ancestors, walk
+from graphfix._ir.paths import ancestors, bounded, walk
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.formulas.patterns import Equals, Match, Pattern, bare, real_users
 
@@ -177,9 +177,7 @@ class Passes:
             return [x for x in inner if len(set(real_users(x))) == 1 and wanted.intersection(map(bare, x.node.inputs))]
 
         found = []
-        for total in itertools.islice(
-            walk((x for value in shares[0] for x in adders(value)) if shares else (), adders), 4
-        ):
+        for total in bounded(walk((x for value in shares[0] for x in adders(value)) if shares else (), adders)):
             tree = list(walk([total], nested))
             others = [x for part in tree for x in part.node.inputs if bare(x) not in tree]
             for share in shares:

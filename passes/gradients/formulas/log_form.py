@@ -54,35 +54,36 @@ class LogForm:
 
     def of_ratio(self, ratio: Rational) -> Scaled:
         assert ratio.exponent is not None
-        x, power, found = self._exponent(ratio.exponent), ratio.power, self.math.constant(float(ratio.coefficient))
+        x, power, found = self._exponent(ratio.exponent), ratio.power, self.math.constant(ratio.coefficient)
         for polynomial, times in ratio.factors:
             top, last = polynomial[-1]
             if abs(power + top * times) < abs(power):  # `E / (1 + E)` is best written as `1 / (1 + 1 / E)`
                 polynomial = tuple((own - top, c / last) for own, c in reversed(polynomial))
-                power, found = power + top * times, found * self.math.constant(float(last**times))
+                power, found = power + top * times, found * self.math.constant(last) ** times
             found *= self._polynomial(polynomial, x) ** times
         return exp(x) ** float(power) * found if power or not ratio.factors else found
 
     def _polynomial(self, polynomial: Polynomial, x: tf.Tensor) -> Scaled:
-        def term(power: float, coefficient: float) -> Scaled:
-            return self.math.constant(coefficient) * (exp(x) ** power if power else Scaled())
-
-        terms = [(float(power), float(coefficient)) for power, coefficient in polynomial]
-        if len(terms) == 2 and terms[1][1] < 0:
-            return self.math.subtract(Scaled(), term(terms[1][0], -terms[1][1]))
-        return self.math.add([term(*pair) for pair in terms])
+        terms = [
+            self.math.constant(abs(c)) * (exp(x) ** float(power) if power else Scaled()) for power, c in polynomial
+        ]
+        is_difference = polynomial[-1][1] < 0  # then it has two terms
+        return self.math.subtract(*terms) if is_difference else self.math.add(terms)
 
     def _exponent(self, exponent: Exponent) -> tf.Tensor:
         x = self.plain(exponent.value)
         if exponent.gaussian and exponent not in self._plain:
-            self._plain[exponent] = self.math.log_erfc(-x) - self.math.log_erfc(x)
+            infinite = tf.abs(x) > self.math.limits.max  # as an outer cut point is; its slope would be 0 * inf
+            finite = tf.where(infinite, self.math.number(0), x)
+            log_odds = self.math.log_erfc(-finite) - self.math.log_erfc(finite)
+            self._plain[exponent] = tf.where(infinite, tf.stop_gradient(x), log_odds)
         return self._plain.get(exponent, x)
 
     def _compute(self, value: Value) -> Scaled:
         node, op, known, math_ = value.node, value.op, self.magnitudes(value), self.math
         if not known.wide:
             number = scalar(self.facts, value)
-            return math_.constant(float(number)) if number else Scaled(weight=self.plain(value))
+            return math_.constant(number) if number else Scaled(weight=self.plain(value))
         if known.ratio is not None:
             return self.of_ratio(known.ratio)
         if op in ("Exp", "Softmax", "Softplus"):
@@ -136,7 +137,12 @@ class LogForm:
         if len(small := [self.of_ratio(ratio) for ratio in complements if ratio and ratio.is_positive]) == 2:
             near_one = logs[0] > -math.log(2)
             logs = [tf.where(near_one, self.math.log(other), log) for log, other in zip(logs, small[::-1])]
-        return self.math.subtract(*map(exp, logs))
+        difference = self.math.subtract(*map(exp, logs))
+        if all(ratio and not ratio.factors for ratio in ratios):  # the logs are the user's own exponents
+            return difference
+        # Two logs that differ by no more than their own rounding do not show which number is larger.
+        is_noise = tf.abs(logs[0] - logs[1]) < 4 * self.math.limits.eps * tf.minimum(*map(tf.abs, logs))
+        return replace(difference, weight=tf.where(is_noise, self.math.number(0), difference.weight))
 
     def _join(self, parts: list[Scaled], again: Callable[..., tf.Tensor]) -> Scaled:
         if all(part.weight is None for part in parts):

@@ -1,7 +1,6 @@
 """Which values may overflow or underflow, though their sign and their logarithm are finite."""
 
 import enum
-import itertools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -15,9 +14,9 @@ from graphfix._analysis.links import sources
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import skip
-from graphfix._ir.paths import ancestors
+from graphfix._ir.paths import RanOut, ancestors, bounded, may_find
 from graphfix.passes.gradients.analysis.norms import Forms
-from graphfix.passes.gradients.analysis.promises import is_promised
+from graphfix.passes.gradients.analysis.promises import KEPT, is_promised, is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import rational
 from graphfix.passes.gradients.formulas.axes import contraction, named_axes
@@ -35,11 +34,12 @@ POWERS = {"Square": Fraction(2), "Sqrt": Fraction(1, 2), "Rsqrt": Fraction(-1, 2
 POWERS |= dict.fromkeys(kinds.RECIPROCALS, Fraction(-1))
 _ARITHMETIC = ADDS | kinds.DIVISIONS | {*POWERS, "Sub", "Neg", "Mul", "Pow", "Identity", "Cast"}
 _KNOWN = _ARITHMETIC | MOVES | JOINS | SUMS | PRODUCTS | kinds.CONTRACTIONS | kinds.EXTREMES | {"SelectV2"}
+_CARRYING = _KNOWN - kinds.CONTRACTIONS - kinds.EXTREMES
+_SCALING = ADDS | MOVES | kinds.DIVISIONS | kinds.SELECTS | {"Cast", "Identity", "Minimum", "Mul", "Neg"}
 
 _LARGEST_EXPONENT = {tf.float16: 9, tf.float64: 700}  # of a number that the type can hold; otherwise 80
 _CANCELLING_EXPONENT = 8  # beyond this, `1 - sigmoid(x)` has lost half of its digits
-_DEEPEST = 150
-_NEAREST = 24
+_DEEPEST = 150  # a longer chain counts as an ordinary number, which bounds what one repair copies
 
 
 class Weight(enum.IntEnum):
@@ -105,7 +105,7 @@ class Magnitudes(Analysis[Magnitude]):
             return Magnitude(weight=Weight.SIGNED)
         if is_marked_tanh(value):
             return (yield node.inputs[0])
-        if not is_plain(node):
+        if not is_plain(node) or is_restated(node):
             return _ORDINARY
         if node.op not in _KNOWN:
             return self._source(node)
@@ -115,7 +115,7 @@ class Magnitudes(Analysis[Magnitude]):
         if not parts:
             return _ORDINARY
         found = self._compute(node, parts)
-        if (ratio := self._ratio(node, parts)) is None or ratio.exponent is None:
+        if (ratio := self._ratio(node, parts)) is None or ratio.exponent is None or not ratio.is_small:
             return found
         crossing = next((part.crossing for part in parts if part.crossing), None)
         if node.op in ADDS or node.op == "Sub":
@@ -172,7 +172,10 @@ class Magnitudes(Analysis[Magnitude]):
             return Magnitude(under=True) if low < -_LARGEST_EXPONENT.get(node.output.dtype, 80) else _ORDINARY
         if node.op not in rational.FUNCTIONS:
             return _ORDINARY
-        shift = _shift(node.inputs[0]) if node.op.startswith("Exp") else None
+        try:
+            shift = _shift(node.inputs[0]) if node.op.startswith("Exp") else None
+        except RanOut:
+            return _ORDINARY
         if shift is not None:
             is_final = shift.op == "StopGradient" or node.op != "Exp"
             return _ORDINARY if is_final else Magnitude(under=True, shifted=True)
@@ -226,7 +229,7 @@ class Magnitudes(Analysis[Magnitude]):
             return self._difference(node, first, last)
         if op == "SelectV2":  # any other ordinary branch is the user's guard
             zeros = [(known := self.facts[Ranges](x)).low == known.high == 0 for x in node.inputs[1:]]
-            is_series = any(is_promised(x.node) for x in node.inputs[1:])
+            is_series = KEPT in node.name and is_promised(node)
             is_mask = all(part.wide or zero for part, zero in zip(parts, zeros))
             return _combined(parts, under, over) if is_mask or is_series else _ORDINARY
         if op in kinds.EXTREMES:
@@ -266,18 +269,15 @@ class Magnitudes(Analysis[Magnitude]):
 
 
 def _holds_softmax(node: Node) -> bool:
-    return any(value.op == "Softmax" for value in itertools.islice(ancestors(node.inputs, _is_arithmetic), _NEAREST))
-
-
-def _is_arithmetic(node: Node) -> bool:
-    return node.op in _KNOWN - kinds.CONTRACTIONS - kinds.EXTREMES or node.op == "Minimum"
+    return may_find(lambda value: value.op == "Softmax", ancestors(node.inputs, lambda each: each.op in _CARRYING))
 
 
 def _shift(exponent: Value) -> Value | None:
     """What the code takes off an exponent to keep it in range: a maximum, or the guarded one of a logsumexp."""
-    near = list(itertools.islice(ancestors([exponent], _is_arithmetic), _NEAREST))
-    if guarded := next((x for x in near if x.op == "StopGradient" and x.node.inputs[0].op in kinds.SELECTS), None):
-        return guarded
-    taken = [value.node.inputs[1] for value in near[:4] if value.op == "Sub"]
-    behind = ancestors(taken, lambda node: _is_arithmetic(node) or node.op == "StopGradient")
-    return next((x for x in itertools.islice(behind, _NEAREST) if x.op.endswith(("Max", "Maximum"))), None)
+    near = bounded(ancestors([exponent], lambda node: node.op in _SCALING))
+    taken = [value.node.inputs[1] for value in near if value.op == "Sub"]
+    for value in bounded(ancestors(taken, lambda node: node.op in _SCALING or node.op == "StopGradient")):
+        is_guarded = value.op == "StopGradient" and value.node.inputs[0].op in kinds.SELECTS
+        if is_guarded or value.op.endswith(("Max", "Maximum")):
+            return value
+    return None

@@ -1,6 +1,7 @@
 """Overflow and underflow: a log or a quotient whose operands leave the range of floats, while it does not."""
 
-import itertools
+from collections.abc import Callable
+from dataclasses import replace
 
 import tensorflow as tf
 
@@ -10,10 +11,13 @@ from graphfix._analysis.links import sources
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
-from graphfix._ir.paths import ancestors, descendants, postorder, walk
+from graphfix._ir.paths import ancestors, descendants, postorder, walk, within_reach
 from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
+from graphfix.passes.gradients.analysis.promises import NONZERO, RESTATED
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import magnitudes, rational
+from graphfix.passes.gradients.formulas.choice import Choice
+from graphfix.passes.gradients.formulas.in_range import InRange, is_finite
 from graphfix.passes.gradients.formulas.log_form import LogForm, operands
 from graphfix.passes.gradients.formulas.magnitudes import Magnitude, Magnitudes, Weight, data_inputs
 from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh, unmark
@@ -22,7 +26,6 @@ from graphfix.passes.gradients.gradient_edits import FORMULAS
 
 _LOGS = kinds.LOGS | {"Xlogy"}
 _QUOTIENTS = kinds.DIVISIONS | {*magnitudes.POWERS, "Mul", "Pow"}
-_NEAREST, _FARTHEST = 16, 64
 
 _LOG_FAULT = "The input of this log can overflow or underflow, where the log itself is finite."
 _LOG_ADVICE = "Work with logarithms throughout: tf.nn.log_softmax, tf.nn.softplus, tf.reduce_logsumexp."
@@ -33,16 +36,17 @@ _QUOTIENT_ADVICE = "Subtract the largest exponent before each exp, or use tf.nn.
 def _argument(facts: Facts, log: Node) -> Magnitude | None:
     """What is known of the number whose log is taken, if that log can be lost."""
     found, operand = facts[Magnitudes], log.inputs[-1]
-    known = found(operand)
+    known, ratio = found(operand), None
     if known.ratio is not None and known.ratio.exponent is not None:
         ratio = known.ratio.plus(rational.ONE) if log.op == "Log1p" else known.ratio
-        if ratio is None:
-            return None
+    if ratio is not None:
         whole = found.of_ratio(ratio, operand, cancels=log.op == "Log1p" or known.summed, positive=True)
         is_lost = whole.wide or (log.op != "Log1p" and known.under and ratio.vanishes_at_zero)
         known = Magnitude(is_lost, weight=whole.weight, ratio=ratio, crossing=known.crossing)
     elif log.op == "Log1p" and not known.over:
         return None
+    else:
+        known = replace(known, ratio=None)
     return known if known.wide and (log.op != "Xlogy" or known.weight == Weight.NONE) else None
 
 
@@ -59,6 +63,21 @@ def _region(facts: Facts, result: Value, start: Value) -> Region:
     for value in [value for value in members if value.op in rational.FUNCTIONS and found(value).ratio]:
         members.update(found.scaled(value.node.inputs[0], value.op.startswith("Erf"))[0][:-1])
     return Region(facts, result, members.__contains__)
+
+
+def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.Tensor], *words: str) -> None:
+    """Keep the user's formula where it stays in range, and compute the other elements from logarithms."""
+
+    def build(written: Written) -> tf.Tensor:
+        choice, probe = Choice(context.facts, region, written), written.again()
+        with choice.probing():
+            sound = InRange(context.facts, choice.lanes, probe).at_result()
+        new = choice.new_form(lambda gated: in_logs(LogForm(context, region, gated)), sound)
+        with choice.probing():  # infinite inputs can spoil the logarithms alone
+            sound |= is_finite(probe(region.result)) & tf.equal(is_finite(new), False)
+        return choice.choose(sound, new, RESTATED, lambda _: NONZERO)
+
+    restate(context, region, build, *words)
 
 
 def _crossing(facts: Facts, node: Node) -> Value | None:
@@ -90,16 +109,15 @@ def stable_log(node: Node, context: Context) -> Outcome | None:
     if unmark(context, region.closed_to):
         return stable_log.apply(node, context)
 
-    def build(written: Written) -> tf.Tensor:
-        form = LogForm(context, region, written)
+    def in_logs(form: LogForm) -> tf.Tensor:
         if known.ratio is not None:
             log = form.math.log(form.of_ratio(known.ratio))
         else:
             log = form.math.log1p(form(operand)) if node.op == "Log1p" else form.math.log(form(operand))
         return tf.math.multiply_no_nan(log, form.plain(node.inputs[0])) if node.op == "Xlogy" else log
 
-    restate(context, region, build, _LOG_FAULT, _LOG_ADVICE)
-    return Repaired(f"{_LOG_FAULT} It is now computed from the logs of its parts.")
+    _restate(context, region, in_logs, _LOG_FAULT, _LOG_ADVICE)
+    return Repaired(f"{_LOG_FAULT} Where it does, it is now computed from the logs of its parts.")
 
 
 @rule("stable-quotient", on=_QUOTIENTS, promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS)
@@ -117,17 +135,8 @@ def stable_quotient(node: Node, context: Context) -> Outcome | None:
     region = _region(facts, result, result)
     if unmark(context, region.closed_to):
         return stable_quotient.apply(node, context)
-
-    def build(written: Written) -> tf.Tensor:
-        form = LogForm(context, region, written)
-        whole = form(result)
-        (log, scale), *others = whole.terms
-        if log.op.type == "Softplus" and scale == -1 and not others and whole.weight is None and not whole.offset:
-            return tf.sigmoid(-log.op.inputs[0])
-        return form.math.value(whole)
-
-    restate(context, region, build, _QUOTIENT_FAULT, _QUOTIENT_ADVICE)
-    return Repaired(f"{_QUOTIENT_FAULT} It is now computed from the logs of its parts.", at=result.node)
+    _restate(context, region, lambda form: form.math.value(form(result)), _QUOTIENT_FAULT, _QUOTIENT_ADVICE)
+    return Repaired(f"{_QUOTIENT_FAULT} Where they do, it is now computed from their logs.", at=result.node)
 
 
 @rule("hidden-tanh", on=_LOGS | kinds.DIVISIONS, promise=Promise.ONLY_WARNS, group=FORMULAS)
@@ -137,7 +146,7 @@ def hidden_tanh(node: Node, context: Context) -> Outcome | None:
     if operand.dtype != tf.float64 or not is_formula(facts, node):
         return None
     passes = kinds.LINEAR | kinds.MOVES | kinds.JOINS | magnitudes.SUMS | kinds.CONTRACTIONS | _QUOTIENTS
-    near = itertools.islice(ancestors([operand], lambda earlier: earlier.op in passes), _FARTHEST)
+    near = within_reach(ancestors([operand], lambda earlier: earlier.op in passes))
     marked = (x for x in near if x.op == "IdentityN" and not is_marked_tanh(x))
     is_hidden = any(skip(x.node.inputs[x.index]).op == "Tanh" for x in marked)
     if not is_hidden or not facts[Ranges](operand).includes(0):
@@ -155,7 +164,7 @@ def unstable_log(node: Node, context: Context) -> Outcome | None:
     def earlier(value: Value) -> list[Value]:
         return [] if found(value).wide else sources(facts, value) or data_inputs(value.node) * (value.op in passes)
 
-    near = list(itertools.islice(walk(node.inputs, earlier), _NEAREST))
+    near = within_reach(walk(node.inputs, earlier))
     wide = [value for value in near if found(value).wide]
     if not wide or found(node.inputs[0]).wide or not is_formula(facts, node):
         return None

@@ -3,6 +3,8 @@
 It shows that `1 - tanh(x)**2` is `4 * E**2 / (1 + E**2)**2`, in which nothing cancels.
 """
 
+import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -12,6 +14,7 @@ from graphfix._ir.graph import Value
 Polynomial = tuple[tuple[Fraction, Fraction], ...]  # powers of E with their coefficients, rising from (0, 1)
 
 _MOST_TERMS = 12
+_MOST_BITS = 900  # of a coefficient, which must fit in a float
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,13 @@ class Rational:
     def vanishes_at_zero(self) -> bool:
         return any(times > 0 and not sum(c for _, c in polynomial) for polynomial, times in self.factors)
 
+    @property
+    def is_small(self) -> bool:
+        """Powers of powers grow exponentially, and are not followed for ever."""
+        numbers = [self.coefficient, *(c for polynomial, _ in self.factors for _, c in polynomial)]
+        bits = max(part.bit_length() for number in numbers for part in number.as_integer_ratio())
+        return bits <= _MOST_BITS and all(abs(times) <= _MOST_TERMS for _, times in self.factors)
+
     def fits(self, other: "Rational") -> bool:
         return None in (self.exponent, other.exponent) or self.exponent == other.exponent
 
@@ -67,7 +77,7 @@ class Rational:
         return replace(self, coefficient=-self.coefficient)
 
     def plus(self, other: "Rational") -> "Rational | None":
-        """None if the sum is zero, or too long to be of use."""
+        """None if the sum is zero, too long to be of use, or would cancel in its own way once it is multiplied out."""
         own, others = dict(self.factors), dict(other.factors)
         shared = {p: min(own.get(p, 0), others.get(p, 0)) for p in own | others}
         common = Rational(Fraction(1), self.exponent or other.exponent, factors=tuple(shared.items()))
@@ -80,8 +90,8 @@ class Rational:
         if not rising or len(rising) > _MOST_TERMS:
             return None
         lowest, first = rising[0]
-        polynomial = tuple((power - lowest, c / first) for power, c in rising)
-        return common * Rational(first, None, lowest, ((polynomial, 1),) if len(rising) > 1 else ())
+        factors = _factored(tuple((power - lowest, c / first) for power, c in rising))
+        return None if factors is None else common * Rational(first, None, lowest, factors)
 
     def expanded(self) -> dict | None:
         terms = {self.power: self.coefficient}
@@ -93,6 +103,26 @@ class Rational:
             if len(terms := product) > _MOST_TERMS:
                 return None
         return terms
+
+
+def _factored(polynomial: Polynomial) -> tuple[tuple[Polynomial, int], ...] | None:
+    """The polynomial as a product of ones that can be computed without loss: of one sign, or of two terms.
+
+    None if there is no such product. `sinh(x)**2 + 1e-8` multiplied out would lose the epsilon near x = 0.
+    """
+    roots = 0
+    unit = math.lcm(*(power.denominator for power, _ in polynomial))
+    step = Fraction(math.gcd(*(int(power * unit) for power, _ in polynomial)), unit)
+    while len(polynomial) > 2 and any(c < 0 for _, c in polynomial):
+        degree, known = int(polynomial[-1][0] / step), dict(polynomial)
+        if sum(known.values()) or degree > _MOST_TERMS:
+            return None
+        # It vanishes at E = 1. Running sums of its coefficients divide it by `1 - E**step`.
+        sums = itertools.accumulate(known.get(index * step, Fraction(0)) for index in range(degree))
+        polynomial, roots = tuple((index * step, c) for index, c in enumerate(sums) if c), roots + 1
+    factors = Counter[Polynomial]({((Fraction(0), Fraction(1)), (step, Fraction(-1))): roots})
+    factors[polynomial] += len(polynomial) > 1
+    return tuple(sorted((+factors).items()))
 
 
 ONE = Rational(Fraction(1))

@@ -4,7 +4,6 @@ The new form is made of ordinary ops, so a tape outside the function, or whoever
 it as usual. A gradient that is already in the graph is replaced by the gradient of the new form.
 """
 
-import contextlib
 import copy
 import math
 from collections import defaultdict
@@ -15,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.provenance import SCOPE, Provenance, is_float
@@ -24,7 +24,7 @@ from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import SHAPES, is_pure, is_removable
 from graphfix._ir.paths import descendants, postorder
-from graphfix.passes.gradients.analysis.promises import NONZERO, is_promised
+from graphfix.passes.gradients.analysis.promises import is_restated
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.formulas.backward import Backward, Passes
@@ -34,6 +34,7 @@ from graphfix.passes.gradients.formulas.patterns import dense
 _DEEPEST_COMPARISON = 4
 # Equal results of these need not have equal gradients, or have sparse ones that must stay so.
 _NEVER_EQUAL = frozenset({"StopGradient", "PreventGradient", "IdentityN", "GatherV2", "Gather"})
+_NEED_EQUAL_SHAPES = frozenset({"AddN", "Betainc", "ClipByValue"})
 
 
 class Names:
@@ -61,6 +62,11 @@ class Names:
 def is_plain(node: Node) -> bool:
     """Whether the op can be run again, and is differentiated by its registered gradient."""
     return is_pure(node) and is_removable(node) and not bodies(node) and "_gradient_op_type" not in node.attrs
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether the op works element by element, and takes operands of any shapes that broadcast."""
+    return node.op == "Identity" or (node.op in kinds.BROADCASTING and node.op not in _NEED_EQUAL_SHAPES)
 
 
 class Region:
@@ -91,26 +97,44 @@ class Written:
     """While a new form is built: a tensor for each value of the region, computed as the user wrote it."""
 
     def __init__(self, region: Region, inputs: Sequence[tf.Tensor]) -> None:
-        self._name = region.name
+        self._region, self._name = region, region.name
         self._makers = {region.name(value): value.node for node in region.nodes for value in node.outputs}
         self.tensors = {region.name(value): tensor for value, tensor in zip(region.inputs, inputs)}
+        self._inputs = dict(self.tensors)
+
+    def again(self, change: Callable[[Value, tf.Tensor], tf.Tensor] = lambda _, tensor: tensor) -> "Written":
+        """Another copy of the region, which shares no op with this one. Each input first passes through `change`."""
+        inputs, name = self._region.inputs, self._name
+        changed = {
+            name(value): change(value, self._inputs[name(value)]) for value in {name(x): x for x in inputs}.values()
+        }
+        return Written(self._region, [changed[name(value)] for value in inputs])
 
     def __call__(self, value: Value) -> tf.Tensor:
         if (name := self._name(value)) not in self.tensors:
             node = self._makers[name]
-            for output, tensor in zip(node.outputs, replay(node, [self(x) for x in node.inputs])):
-                tensor.set_shape(output.shape)
+            for output, tensor in zip(node.outputs, copy_op(node, [self(x) for x in node.inputs])):
                 self.tensors[self._name(output)] = tensor
         return self.tensors[name]
+
+
+def copy_op(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The node's op on other inputs. Those of an elementwise op may have been stretched, so it finds its own shape."""
+    outputs = replay(node, inputs)
+    if not is_elementwise(node):
+        for tensor, value in zip(outputs, node.outputs):
+            tensor.set_shape(value.shape)
+    return outputs
 
 
 Build = Callable[[Written], tf.Tensor]
 
 
-def restate(context: Context, region: Region, build: Build, fault: str, advice: str) -> None:
+def restate(context: Context, region: Region, build: Build, fault: str, advice: str) -> dict[Value, Value]:
     """Replace the region's result by what `build` computes, which must equal it in real numbers.
 
-    If a gradient in the graph cannot follow, the rule is declined with `fault` and `advice`.
+    If a gradient in the graph cannot follow, the rule is declined with `fault` and `advice`. Returns the inner
+    values that were replaced by copies for the sake of their other users, each with its copy.
     """
     edit, facts, result = context.edit, context.facts, region.result
     passes = _passes(facts, region)
@@ -123,8 +147,7 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
 
     def forward(inputs: list[tf.Tensor]) -> tuple[Written, tf.Tensor]:
         written = Written(region, inputs)
-        with tf.name_scope(NONZERO) if is_promised(result.node) else contextlib.nullcontext():
-            new = tf.cast(build(written), result.dtype)
+        new = tf.cast(build(written), result.dtype)
         new.set_shape(result.shape)
         return written, new
 
@@ -149,10 +172,12 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
     for backward, totals in zip(here, gradients):
         _redirect(backward, totals)
     edit.replace(result, new)
-    for value, twin in zip(inner, copies):
-        if twin is not None and len(here) == len(passes):  # its gradient is now written in terms of the copy
-            edit.replace(value, twin)
+    # The gradient of such a value is now written in terms of its copy.
+    replaced = {value: new for value, new in zip(inner, copies) if new is not None and len(here) == len(passes)}
+    for value, new in replaced.items():
+        edit.replace(value, new)
     edit.sweep()
+    return replaced
 
 
 def _passes(facts: Facts, region: Region) -> list[Backward] | None:
@@ -226,9 +251,9 @@ def _sweep_dead_users(context: Context, nodes: Sequence[Node]) -> None:
 
 def is_formula(facts: Facts, node: Node) -> bool:
     """Whether the op belongs to the user's model or loss, and may be restated. The user's own fallback comes first."""
-    if not is_plain(node) or facts[Provenance].is_backward(node) or not facts[Reach].is_model_code(node):
+    if not is_plain(node) or is_restated(node) or facts[Provenance].is_backward(node):
         return False
-    return not has_fallback(facts, node.output)
+    return facts[Reach].is_model_code(node) and not has_fallback(facts, node.output)
 
 
 def scalar(facts: Facts, value: Value) -> Fraction | None:
@@ -248,10 +273,7 @@ def rerun(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     retyped = {name: _tf.AttrValue(type=dtype.as_datatype_enum) for name, a in node.attrs.items() if a.type == own}
     twin.attrs = node.attrs | retyped
     twin.outputs = [Value(twin, value.index, dtype, value.shape, value.port) for value in node.outputs]
-    outputs = replay(twin, inputs)
-    for tensor, value in zip(outputs, node.outputs):
-        tensor.set_shape(value.shape)
-    return outputs
+    return copy_op(twin, inputs)
 
 
 def working_type(values: Iterable[Value]) -> tf.DType:

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 import tensorflow as tf
@@ -49,8 +50,10 @@ class Arithmetic:
     def number(self, value: float) -> tf.Tensor:
         return tf.constant(value, self.dtype)
 
-    def constant(self, value: float) -> Scaled:
-        return Scaled(offset=math.log(abs(value)), weight=None if value > 0 else self.number(-1))
+    def constant(self, value: Fraction | int) -> Scaled:
+        size = abs(value)
+        offset = math.log1p(size - 1) if 0.5 < size < 2 else math.log(size)  # 1 + 1e-20 must not round to 1
+        return Scaled(offset=offset, weight=None if value > 0 else self.number(-1))
 
     def exponent(self, x: Scaled) -> tf.Tensor:
         total = None

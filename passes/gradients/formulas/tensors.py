@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
+from graphfix._engine.rules import Decline
 from graphfix._ir.graph import Value
 from graphfix._ir.ops import op_def
 from graphfix.passes.gradients.formulas.axes import long_axes
 from graphfix.passes.gradients.formulas.region import Region, Written, rerun, working_type
 from graphfix.passes.gradients.formulas.terms import GROUP, LEAF, SUM, Atom, Term, Terms, is_guard_part
+
+_MOST_PRODUCTS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,13 @@ def opened_region(facts: Facts, terms: Terms, result: Value) -> Region:
 def call(op: str, *inputs: tf.Tensor) -> tf.Tensor:
     names = [argument.name for argument in op_def(op).input_arg]  # type: ignore[union-attr]
     return getattr(tf.raw_ops, op)(**dict(zip(names, inputs)))
+
+
+def raised(x: tf.Tensor, power: Fraction) -> tf.Tensor:
+    """For a positive power. A few products are quicker than Pow, and have all their derivatives at 0."""
+    if power > _MOST_PRODUCTS or (2 * power) % 1:
+        return x ** float(power)
+    return functools.reduce(tf.multiply, [x] * int(power) + ([tf.sqrt(x)] if power % 1 else []))
 
 
 def with_rank(x: tf.Tensor, rank: int | None) -> tf.Tensor:
@@ -61,6 +72,9 @@ class Tensors:
         self.known: dict[Atom, tf.Tensor] = {}
 
     def number(self, value: Fraction | float) -> tf.Tensor:
+        limits = np.finfo(self.dtype.as_numpy_dtype)
+        if isinstance(value, Fraction) and value and not float(limits.tiny) <= abs(value) <= float(limits.max):
+            raise Decline(f"A safe form of this formula would need a constant that {self.dtype.name} cannot hold.")
         return tf.constant(float(value), self.dtype)
 
     def __call__(self, term: Term) -> tf.Tensor:
@@ -68,14 +82,10 @@ class Tensors:
         below = [self.power(atom, -power) for atom, power in term.factors if power < 0]
         above += [self.number(term.coefficient)] if term.coefficient != 1 or not above else []
         product = functools.reduce(tf.multiply, above)
-        return product / self.divisor(functools.reduce(tf.multiply, below)) if below else product
-
-    def divisor(self, x: tf.Tensor) -> tf.Tensor:
-        return x
+        return product / functools.reduce(tf.multiply, below) if below else product
 
     def power(self, atom: Atom, power: Fraction) -> tf.Tensor:
-        x = self.atom(atom)
-        return functools.reduce(tf.multiply, [x] * int(power) + ([tf.sqrt(x)] if power % 1 else []))
+        return raised(self.atom(atom), power)
 
     def atom(self, atom: Atom) -> tf.Tensor:
         if atom not in self.known:

@@ -19,6 +19,7 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms
+from graphfix.passes.gradients.analysis.promises import is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas.axes import axis_map, long_axes
 from graphfix.passes.gradients.formulas.magnitudes import power_of
@@ -30,7 +31,7 @@ HALF = Fraction(1, 2)
 
 _FUNCTIONS = (kinds.CURVED | kinds.CLAMPS | {"SelectV2"}) - {"MulNoNan", "DivNoNan"}
 _READ = (kinds.LINEAR | kinds.SELECTS | _FUNCTIONS) - {"BiasAdd"}
-_LARGEST = 120  # a formula of more atoms counts as one tensor
+_LARGEST = 120  # a formula of more atoms, or with a higher power, counts as one tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,20 +170,22 @@ class Terms(Analysis[Term | None]):
             return Term(number)
         if is_marked_tanh(value):
             return (yield node.inputs[0])
-        if not is_plain(node) or not self.reads(node):
+        if not is_plain(node) or is_restated(node) or not self.reads(node):
             return None
-        operands = [energy] if (energy := _guarded_root(self.facts, node)) else node.inputs
+        operands = [energy] if (energy := guarded_root(self.facts, node)) else node.inputs
         parts = []
         for operand in operands:
             parts.append((yield operand) or self.leaf(operand))
         if op == "Cast" and not node.inputs[0].dtype.is_floating:  # type: ignore[union-attr]
             return None
         found = self._root(parts[0], energy) if energy else self._compute(value, parts)
-        fits = found is not None and found.coefficient and sum(atom.size for atom in found.atoms) <= _LARGEST
-        return found if fits and found and found.factors else None
+        if found is None or not found.coefficient or not found.factors:
+            return None
+        size = max(sum(atom.size for atom in found.atoms), *(abs(power) for _, power in found.factors))
+        return found if size <= _LARGEST else None
 
     def reads(self, node: Node) -> bool:
-        return node.op in _READ or _is_move(node)
+        return is_algebra(node)
 
     def combine(self, value: Value, parts: list[Term]) -> Term | None:
         """For a subclass that reads more ops than the elementwise ones."""
@@ -222,6 +225,11 @@ class Terms(Analysis[Term | None]):
         return term.bare**HALF * Fraction(math.sqrt(term.coefficient))
 
 
+def is_algebra(node: Node) -> bool:
+    """Whether `Terms` reads the op."""
+    return node.op in _READ or _is_move(node)
+
+
 def _is_gram(facts: Facts, value: Value) -> bool:
     """Whether the value is a vector's product with itself, written as a matrix product."""
     product = skip(value, kinds.RESHAPES | kinds.DIAGONALS).node
@@ -242,7 +250,7 @@ def leaves(term: Term) -> list[Atom]:
     return [inner for atom in term.atoms for inner in atom.inside() if inner.kind == LEAF]
 
 
-def _guarded_root(facts: Facts, select: Node) -> Value | None:
+def guarded_root(facts: Facts, select: Node) -> Value | None:
     """The `s` of `where(s == 0, 0, sqrt(s))`, where the root's own input may be guarded too, as in tf.norm."""
     if select.op not in kinds.SELECTS or [value.op for value in select.inputs[::2]] != ["Equal", "Sqrt"]:
         return None
@@ -259,7 +267,7 @@ def _guarded_root(facts: Facts, select: Node) -> Value | None:
 def is_guard_part(facts: Facts, value: Value) -> bool:
     """Whether the value lies between a guarded root and its input, and so is read with that root."""
     later = [value.node, *value.users, *(user for first in value.users for x in first.outputs for user in x.users)]
-    return any((energy := _guarded_root(facts, node)) and energy in _guard_inputs(value) for node in later)
+    return any((energy := guarded_root(facts, node)) and energy in _guard_inputs(value) for node in later)
 
 
 def _guard_inputs(value: Value) -> list[Value]:

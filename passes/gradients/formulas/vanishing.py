@@ -4,7 +4,6 @@ For `(x**p - 1) / p`, z is `p * log(x)`. The powers of p then cancel, which leav
 """
 
 import functools
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import ancestors, walk
+from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import series
 from graphfix.passes.gradients.formulas.axes import axis_map, long_axes
@@ -29,24 +28,24 @@ ANGLES = {"Acos": "Cos", "Acosh": "Cosh"}  # these are steep where they are 0, b
 DIVIDING = kinds.DIVISIONS | kinds.RECIPROCALS | {"Rsqrt", "Pow"}
 
 _JOINS = frozenset({"Pack", "ConcatV2"})
-_BILINEAR = kinds.CONTRACTIONS | {"Cross"}
-_LINEAR = kinds.COPIES | kinds.SUMS | {"StridedSlice", "Unpack", "Split", "SplitV"}
-_NEAREST = 48
+# The ops that are linear in each operand, so that a division by a norm can be taken out of them.
+MULTILINEAR = _JOINS | kinds.CONTRACTIONS | kinds.COPIES | kinds.SUMS
+MULTILINEAR |= {"Cross", "Split", "SplitV", "StridedSlice", "Unpack"}
 _TRIAL_TERMS = 9  # enough to find an order of vanishing
 _MOST_FACTORS = 8
 
 
 class Factored(Terms):
-    """Also takes a division by a norm out of sums and linear ops: `cross(v / t, p)` is `cross(v, p) / t`."""
+    """Reads the given ops alone. It takes a division by a norm out of them: `cross(v / t, p)` is `cross(v, p) / t`."""
+
+    def __init__(self, facts: Facts, opened: set[Node]) -> None:
+        super().__init__(facts)
+        self.opened = opened
 
     def reads(self, node: Node) -> bool:
         if any(user.op in ANGLES for value in node.outputs for user in value.users):
             return False  # a cosine is one tensor, so that it can be seen again in sqrt(1 - cosine**2)
-        if super().reads(node) or node.op not in _JOINS | _BILINEAR | _LINEAR:
-            return super().reads(node)
-        passes = _JOINS | _BILINEAR | _LINEAR | kinds.LINEAR | {"Mul"}
-        near = itertools.islice(ancestors(node.inputs, lambda earlier: earlier.op in passes), _NEAREST)
-        return any(value.op in DIVIDING for value in near)  # so that the whole network is not read
+        return node in self.opened
 
     def divisors(self, term: Term) -> list[Atom]:
         return [atom for atom, power in term.factors if power < 0 and atom in self.norms]
@@ -202,7 +201,7 @@ class Plan:
     rest: Term
     smooth: dict[Variable, tuple[Term, Term]]  # the product, and z
     gain: Fraction  # how much singularity is removed
-    cancelled: tuple[Atom, ...] = ()  # factors that stood on both sides, and are not in `rest`
+    cancelled: tuple[Atom, ...]  # the formula divides by these, or takes their roots, and `rest` does not
 
 
 def _common_variables(term: Term) -> tuple[Variable, ...]:
@@ -219,8 +218,8 @@ def _common_variables(term: Term) -> tuple[Variable, ...]:
 
 
 class Vanishing:
-    def __init__(self, facts: Facts) -> None:
-        self.terms = facts[Factored]
+    def __init__(self, terms: Factored) -> None:
+        self.terms = terms
         self._zeros: dict[tuple[Atom, tuple[Variable, ...]], list[Zero]] = {}
 
     def plan(self, term: Term, divisors: list[Atom]) -> Plan | None:
@@ -247,7 +246,7 @@ class Vanishing:
             return atom.kind in (LEAF, SUM) and (orders[atom] > 1 or whole.power(atom) > 0)
 
         gain = sum((orders[atom] for atom in shared if vanishes(atom)), Fraction(0))
-        return Plan(whole, {}, gain, tuple(atom for atom in shared if not whole.power(atom))) if gain else None
+        return Plan(whole, {}, gain, tuple(filter(vanishes, shared))) if gain else None
 
     def _plan(self, term: Term, divisors: list[Atom]) -> Plan | None:
         common = _common_variables(term)
@@ -268,9 +267,10 @@ class Vanishing:
         if any(term.power(atom) < 0 for atom in cancelled):  # a real pole is left
             return None
         gain += sum(below[atom] for atom in cancelled)
-        gain += sum(term.power(atom) >= 0 for atom in divisors if not smooth)
+        undone = [atom for atom in divisors if term.power(atom) >= 0]
+        gain += 0 if smooth else len(undone)
         gain += sum(atom.kind in ANGLES and power > 0 and power % 2 == 0 for atom, power in term.factors)
-        return Plan(term, smooth, gain) if gain else None
+        return Plan(term, smooth, gain, tuple(dict.fromkeys(cancelled + undone))) if gain else None
 
     def _next(self, term: Term, common: tuple[Variable, ...]) -> tuple[Atom, Zero] | None:
         """A factor that vanishes together with one on the other side of the fraction."""
