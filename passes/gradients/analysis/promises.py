@@ -27,8 +27,9 @@ def is_restated(node: Node) -> bool:
 
 
 def promised(node: Node, found: Range, operands: Sequence[Range]) -> Range:
-    if OFF_ZERO in node.name:
+    is_forward = "_grad/" not in node.name  # a gradient op inherits the scope, and may well be 0
+    if OFF_ZERO in node.name and is_forward:
         found = replace(found, nonzero=True)
     if not is_promised(node) or any(part.spoilt for part in operands):
         return found
-    return replace(found, inf=False, nan=False, nonzero=found.nonzero or NONZERO in node.name)
+    return replace(found, inf=False, nan=False, nonzero=found.nonzero or (NONZERO in node.name and is_forward))

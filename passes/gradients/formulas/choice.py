@@ -53,7 +53,8 @@ class Choice:
                 return tensor
             count += 1  # each input gets another number, so that no difference of them is 0
             unused = lanes.from_result(sound, tf.reduce_all, lanes.layout(value), value)
-            return tf.where(unused, tf.constant(count / (count + 1.25), tensor.dtype), tensor)
+            with tf.name_scope(FINITE):
+                return tf.where(unused, tf.constant(count / (count + 1.25), tensor.dtype), tensor)
 
         with tf.name_scope(RESTATED):
             return tf.cast(with_rank(build(self.written.again(gated)), result.shape.rank), result.dtype)

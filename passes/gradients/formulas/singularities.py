@@ -83,12 +83,18 @@ def _heads(terms: Factored, later: list[Value]) -> list[tuple[Value, Plan]]:
         plan = plan or _cancelling(vanishing, value.node)
         free = term.free.union(*(atom.free for atom in plan.cancelled)) if plan else None
         keeps_shape = value.shape.rank is None or free == set(long_axes(value))
-        if plan is not None and plan.gain > gain and keeps_shape:
-            gain = plan.gain
+        if plan is not None and keeps_shape and (plan.gain > gain or _cancels_its_divisor(terms, value.node, plan)):
+            gain = max(gain, plan.gain)
             found.append((value, plan))
         if terms.is_opened(value):
             gains[value] = gain
     return found[::-1]
+
+
+def _cancels_its_divisor(terms: Factored, node: Node, plan: Plan) -> bool:
+    """In `(1 - cos(t)) / t**2`, both operands have a gain of their own if t is a norm, and it is still 0 / 0."""
+    factors = terms.term(node.inputs[1]).factors if node.op in kinds.DIVISIONS else ()
+    return any(atom in plan.cancelled for atom, power in factors if power > 0)
 
 
 def _divided_by(terms: Factored, node: Node) -> list[Atom]:

@@ -9,7 +9,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import descendants, postorder, walk, within_reach
-from graphfix.passes.gradients.analysis.promises import KEPT
+from graphfix.passes.gradients.analysis.promises import KEPT, is_restated
 from graphfix.passes.gradients.formulas.magnitudes import power_of
 from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh
 from graphfix.passes.gradients.formulas.region import Names, is_formula, is_plain, scalar
@@ -88,6 +88,6 @@ class Surroundings:
         node = value.node
         if is_marked_tanh(value):
             return node.inputs[:1]
-        if not is_plain(node) or not is_algebra(node) or not is_open(self.facts, node):
+        if not is_plain(node) or not is_algebra(node) or is_restated(node) or KEPT in node.name:
             return []
         return [energy] if (energy := guarded_root(self.facts, node)) else self._data(node)
