@@ -11,6 +11,7 @@ from graphfix.passes.devices.host_trip import host_trip
 from graphfix.passes.devices.lazy_update import lazy_update
 from graphfix.passes.devices.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
 from graphfix.passes.devices.portable_ops import portable_ops
+from graphfix.passes.gradients.formulas.marked_tanh import tanh_slope
 from graphfix.passes.gradients.formulas.overflow import (
     hidden_tanh,
     log_across_calls,
@@ -19,6 +20,7 @@ from graphfix.passes.gradients.formulas.overflow import (
     unstable_log,
 )
 from graphfix.passes.gradients.formulas.rounding import expanded_distance, rounded_range
+from graphfix.passes.gradients.formulas.shortcut import rare_fallback
 from graphfix.passes.gradients.formulas.singularities import removable_singularity
 from graphfix.passes.gradients.formulas.spectral import matrix_function
 from graphfix.passes.gradients.gradient_hazards import infinite_slope
@@ -89,6 +91,7 @@ RULES: tuple[Rule, ...] = (
     py_func,
 
     # Stage.SPEED: the same results for less work
+    tanh_slope,
     scatter_into_zeros,
     sparse_loops,
     joined_gradients,
@@ -113,6 +116,7 @@ RULES: tuple[Rule, ...] = (
     missing_bfloat16_kernel,
     known_height,
     current_table,
+    rare_fallback,
     portable_ops,
     host_trip,
 )  # fmt: skip

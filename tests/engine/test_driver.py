@@ -1,6 +1,7 @@
 """A rule that declines, crashes, loops or ties a knot leaves a working graph, and the log says so."""
 
 import logging
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import tensorflow as tf
 from support import line_of, op_types, remarks, with_rules
 
 import graphfix
-from graphfix._engine.rules import Decline, Declined, Promise, Repaired, rule
+from graphfix._engine.rules import Decline, Declined, Promise, Repaired, Warned, rule
+from graphfix._ir.paths import REACH, ancestors, bounded
 
 X = tf.constant([1.0, 4.0])
 
@@ -74,3 +76,31 @@ def test_each_trace_that_changed_something_logs_one_line(caplog):
     with caplog.at_level(logging.INFO, logger="absl"):
         step(X), step(X), graphfix.optimize(tf.sqrt)(X)
     assert [record.getMessage().count("1 repaired") for record in caplog.records if record.name == "absl"] == [1]
+
+
+@pytest.mark.parametrize("copies", [2, 5000], ids=["on its own output", "at once"])
+def test_a_rule_that_overruns_its_budget_is_undone_and_named(copies):
+    @rule("glutton", on="Sqrt", promise=Promise.SAME_VALUES)
+    def glutton(node, context):
+        mean = context.edit.emit(lambda x: tf.add_n([tf.sqrt(x) for _ in range(copies)]) / copies, node.inputs[0])
+        context.edit.replace(node.output, mean)
+        return Repaired("")
+
+    step = with_rules(glutton)(body)
+    np.testing.assert_array_equal(step(X), [2, 3])
+    (remark,) = remarks(step, "glutton", "declined")
+    assert "was undone" in remark.message and remark.line == line_of(body, "sqrt")
+    assert op_types(step.get_concrete_function(X)).count("Sqrt") <= (1 if copies > 2 else 512)
+
+
+@pytest.mark.parametrize("depth", [REACH - 10, REACH + 10])
+def test_a_search_that_runs_out_is_a_decline_and_no_answer(depth):
+    @rule("searcher", on="Sqrt", promise=Promise.ONLY_WARNS)
+    def searcher(node, context):
+        has_exp = any(value.op == "Exp" for value in bounded(ancestors(node.inputs)))
+        return Warned("found" if has_exp else "not there")
+
+    step = with_rules(searcher, autograph=False)(lambda x: tf.sqrt(reduce(lambda y, _: -y, range(depth), tf.exp(x))))
+    step(X)
+    (remark,) = remarks(step)
+    assert (remark.message == "found") if depth < REACH else (remark.outcome == "declined")

@@ -67,6 +67,20 @@ class Choice:
             with tf.name_scope(FINITE):
                 return tf.where(sound, kept, new)
 
+    def as_written(self, scope: str, promise_of: PromiseOf) -> tf.Tensor:
+        """The user's formula with no gates, for when it is sound throughout."""
+        copies: dict[Value, tf.Tensor] = {}
+        with tf.name_scope(scope):
+            for value in self.region.inputs:
+                copies[value] = self.written(value)
+                if promise := promise_of(value):  # it needs an op to stand on. Grappler takes this one out again.
+                    with tf.name_scope(promise):
+                        copies[value] *= 1
+            for node in self.region.nodes:
+                with _scope(promise_of(node.output)):
+                    copies.update(zip(node.outputs, copy_op(node, [copies[x] for x in node.inputs])))
+        return copies[self.region.result]
+
 
 class _Kept:
     """Copies the user's formula. A gate stands at each input, and wherever an op spreads a value over more lanes."""

@@ -13,7 +13,7 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
 from graphfix._ir.paths import ancestors, descendants, postorder, walk, within_reach
 from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
-from graphfix.passes.gradients.analysis.promises import NONZERO, RESTATED
+from graphfix.passes.gradients.analysis.promises import NONZERO, RESTATED, is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import magnitudes, rational
 from graphfix.passes.gradients.formulas.choice import Choice
@@ -21,7 +21,8 @@ from graphfix.passes.gradients.formulas.in_range import InRange, is_finite
 from graphfix.passes.gradients.formulas.log_form import LogForm, operands
 from graphfix.passes.gradients.formulas.magnitudes import Magnitude, Magnitudes, Weight, data_inputs
 from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh, unmark
-from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, restate
+from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, is_users_own, restate
+from graphfix.passes.gradients.formulas.shortcut import Shortcut
 from graphfix.passes.gradients.gradient_edits import FORMULAS
 
 _LOGS = kinds.LOGS | {"Xlogy"}
@@ -68,14 +69,14 @@ def _region(facts: Facts, result: Value, start: Value) -> Region:
 def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.Tensor], *words: str) -> None:
     """Keep the user's formula where it stays in range, and compute the other elements from logarithms."""
 
-    def build(written: Written) -> tf.Tensor:
+    def build(written: Written) -> Shortcut:
         choice, probe = Choice(context.facts, region, written), written.again()
         with choice.probing():
             sound = InRange(context.facts, choice.lanes, probe).at_result()
         new = choice.new_form(lambda gated: in_logs(LogForm(context, region, gated)), sound)
         with choice.probing():  # infinite inputs can spoil the logarithms alone
-            sound |= is_finite(probe(region.result)) & tf.equal(is_finite(new), False)
-        return choice.choose(sound, new, RESTATED, lambda _: NONZERO)
+            kept = sound | (is_finite(probe(region.result)) & tf.equal(is_finite(new), False))
+        return Shortcut(choice.choose(kept, new, RESTATED, lambda _: NONZERO), sound, lambda: probe(region.result))
 
     restate(context, region, build, *words)
 
@@ -143,9 +144,10 @@ def stable_quotient(node: Node, context: Context) -> Outcome | None:
 def hidden_tanh(node: Node, context: Context) -> Outcome | None:
     """Point out a log or a quotient of a tanh whose custom gradient is the user's own, or was read from a file."""
     facts, operand = context.facts, node.inputs[-1]
-    if operand.dtype != tf.float64 or not is_formula(facts, node):
+    if operand.dtype != tf.float64 or not is_users_own(facts, node):
         return None
     passes = kinds.LINEAR | kinds.MOVES | kinds.JOINS | magnitudes.SUMS | kinds.CONTRACTIONS | _QUOTIENTS
+    passes |= kinds.SELECTS if is_restated(node) else set()
     near = within_reach(ancestors([operand], lambda earlier: earlier.op in passes))
     marked = (x for x in near if x.op == "IdentityN" and not is_marked_tanh(x))
     is_hidden = any(skip(x.node.inputs[x.index]).op == "Tanh" for x in marked)

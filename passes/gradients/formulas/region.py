@@ -8,6 +8,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -30,6 +31,7 @@ from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.formulas.backward import Backward, Passes
 from graphfix.passes.gradients.formulas.crossing import carry_to_backward
 from graphfix.passes.gradients.formulas.patterns import dense
+from graphfix.passes.gradients.formulas.shortcut import Shortcut, may_take_shortcut, select
 
 _DEEPEST_COMPARISON = 4
 # Equal results of these need not have equal gradients, or have sparse ones that must stay so.
@@ -127,7 +129,22 @@ def copy_op(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return outputs
 
 
-Build = Callable[[Written], tf.Tensor]
+Build = Callable[[Written], tf.Tensor | Shortcut]
+
+
+@dataclass(frozen=True)
+class _Restated:
+    """A new form while it is built. It has `usual` and `all_sound` if it takes its shortcut."""
+
+    written: Written
+    general: tf.Tensor
+    usual: tf.Tensor | None = None
+    all_sound: tf.Tensor | None = None
+
+    def through(self, function: Callable[[tf.Tensor], list[tf.Tensor]]) -> list[tf.Tensor]:
+        if self.usual is None:
+            return function(self.general)
+        return select(self.all_sound, function(self.usual), function(self.general))
 
 
 def restate(context: Context, region: Region, build: Build, fault: str, advice: str) -> dict[Value, Value]:
@@ -145,21 +162,27 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
     here = [backward for backward in passes if backward.upstream.node.graph is result.node.graph]
     inner = [value for node in region.nodes for value in node.outputs if value is not result]
 
-    def forward(inputs: list[tf.Tensor]) -> tuple[Written, tf.Tensor]:
+    is_quick = len(here) == len(passes) and may_take_shortcut(context, result.node)
+
+    def forward(inputs: Sequence[tf.Tensor]) -> _Restated:
         written = Written(region, inputs)
-        new = tf.cast(build(written), result.dtype)
+        built = build(written)
+        new = tf.cast(built.general if isinstance(built, Shortcut) else built, result.dtype)
         new.set_shape(result.shape)
-        return written, new
+        if is_quick and isinstance(built, Shortcut):
+            return _Restated(written, new, built.usual(), tf.reduce_all(built.sound))
+        return _Restated(written, new)
 
     def both(*inputs: tf.Tensor) -> Any:
-        written, new = forward(list(inputs))
-        gradients = [_derive(context, backward, written, new) for backward in here]
-        return new, [written.tensors.get(region.name(value)) for value in inner], gradients
+        new = forward(inputs)
+        gradients = [_derive(context, backward, new) for backward in here]
+        [value] = new.through(lambda tensor: [tensor])
+        return value, [new.written.tensors.get(region.name(x)) for x in inner], gradients
 
     def again(backward: Backward, *inputs: tf.Tensor) -> list[tf.Tensor]:
         with tf.name_scope(SCOPE):
-            written, new = forward(list(inputs))
-        return _derive(context, backward, written, new)
+            new = forward(inputs)
+        return _derive(context, backward, new)
 
     for backward in passes:
         if backward not in here:  # a backward function computes the new form again, from the region's inputs
@@ -215,16 +238,23 @@ def _totals(backward: Backward) -> set[Value]:
     return {value for part in backward.inputs.values() for value in part.total}
 
 
-def _derive(context: Context, backward: Backward, written: Written, new: tf.Tensor) -> list[tf.Tensor]:
+def _derive(context: Context, backward: Backward, new: _Restated) -> list[tf.Tensor]:
     """For each input, what takes the place of its `Sum` in the graph."""
-    tensor = context.edit.tensor
-    results = [new, *map(written, backward.side)]
+    tensor, written = context.edit.tensor, new.written
     inputs = [written(value) for value in backward.inputs]
+    inner = list(map(written, backward.side))
+
+    def gradients(result: tf.Tensor) -> list[tf.Tensor]:
+        found = tf.gradients(result, inputs, tensor(backward.upstream), unconnected_gradients="zero")
+        return list(map(dense, found))
+
     with tf.name_scope(SCOPE):
-        upstream = [tensor(backward.upstream), *(_total(map(tensor, parts)) for parts in backward.side.values())]
-        found = tf.gradients(results, inputs, upstream, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        parts = backward.inputs.values()
-        return [_total([dense(gradient), *map(tensor, part.others)]) for gradient, part in zip(found, parts)]
+        entering = [_total(map(tensor, parts)) for parts in backward.side.values()]
+        sides = tf.gradients(inner, inputs, entering) if inner else [None] * len(inputs)
+        return [
+            _total([own, *([] if side is None else [dense(side)]), *map(tensor, part.others)])
+            for own, side, part in zip(new.through(gradients), sides, backward.inputs.values())
+        ]
 
 
 def _total(terms: Iterable[tf.Tensor]) -> tf.Tensor:
@@ -249,11 +279,16 @@ def _sweep_dead_users(context: Context, nodes: Sequence[Node]) -> None:
     context.edit.module.loosened.update(dict.fromkeys(value.node for value in dead))
 
 
-def is_formula(facts: Facts, node: Node) -> bool:
-    """Whether the op belongs to the user's model or loss, and may be restated. The user's own fallback comes first."""
-    if not is_plain(node) or is_restated(node) or facts[Provenance].is_backward(node):
+def is_users_own(facts: Facts, node: Node) -> bool:
+    """Whether the op belongs to the user's model or loss, and has no fallback of the user's, which would come first."""
+    if not is_plain(node) or facts[Provenance].is_backward(node):
         return False
     return facts[Reach].is_model_code(node) and not has_fallback(facts, node.output)
+
+
+def is_formula(facts: Facts, node: Node) -> bool:
+    """Whether the op may be restated."""
+    return not is_restated(node) and is_users_own(facts, node)
 
 
 def scalar(facts: Facts, value: Value) -> Fraction | None:

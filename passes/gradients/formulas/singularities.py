@@ -15,10 +15,11 @@ from graphfix.passes.gradients.analysis.promises import KEPT, OFF_ZERO, is_promi
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas.axes import long_axes
 from graphfix.passes.gradients.formulas.choice import Choice
-from graphfix.passes.gradients.formulas.magnitudes import power_of
+from graphfix.passes.gradients.formulas.magnitudes import Magnitudes, power_of
 from graphfix.passes.gradients.formulas.marked_tanh import unmark
 from graphfix.passes.gradients.formulas.near_point import NearPoint, Smooth
 from graphfix.passes.gradients.formulas.region import Region, Written, restate, working_type
+from graphfix.passes.gradients.formulas.shortcut import Shortcut
 from graphfix.passes.gradients.formulas.surroundings import Surroundings, is_open
 from graphfix.passes.gradients.formulas.tensors import opened_region
 from graphfix.passes.gradients.formulas.terms import Atom, Term
@@ -123,7 +124,7 @@ def _exponent(terms: Factored, term: Term) -> Term | None:
     return spelt.atoms[0].args[0] if spelt else None
 
 
-def _build(terms: Factored, region: Region, plan: Plan, written: Written) -> tf.Tensor:
+def _build(terms: Factored, region: Region, plan: Plan, written: Written) -> tf.Tensor | Shortcut:
     facts, term = terms.facts, terms.term(region.result)
     dtype = working_type([*region.inputs, *(node.output for node in region.nodes)])
     parts = [Smooth.expand(terms, variable, *pair, dtype) for variable, pair in plan.smooth.items()]
@@ -137,7 +138,11 @@ def _build(terms: Factored, region: Region, plan: Plan, written: Written) -> tf.
     choice = Choice(facts, region, written)
     with choice.probing():
         sound = tf.equal(NearPoint(facts, region, written.again(), terms, plan, parts).is_needed(), False)
-    return choice.choose(sound, choice.new_form(new_form, sound), KEPT, _promises(terms, region, plan).get)
+    promise_of = _promises(terms, region, plan).get
+    general = choice.choose(sound, choice.new_form(new_form, sound), KEPT, promise_of)
+    if facts[Magnitudes](region.result).wide:  # the rules for overflow could not follow a shortcut's gradient
+        return general
+    return Shortcut(general, sound, lambda: choice.as_written(KEPT, promise_of))
 
 
 def _promises(terms: Factored, region: Region, plan: Plan) -> dict[Value, str]:
