@@ -4,17 +4,18 @@ The new form is made of ordinary ops, so a tape outside the function, or whoever
 it as usual. A gradient that is already in the graph is replaced by the gradient of the new form.
 """
 
-import contextlib
 import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.provenance import SCOPE, Provenance, is_float
@@ -24,16 +25,18 @@ from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import SHAPES, is_pure, is_removable
 from graphfix._ir.paths import descendants, postorder
-from graphfix.passes.gradients.analysis.promises import NONZERO, is_promised
+from graphfix.passes.gradients.analysis.promises import is_restated
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.fallbacks import has_fallback
 from graphfix.passes.gradients.formulas.backward import Backward, Passes
 from graphfix.passes.gradients.formulas.crossing import carry_to_backward
 from graphfix.passes.gradients.formulas.patterns import dense
+from graphfix.passes.gradients.formulas.shortcut import Shortcut, may_take_shortcut, select
 
 _DEEPEST_COMPARISON = 4
 # Equal results of these need not have equal gradients, or have sparse ones that must stay so.
 _NEVER_EQUAL = frozenset({"StopGradient", "PreventGradient", "IdentityN", "GatherV2", "Gather"})
+_NEED_EQUAL_SHAPES = frozenset({"AddN", "Betainc", "ClipByValue"})
 
 
 class Names:
@@ -61,6 +64,11 @@ class Names:
 def is_plain(node: Node) -> bool:
     """Whether the op can be run again, and is differentiated by its registered gradient."""
     return is_pure(node) and is_removable(node) and not bodies(node) and "_gradient_op_type" not in node.attrs
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether the op works element by element, and takes operands of any shapes that broadcast."""
+    return node.op == "Identity" or (node.op in kinds.BROADCASTING and node.op not in _NEED_EQUAL_SHAPES)
 
 
 class Region:
@@ -91,26 +99,59 @@ class Written:
     """While a new form is built: a tensor for each value of the region, computed as the user wrote it."""
 
     def __init__(self, region: Region, inputs: Sequence[tf.Tensor]) -> None:
-        self._name = region.name
+        self._region, self._name = region, region.name
         self._makers = {region.name(value): value.node for node in region.nodes for value in node.outputs}
         self.tensors = {region.name(value): tensor for value, tensor in zip(region.inputs, inputs)}
+        self._inputs = dict(self.tensors)
+
+    def again(self, change: Callable[[Value, tf.Tensor], tf.Tensor] = lambda _, tensor: tensor) -> "Written":
+        """Another copy of the region, which shares no op with this one. Each input first passes through `change`."""
+        inputs, name = self._region.inputs, self._name
+        changed = {
+            name(value): change(value, self._inputs[name(value)]) for value in {name(x): x for x in inputs}.values()
+        }
+        return Written(self._region, [changed[name(value)] for value in inputs])
 
     def __call__(self, value: Value) -> tf.Tensor:
         if (name := self._name(value)) not in self.tensors:
             node = self._makers[name]
-            for output, tensor in zip(node.outputs, replay(node, [self(x) for x in node.inputs])):
-                tensor.set_shape(output.shape)
+            for output, tensor in zip(node.outputs, copy_op(node, [self(x) for x in node.inputs])):
                 self.tensors[self._name(output)] = tensor
         return self.tensors[name]
 
 
-Build = Callable[[Written], tf.Tensor]
+def copy_op(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The node's op on other inputs. Those of an elementwise op may have been stretched, so it finds its own shape."""
+    outputs = replay(node, inputs)
+    if not is_elementwise(node):
+        for tensor, value in zip(outputs, node.outputs):
+            tensor.set_shape(value.shape)
+    return outputs
 
 
-def restate(context: Context, region: Region, build: Build, fault: str, advice: str) -> None:
+Build = Callable[[Written], tf.Tensor | Shortcut]
+
+
+@dataclass(frozen=True)
+class _Restated:
+    """A new form while it is built. It has `usual` and `all_sound` if it takes its shortcut."""
+
+    written: Written
+    general: tf.Tensor
+    usual: tf.Tensor | None = None
+    all_sound: tf.Tensor | None = None
+
+    def through(self, function: Callable[[tf.Tensor], list[tf.Tensor]]) -> list[tf.Tensor]:
+        if self.usual is None:
+            return function(self.general)
+        return select(self.all_sound, function(self.usual), function(self.general))
+
+
+def restate(context: Context, region: Region, build: Build, fault: str, advice: str) -> dict[Value, Value]:
     """Replace the region's result by what `build` computes, which must equal it in real numbers.
 
-    If a gradient in the graph cannot follow, the rule is declined with `fault` and `advice`.
+    If a gradient in the graph cannot follow, the rule is declined with `fault` and `advice`. Returns the inner
+    values that were replaced by copies for the sake of their other users, each with its copy.
     """
     edit, facts, result = context.edit, context.facts, region.result
     passes = _passes(facts, region)
@@ -121,22 +162,27 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
     here = [backward for backward in passes if backward.upstream.node.graph is result.node.graph]
     inner = [value for node in region.nodes for value in node.outputs if value is not result]
 
-    def forward(inputs: list[tf.Tensor]) -> tuple[Written, tf.Tensor]:
+    is_quick = len(here) == len(passes) and may_take_shortcut(context, result.node)
+
+    def forward(inputs: Sequence[tf.Tensor]) -> _Restated:
         written = Written(region, inputs)
-        with tf.name_scope(NONZERO) if is_promised(result.node) else contextlib.nullcontext():
-            new = tf.cast(build(written), result.dtype)
+        built = build(written)
+        new = tf.cast(built.general if isinstance(built, Shortcut) else built, result.dtype)
         new.set_shape(result.shape)
-        return written, new
+        if is_quick and isinstance(built, Shortcut):
+            return _Restated(written, new, built.usual(), tf.reduce_all(built.sound))
+        return _Restated(written, new)
 
     def both(*inputs: tf.Tensor) -> Any:
-        written, new = forward(list(inputs))
-        gradients = [_derive(context, backward, written, new) for backward in here]
-        return new, [written.tensors.get(region.name(value)) for value in inner], gradients
+        new = forward(inputs)
+        gradients = [_derive(context, backward, new) for backward in here]
+        [value] = new.through(lambda tensor: [tensor])
+        return value, [new.written.tensors.get(region.name(x)) for x in inner], gradients
 
     def again(backward: Backward, *inputs: tf.Tensor) -> list[tf.Tensor]:
         with tf.name_scope(SCOPE):
-            written, new = forward(list(inputs))
-        return _derive(context, backward, written, new)
+            new = forward(inputs)
+        return _derive(context, backward, new)
 
     for backward in passes:
         if backward not in here:  # a backward function computes the new form again, from the region's inputs
@@ -149,10 +195,12 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
     for backward, totals in zip(here, gradients):
         _redirect(backward, totals)
     edit.replace(result, new)
-    for value, twin in zip(inner, copies):
-        if twin is not None and len(here) == len(passes):  # its gradient is now written in terms of the copy
-            edit.replace(value, twin)
+    # The gradient of such a value is now written in terms of its copy.
+    replaced = {value: new for value, new in zip(inner, copies) if new is not None and len(here) == len(passes)}
+    for value, new in replaced.items():
+        edit.replace(value, new)
     edit.sweep()
+    return replaced
 
 
 def _passes(facts: Facts, region: Region) -> list[Backward] | None:
@@ -190,16 +238,23 @@ def _totals(backward: Backward) -> set[Value]:
     return {value for part in backward.inputs.values() for value in part.total}
 
 
-def _derive(context: Context, backward: Backward, written: Written, new: tf.Tensor) -> list[tf.Tensor]:
+def _derive(context: Context, backward: Backward, new: _Restated) -> list[tf.Tensor]:
     """For each input, what takes the place of its `Sum` in the graph."""
-    tensor = context.edit.tensor
-    results = [new, *map(written, backward.side)]
+    tensor, written = context.edit.tensor, new.written
     inputs = [written(value) for value in backward.inputs]
+    inner = list(map(written, backward.side))
+
+    def gradients(result: tf.Tensor) -> list[tf.Tensor]:
+        found = tf.gradients(result, inputs, tensor(backward.upstream), unconnected_gradients="zero")
+        return list(map(dense, found))
+
     with tf.name_scope(SCOPE):
-        upstream = [tensor(backward.upstream), *(_total(map(tensor, parts)) for parts in backward.side.values())]
-        found = tf.gradients(results, inputs, upstream, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        parts = backward.inputs.values()
-        return [_total([dense(gradient), *map(tensor, part.others)]) for gradient, part in zip(found, parts)]
+        entering = [_total(map(tensor, parts)) for parts in backward.side.values()]
+        sides = tf.gradients(inner, inputs, entering) if inner else [None] * len(inputs)
+        return [
+            _total([own, *([] if side is None else [dense(side)]), *map(tensor, part.others)])
+            for own, side, part in zip(new.through(gradients), sides, backward.inputs.values())
+        ]
 
 
 def _total(terms: Iterable[tf.Tensor]) -> tf.Tensor:
@@ -224,11 +279,16 @@ def _sweep_dead_users(context: Context, nodes: Sequence[Node]) -> None:
     context.edit.module.loosened.update(dict.fromkeys(value.node for value in dead))
 
 
-def is_formula(facts: Facts, node: Node) -> bool:
-    """Whether the op belongs to the user's model or loss, and may be restated. The user's own fallback comes first."""
-    if not is_plain(node) or facts[Provenance].is_backward(node) or not facts[Reach].is_model_code(node):
+def is_users_own(facts: Facts, node: Node) -> bool:
+    """Whether the op belongs to the user's model or loss, and has no fallback of the user's, which would come first."""
+    if not is_plain(node) or facts[Provenance].is_backward(node):
         return False
-    return not has_fallback(facts, node.output)
+    return facts[Reach].is_model_code(node) and not has_fallback(facts, node.output)
+
+
+def is_formula(facts: Facts, node: Node) -> bool:
+    """Whether the op may be restated."""
+    return not is_restated(node) and is_users_own(facts, node)
 
 
 def scalar(facts: Facts, value: Value) -> Fraction | None:
@@ -248,10 +308,7 @@ def rerun(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     retyped = {name: _tf.AttrValue(type=dtype.as_datatype_enum) for name, a in node.attrs.items() if a.type == own}
     twin.attrs = node.attrs | retyped
     twin.outputs = [Value(twin, value.index, dtype, value.shape, value.port) for value in node.outputs]
-    outputs = replay(twin, inputs)
-    for tensor, value in zip(outputs, node.outputs):
-        tensor.set_shape(value.shape)
-    return outputs
+    return copy_op(twin, inputs)
 
 
 def working_type(values: Iterable[Value]) -> tf.DType:
