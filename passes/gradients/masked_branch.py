@@ -16,7 +16,7 @@ from graphfix.passes.gradients.analysis.gates import is_block
 from graphfix.passes.gradients.analysis.growth import saturates
 from graphfix.passes.gradients.analysis.masks import Zeros, is_safe_divisor, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Forms
-from graphfix.passes.gradients.analysis.promises import is_promised
+from graphfix.passes.gradients.analysis.promises import is_promised, is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.analysis.risks import TRANSPARENT, Hazard, Risks
@@ -98,7 +98,13 @@ def _wanted(facts: Facts, node: Node) -> Hazard:
     if facts[Provenance].is_backward(node) and node.op not in kinds.SELECTS | {"MulNoNan"}:
         return Hazard.NONE  # the slices and clamps in a gradient formula are no masks
     if node.op in _MASKS:
-        if kinds.is_reshape(node) or is_block(node) or is_promised(node) or _guards_a_norm(facts, node):
+        if (
+            kinds.is_reshape(node)
+            or is_block(node)
+            or is_promised(node)
+            or is_restated(node)
+            or _guards_a_norm(facts, node)
+        ):
             return Hazard.NONE
         if node.op in PICKERS:
             masks = picks_by_mask(facts, node)

@@ -95,7 +95,7 @@ def _heads(terms: Factored, later: list[Value]) -> list[tuple[Value, Plan]]:
 def _cancels_its_divisor(terms: Factored, node: Node, plan: Plan) -> bool:
     """In `(1 - cos(t)) / t**2`, both operands have a gain of their own if t is a norm, and it is still 0 / 0."""
     factors = terms.term(node.inputs[1]).factors if node.op in kinds.DIVISIONS else ()
-    return any(atom in plan.cancelled for atom, power in factors if power > 0)
+    return all(power > 0 for _, power in factors) and any(atom in plan.cancelled for atom, _ in factors)
 
 
 def _divided_by(terms: Factored, node: Node) -> list[Atom]:
