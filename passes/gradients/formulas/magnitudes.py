@@ -39,7 +39,6 @@ _SCALING = ADDS | MOVES | kinds.DIVISIONS | kinds.SELECTS | {"Cast", "Identity",
 
 _LARGEST_EXPONENT = {tf.float16: 9, tf.float64: 700}  # of a number that the type can hold; otherwise 80
 _CANCELLING_EXPONENT = 8  # beyond this, `1 - sigmoid(x)` has lost half of its digits
-_DEEPEST = 150  # a longer chain counts as an ordinary number, which bounds what one repair copies
 
 
 class Weight(enum.IntEnum):
@@ -61,7 +60,8 @@ class Magnitude:
     lost: bool = False  # this op may bring back into range what has left it
     ratio: Rational | None = None
     crossing: Value | None = None  # a value on the way that comes from another function
-    depth: int = 0
+    depth: int = 0  # the longest chain of ops that its log form needs
+    normalised: bool = False  # it is made of shares of a sum, as a softmax is, and so does not really overflow
 
     @property
     def wide(self) -> bool:
@@ -82,11 +82,12 @@ def power_of(facts: Facts, node: Node) -> Fraction | None:
 def _combined(parts: Sequence[Magnitude], under: bool, over: bool, weight: Weight = Weight.NONE) -> Magnitude:
     wide = [part for part in parts if part.wide]
     depth = 1 + max(part.depth for part in parts)
-    if not (under or over) or depth > _DEEPEST:
+    if not (under or over):
         return _ORDINARY
     crossing = next((part.crossing for part in wide if part.crossing), None)
     weight = max(weight, *(part.weight for part in parts))
-    return Magnitude(under, over, weight, any(part.summed for part in wide), crossing=crossing, depth=depth)
+    summed, normalised = any(part.summed for part in wide), bool(wide) and all(part.normalised for part in wide)
+    return Magnitude(under, over, weight, summed, crossing=crossing, depth=depth, normalised=normalised)
 
 
 class Magnitudes(Analysis[Magnitude]):
@@ -217,7 +218,8 @@ class Magnitudes(Analysis[Magnitude]):
             found = _combined(parts, first.under or last.over, first.over or last.under)
             together = (first.under and last.under) or (first.over and last.over)
             meant = last.summed or max(first.weight, last.weight) <= Weight.POSITIVE
-            return replace(found, lost=(last.over and last.summed) or (together and meant))
+            lost = (last.over and last.summed) or (together and meant)
+            return replace(found, lost=lost, normalised=together and last.summed)
         if op == "Mul":
             found = _combined(parts, under, over)
             opposed = (first.over and last.under) or (first.under and last.over)
@@ -240,6 +242,8 @@ class Magnitudes(Analysis[Magnitude]):
         if op in kinds.CONTRACTIONS and (len(parts) != 2 or contraction(node) is None):
             return _ORDINARY
         if op in ADDS:
+            if _ORDINARY in parts and all(part.normalised for part in parts if part.wide):
+                return _ORDINARY  # or each layer of a residual network would take in all the layers before it
             under = all(part.under for part in parts) and not all(part.shifted for part in parts)
         elif op in SUMS:
             under &= not (first.shifted and op != "Cumsum") and not self._sums_softmax(node)

@@ -1,5 +1,6 @@
 """Overflow and underflow: a log or a quotient whose operands leave the range of floats, while it does not."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from graphfix._analysis.links import sources
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
-from graphfix._ir.paths import ancestors, descendants, postorder, walk, within_reach
+from graphfix._ir.paths import REACH, RanOut, ancestors, postorder, walk, within_reach
 from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
 from graphfix.passes.gradients.analysis.promises import NONZERO, RESTATED, is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
@@ -51,16 +52,19 @@ def _argument(facts: Facts, log: Node) -> Magnitude | None:
     return known if known.wide and (log.op != "Xlogy" or known.weight == Weight.NONE) else None
 
 
+def _parts(found: Magnitudes, value: Value) -> list[Value]:
+    """The operands that the log form of a value reads through."""
+    if value.op in rational.FUNCTIONS or (ratio := found(value).ratio) is None or ratio.exponent is None:
+        return [x for x in operands(found, value) if found(x).wide]
+    return [x for x in data_inputs(value.node) if (inner := found(x).ratio) and inner.exponent]
+
+
 def _region(facts: Facts, result: Value, start: Value) -> Region:
     """The ops whose log form is computed, and those that a `Rational` stands for."""
     found = facts[Magnitudes]
-
-    def parts(value: Value) -> list[Value]:
-        if value.op in rational.FUNCTIONS or (ratio := found(value).ratio) is None or ratio.exponent is None:
-            return [x for x in operands(found, value) if found(x).wide]
-        return [x for x in data_inputs(value.node) if (inner := found(x).ratio) and inner.exponent]
-
-    members = set(walk([start], parts))
+    if found(start).depth > REACH:  # a part of the chain would not do, since the rest may have underflowed before it
+        raise RanOut
+    members = set(walk([start], functools.partial(_parts, found)))
     for value in [value for value in members if value.op in rational.FUNCTIONS and found(value).ratio]:
         members.update(found.scaled(value.node.inputs[0], value.op.startswith("Erf"))[0][:-1])
     return Region(facts, result, members.__contains__)
@@ -127,10 +131,13 @@ def stable_quotient(node: Node, context: Context) -> Outcome | None:
     facts, found = context.facts, context.facts[Magnitudes]
     if not found(node.output).lost or not is_formula(facts, node):
         return None
+
+    def carried_into(value: Value) -> list[Value]:
+        later = (x for user in value.users for x in user.outputs if found(x).wide and is_formula(facts, user))
+        return [x for x in later if value in _parts(found, x)]
+
     # In `e * (1 / sum(e))` it is the product that is in range, so the last such op is restated first.
-    later = set(descendants([node.output], lambda n: any(found(x).wide for x in n.outputs) and is_formula(facts, n)))
-    order = postorder([node.output], lambda value: [x for user in value.users for x in user.outputs if x in later])
-    result = next(value for value in order if found(value).lost)
+    result = next(value for value in postorder([node.output], carried_into) if found(value).lost)
     if found(result).crossing is not None:
         return Warned(f"{_QUOTIENT_FAULT} They are in different functions.", _QUOTIENT_ADVICE, result.node)
     region = _region(facts, result, result)

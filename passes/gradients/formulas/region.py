@@ -113,11 +113,15 @@ class Written:
         return Written(self._region, [changed[name(value)] for value in inputs])
 
     def __call__(self, value: Value) -> tf.Tensor:
-        if (name := self._name(value)) not in self.tensors:
-            node = self._makers[name]
-            for output, tensor in zip(node.outputs, copy_op(node, [self(x) for x in node.inputs])):
-                self.tensors[self._name(output)] = tensor
-        return self.tensors[name]
+        name, tensors = self._name, self.tensors
+
+        def missing(values: Iterable[Value]) -> list[Node]:
+            return [self._makers[name(x)] for x in values if name(x) not in tensors]
+
+        for node in postorder(missing([value]), lambda node: missing(node.inputs)):
+            outputs = copy_op(node, [tensors[name(x)] for x in node.inputs])
+            tensors.update(zip(map(name, node.outputs), outputs))
+        return tensors[name(value)]
 
 
 def copy_op(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
