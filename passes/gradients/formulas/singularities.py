@@ -78,7 +78,9 @@ def _heads(terms: Factored, later: list[Value]) -> list[tuple[Value, Plan]]:
         earlier = [gains[x] for x in value.node.inputs if x in gains]
         if value is not later[0] and not earlier:
             continue  # the singularity is out of sight, behind an op that could not be read
-        term, gain, plan = terms.term(value), max(earlier, default=Fraction(0)), None
+        # A product of two parts that have their limits gains what both do, and needs no repair of its own.
+        gain = sum(earlier, Fraction(0)) * abs(power_of(terms.facts, value.node) or 1)
+        term, plan = terms.term(value), None
         if terms.is_opened(value):
             plan = vanishing.plan(_exponent(terms, term) or term, _divided_by(terms, value.node))
         plan = plan or _cancelling(vanishing, value.node)
@@ -95,7 +97,7 @@ def _heads(terms: Factored, later: list[Value]) -> list[tuple[Value, Plan]]:
 def _cancels_its_divisor(terms: Factored, node: Node, plan: Plan) -> bool:
     """In `(1 - cos(t)) / t**2`, both operands have a gain of their own if t is a norm, and it is still 0 / 0."""
     factors = terms.term(node.inputs[1]).factors if node.op in kinds.DIVISIONS else ()
-    return any(atom in plan.cancelled for atom, power in factors if power > 0)
+    return all(power > 0 for _, power in factors) and any(atom in plan.cancelled for atom, _ in factors)
 
 
 def _divided_by(terms: Factored, node: Node) -> list[Atom]:
