@@ -27,7 +27,7 @@ _FORWARD_NAME = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 _BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop")
 _SLOPES = ELEMENTWISE - {"Identity"}
 _SHAPE_ONLY = ("ZerosLike", "Shape", "ShapeN")
-_NEAREST = 12  # how many ops round a backward op are searched for a forward value
+_NEAREST = 12  # how many ops are tried as the forward op of a backward one; with no match, nothing is repaired
 
 _BY_ROOT: dict[str, list[tuple[frozenset[str], Pattern]]] = defaultdict(list)
 for _ops, _pattern in FORMULAS:
@@ -166,7 +166,17 @@ class Provenance:
             if found and ops.isdisjoint({"Mul", "MatMul"}):
                 break
         # The other steps of a product share its gradient, and so look like forward ops. The true one came first.
-        return min(found, key=lambda step: self._age(step.forward), default=None)
+        found.sort(key=lambda step: self._age(step.forward))
+        alike = [step for step in found if self._in_scope(step.forward) == self._in_scope(found[0].forward)]
+        return next(filter(self._has_sibling, alike), found[0]) if len(alike) > 1 else next(iter(found), None)
+
+    def _has_sibling(self, step: Step) -> bool:
+        """Whether the step's gradient also meets the product's other factor. That tells two products of one weight apart."""
+        if spelling(step.forward) != "Mul":
+            return False
+        others = {self.origin(x) for x in step.forward.inputs} - {self.origin(step.factor)}
+        siblings = (user for user in step.gradient.users if user.op == "Mul" and user is not step.node)
+        return any(self.origin(x) in others for user in siblings for x in user.inputs if x is not step.gradient)
 
     def _age(self, node: Node) -> tuple[bool, int]:
         return self._in_scope(node), self._order.get(node, len(self._order))

@@ -9,6 +9,8 @@ from graphfix._analysis.provenance import SCOPE
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Node, Value
 from graphfix._tf import private
+from graphfix.passes.gradients.analysis.gates import ALARM
+from graphfix.passes.gradients.analysis.promises import NONZERO, RESTATED
 
 FORMULAS = "formulas"  # the group of the rules that restate a value
 
@@ -29,6 +31,22 @@ def block(x: tf.Tensor, drop: tf.Tensor) -> tf.Tensor:
 def infinite_at(divisor: tf.Tensor, origin: tf.Tensor) -> tf.Tensor:
     """A divisor that gives 0 at the origin, where it gave 0 / 0. A NaN dividend still gives NaN."""
     return tf.where(origin, number(float("inf"), divisor), divisor)
+
+
+def promised_infinity(like: tf.Tensor) -> tf.Tensor:
+    """An infinity that does no harm where it is used. After a plain constant, other rules would guard every op."""
+    with tf.name_scope(RESTATED), tf.name_scope(NONZERO):
+        return tf.math.rsqrt(number(0, like))
+
+
+def add_alarm(x: tf.Tensor, weight: tf.Tensor, dropped: tf.Tensor, tangent: tf.Tensor | None = None) -> tf.Tensor:
+    """The value of x, with an infinite derivative by a weight that is 0 and has `dropped` a singular term.
+
+    A `tangent` is 0, and varies with what made that term. Only the mixed derivative by both is then infinite.
+    """
+    with tf.name_scope(RESTATED), tf.name_scope(ALARM):
+        alarm = tf.math.multiply_no_nan(promised_infinity(x), tf.where(dropped, weight, number(0, weight)))
+        return x + (alarm if tangent is None else tf.math.multiply_no_nan(alarm, tangent))
 
 
 def emit_backward(edit: Edit, like: Node, build: Callable[..., Any], *args: Any) -> Any:

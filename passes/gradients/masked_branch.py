@@ -14,7 +14,7 @@ from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import CALLS, is_pure
 from graphfix._ir.paths import REACH, components, finds, postorder, walk
 from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
-from graphfix.passes.gradients.analysis.gates import comparison_in, is_block
+from graphfix.passes.gradients.analysis.gates import comparison_in, is_alarm, is_block
 from graphfix.passes.gradients.analysis.growth import saturates
 from graphfix.passes.gradients.analysis.masks import Zeros, is_safe_divisor, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Forms
@@ -127,7 +127,7 @@ class _Bypassed:
 
 
 def _hidden_by(facts: Facts, node: Node) -> Hazard:
-    if not is_float(node.output) or not facts[Reach].is_exposed(node) or node in facts[_Bypassed]:
+    if not is_float(node.output) or not facts[Reach].is_exposed(node) or node in facts[_Bypassed] or is_alarm(node):
         return Hazard.NONE
     return _wanted(facts, node) if any(facts[Risks](value).hazards for value in node.inputs) else Hazard.NONE
 

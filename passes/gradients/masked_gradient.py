@@ -20,9 +20,10 @@ from graphfix.passes.gradients.analysis.cotangents import Cotangents, Infinity, 
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.intervals import Range
 from graphfix.passes.gradients.analysis.masks import Zeros
-from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.gradient_edits import (
+    add_alarm,
     emit_backward,
     in_float32,
     is_zero,
@@ -92,7 +93,12 @@ def _absorb_slope(step: Step, context: Context) -> bool:
         edit.replace(node.output, emit_backward(edit, node, tf.math.multiply_no_nan, factor, gradient))
         return True
     masked = facts[Shadows].of(edit, gradient, weights=False) if slope.spoilt or is_data else None
-    weighted = facts[Shadows].of(edit, gradient, weights=True) if slope.inf and cotangent.weighted else None
+    # A factor that vanishes with a pole is no weight for it: tanh(r) / r is 1 at 0.
+    may_cancel = facts[Ingredients].has_any(step.forward.output, cotangent.weights) and not is_steep(
+        ranges, step.forward
+    )
+    by_weight = slope.inf and cotangent.weighted and not may_cancel
+    weighted = facts[Shadows].of(edit, gradient, weights=True) if by_weight else None
     # x ** 0 is flat. Its gradient is 0 * x ** -1, and the factor of 0 is the exponent.
     exponent = step.bound.get(Y) if step.forward.op == "Pow" and slope.inf else None
     exponent = exponent if exponent is not None and ranges(exponent).zero else None
@@ -108,6 +114,14 @@ def _absorb_slope(step: Step, context: Context) -> bool:
         return tf.where(functools.reduce(operator.or_, drops), number(math.inf if node.op in _DIVIDING else 0, f), f)
 
     patch(edit, node, 1 - position, cancelled)
+    dropping = weighted or masked
+    if dropping is not None and facts[Shadows].varies(dropping) and facts[Reach].is_exposed(node):
+
+        def with_alarm(product: tf.Tensor, f: tf.Tensor, shadow: tf.Tensor) -> tf.Tensor:
+            singular = is_zero(f) | tf.math.is_nan(f) if node.op in _DIVIDING else ~tf.math.is_finite(f)
+            return add_alarm(product, tf.cast(shadow, f.dtype), singular & is_zero(shadow))
+
+        edit.replace(node.output, emit_backward(edit, node, with_alarm, node.output, factor, dropping))
     return True
 
 

@@ -161,12 +161,15 @@ class Supports:
         if rule in (Nonzero.AS_OPERAND, Nonzero.AS_ELSEWHERE):
             may_broadcast = node.op in kinds.DIVISIONS | {"Pow"} and node.inputs[1].shape.rank != 0
             return emit(_or_nonzero, given[0], value) if may_broadcast else given[0]
-        supports = dict(zip(self.facts[Underflows](value).operands, given))
+        operands = self.facts[Underflows](value).operands
+        supports = dict(zip(operands, given))
 
         def combined() -> tf.Tensor:
             known = {x: edit.tensor(support) for x, support in supports.items()}
             if rule == Nonzero.AS_ANY:
                 return _repeat(edit, node, known)
+            if rule == Nonzero.AS_GUARDED:
+                return _repeat(edit, node, known) | (known[operands[-1]] & is_zero(edit.tensor(operands[-1])))
             inputs = [edit.tensor(x) for x in node.inputs[:2]]
             is_difference = node.op == "SquaredDifference"
             found = tf.not_equal(*inputs) if is_difference else _is_nonzero(edit.tensor(value))

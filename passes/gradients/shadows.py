@@ -22,7 +22,11 @@ from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import WHILES
 from graphfix._ir.paths import postorder
 from graphfix.passes.gradients.analysis.cotangents import Cotangents, carriers, has_true_zeros, is_always_zero, loop_of
-from graphfix.passes.gradients.gradient_edits import in_float32, ones32
+from graphfix.passes.gradients.analysis.gates import ALARM, is_alarm
+from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.promises import RESTATED
+from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number, ones32
 from graphfix.passes.gradients.real_zeros import Supports
 
 _REPEATED = kinds.MOVES | kinds.JOINS | kinds.SELECTS | {"Sum", *kinds.ZERO_FILLS}
@@ -36,6 +40,7 @@ class Shadows:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._built: dict[tuple[Value, bool], Value | None] = {}
+        self._varying: set[Value] = set()
         self._open: list[tuple[Value, Value]] = []  # a loop's argument and its shadow, which the body must still update
 
     def of(self, edit: Edit, gradient: Value, weights: bool) -> Value | None:
@@ -51,7 +56,9 @@ class Shadows:
 
         for value in postorder(filter(is_wanted, [gradient]), lambda x: filter(is_wanted, self._operands(x))):
             given = {x: shadow for x in self._operands(value) if (shadow := built.get((x, weights)))}
-            built[value, weights] = self._build(edit, value, given, weights)
+            built[value, weights] = shadow = self._build(edit, value, given, weights)
+            if shadow is not None and not self._varying.isdisjoint(given.values()):
+                self._varying.add(shadow)
         while self._open:
             argument, own = self._open.pop()
             body = argument.node.graph
@@ -59,6 +66,10 @@ class Shadows:
             updated = self.of(edit, result, weights) or self._plain(edit, result)
             body.set_input(body.sink, body.args.index(own.node), updated)
         return built.get((gradient, weights))
+
+    def varies(self, shadow: Value) -> bool:
+        """Whether the shadow has a derivative by a weight, at the places where that weight is 0."""
+        return shadow in self._varying
 
     def _operands(self, value: Value) -> list[Value]:
         if self._can_follow(value.node):
@@ -113,6 +124,8 @@ class Shadows:
             if self.facts[Cotangents](value).accidental:
                 return self._cross(edit, value, given)
             return edit.emit(_nonzero, value, like=node)
+        if is_alarm(node):
+            return given.get(node.inputs[0])
         if self.facts[Provenance].is_guard(value):
             return given.get(node.inputs[2])
         if node.op in kinds.SELECTS and not weights and not self.facts[Cotangents].made(node):  # that of a clamp
@@ -126,8 +139,12 @@ class Shadows:
         if not by_divisor and not by_slope and (not given or (len(given) == 1 and aligned)):
             return next(iter(given.values()), None)
         support = self._support_of_weight(edit, step) if by_slope and step is not None else None
+        weight = node.inputs[1] if by_divisor else step.factor if by_slope and step is not None else None
+        if node.op not in ("Mul", "MulNoNan") or weight is None or not self._may_be_differentiated(node, weight):
+            weight = None
 
         def product(*factors: tf.Tensor) -> tf.Tensor:
+            others = functools.reduce(operator.mul, factors, 1.0)
             if by_divisor:
                 factors += (_nonzero(edit.tensor(node.inputs[1])),)
             if support is not None:
@@ -135,10 +152,20 @@ class Shadows:
             elif by_slope and step is not None:
                 factors += (_nonzero(slope_of(node, step.position, edit.tensor(step.factor))),)
             found = functools.reduce(operator.mul, factors)
+            if weight is not None:
+                w = edit.tensor(weight)
+                with tf.name_scope(RESTATED), tf.name_scope(ALARM):
+                    found += others * tf.cast(tf.where(is_zero(w), w, number(0, w)), tf.float32)
             fits = found.shape.is_fully_defined() and found.shape == value.shape
             return found if fits else tf.broadcast_to(found, tf.shape(edit.tensor(value)))
 
-        return edit.emit(product, *given.values(), like=node)
+        shadow = edit.emit(product, *given.values(), like=node)
+        if weight is not None:
+            self._varying.add(shadow)
+        return shadow
+
+    def _may_be_differentiated(self, product: Node, weight: Value) -> bool:
+        return self.facts[Reach].is_exposed(product) and not self.facts[Forms].is_fixed(weight)
 
     def _support_of_weight(self, edit: Edit, step: Step) -> Value | None:
         """Where the weight of a product is not really 0, if it may underflow."""
@@ -163,9 +190,12 @@ class Shadows:
                 return edit.tensor(given.get(x, x))
             return _zeros32(edit.tensor(x)) if x in zeros else ones32(edit.tensor(x))
 
+        # A maximum cannot overflow, but has a derivative by only one of its inputs.
+        join = tf.maximum if self._varying.isdisjoint(given.values()) else tf.add
+
         def repeated() -> tf.Tensor:
             inputs = map(shadow, node.inputs)
-            return functools.reduce(tf.maximum, inputs) if node.op in _ADDING else in_float32(node)(*inputs)
+            return functools.reduce(join, inputs) if node.op in _ADDING else in_float32(node)(*inputs)
 
         return edit.emit(repeated, like=node)
 

@@ -3,6 +3,8 @@
 A gate passes a value as it is, and its gradient only where the mask keeps the value.
 """
 
+import functools
+import operator
 from collections import Counter
 from dataclasses import dataclass
 
@@ -13,11 +15,15 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node
+from graphfix._ir.paths import walk
+from graphfix.passes.gradients.analysis.gates import ALARM
 from graphfix.passes.gradients.analysis.growth import saturates
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
+from graphfix.passes.gradients.analysis.promises import RESTATED
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import STRUCTURAL, Risks, is_weight
-from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number, ones32, pull_back
+from graphfix.passes.gradients.gradient_edits import add_alarm, in_float32, is_zero, number, ones32, pull_back
 from graphfix.passes.gradients.real_zeros import Supports
 
 PICKERS = kinds.PICKS | kinds.OVERWRITES
@@ -41,6 +47,13 @@ def _gate(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
     return tf.where(keep, x, tf.stop_gradient(x))
 
 
+def _tangent(x: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    """Zeros, which vary with x where a gate is closed."""
+    with tf.name_scope(RESTATED), tf.name_scope(ALARM):
+        change = x - tf.stop_gradient(x)
+        return tf.where(keep | tf.math.is_nan(change), number(0, x), change)
+
+
 def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
     return second if first is None else first if second is None else first & second
 
@@ -59,8 +72,14 @@ class Shield:
         self.tensor, self.facts, self.region = edit.tensor, facts, region
         self.maskers = dict.fromkeys(maskers)
         self.has_new_gate = False
+        self._own: dict[Node, list[tf.Tensor | None]] = {}  # where each input counts, for all that the op itself says
         weights = [(node, i) for node in region if node.op == "Mul" for i in (0, 1) if weighs(facts, node, i)]
         self.supports = {(n, i): facts[Supports].of_weight(edit, n.inputs[i], n.inputs[1 - i]) for n, i in weights}
+        # A gate behind a weight also closes the mixed derivative by that weight, so an alarm must stand in for it.
+        terms = [node.inputs[1 - i].node for node in region for i in self._varying_weights(node)]
+        inside = set(region)
+        self._weighed = set(walk(terms, lambda node: (x.node for x in node.inputs if x.node in inside)))
+        self._tangents: dict[Node, tf.Tensor] = {}
         inner = [node for node in region if node not in self.maskers]
         self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in inner)
         # A value that two ops read counts wherever either does, so each must stop its own gradient on the way there.
@@ -122,6 +141,7 @@ class Shield:
         elif saturates(self.facts, node):
             finite = tf.math.is_finite(self.tensor(node.output))
             selected = [~(tf.math.is_inf(x) & finite) for x in inputs]
+        self._own[node] = selected if op != "MulNoNan" else [None, None]
         return [_Keep(_both(keep.selected, s), _both(keep.weighted, w)) for s, w in zip(selected, weighted)]
 
     def _where_weighted(self, product: Node, position: int) -> tf.Tensor | None:
@@ -129,6 +149,37 @@ class Shield:
             return None
         support = self.supports[product, position]
         return ~is_zero(self.tensor(product.inputs[position])) if support is None else self.tensor(support)
+
+    def _varying_weights(self, node: Node) -> list[int]:
+        """The positions of the op's weights that a gradient can be taken for, apart from their terms."""
+        positions = [1] if node.op == "MulNoNan" else [i for i in (0, 1) if (node, i) in self.supports]
+        if (
+            not positions
+            or self.facts[Provenance].is_backward(node)
+            or self.facts[Ingredients].are_related(*node.inputs)
+        ):
+            return []
+        return [position for position in positions if not self.facts[Forms].is_fixed(node.inputs[position])]
+
+    def _carry_forward(self, node: Node, tangents: list[tf.Tensor | None]) -> tf.Tensor:
+        """Zeros in the op's shape. Each varies with the gated values that the element in its place is made from."""
+        inputs = [self.tensor(value) for value in node.inputs]
+        given = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
+        if node.op in kinds.ROW_WISE:
+            return tf.reduce_sum(given[0], -1, keepdims=True)
+        if node.op in kinds.EXTREMES:
+            won = tf.where(self._through_structure(node, tf.constant(True))[0], given[0], number(0, given[0]))
+            return tf.reduce_sum(won, inputs[1], bool(node.attr("keep_dims")))
+        if node.op not in STRUCTURAL:
+            own = self._own[node]
+            parts = [x if own[index] is None else tf.where(own[index], x, number(0, x)) for index, x in given.items()]
+            return tf.cast(functools.reduce(operator.add, parts), node.output.dtype)
+        fill = tf.ones_like if node.op in kinds.CONTRACTIONS else tf.zeros_like
+        others = [fill(x) if is_float(value) else x for x, value in zip(inputs, node.inputs)]
+        shaped = {index: tf.zeros_like(inputs[index]) + tangent for index, tangent in given.items()}
+        if node.op in kinds.CONTRACTIONS:
+            return tf.add_n([replay(node, [*others[:i], x, *others[i + 1 :]])[0] for i, x in shaped.items()])
+        return replay(node, [shaped.get(index, x) for index, x in enumerate(others)])[0]
 
     def _through_structure(self, node: Node, mask: tf.Tensor | None) -> list[tf.Tensor | None]:
         positions = [index for index, value in enumerate(node.inputs) if is_float(value)]
@@ -145,7 +196,7 @@ class Shield:
         return [found.get(index) for index in range(len(inputs))]
 
     def _copy(self, node: Node, keep: _Keep, edges: list[_Keep], copies: dict[Node, tf.Tensor]) -> tf.Tensor:
-        ranges, inputs = self.facts[Ranges], []
+        ranges, inputs, tangents = self.facts[Ranges], [], []
         mask_input = node in self.maskers and node.op in kinds.SELECTS | PICKERS
         several = sum(value.node in copies for value in node.inputs) > 1 and node.op in kinds.CURVED
         for value, edge in zip(node.inputs, edges):
@@ -156,15 +207,29 @@ class Shield:
                 mask = _both(mask, keep.weighted | ~is_zero(base if node.op in ("Sqrt", "Pow") else tf.abs(base) - 1))
             if mask is not None and node.op in kinds.CONTRACTIONS and ranges(value).spoilt:
                 x = tf.where(mask | tf.math.is_finite(x), x, number(0, x))
+            tangents.append(self._tangents.get(value.node))
             if (
                 mask is not None
                 and not mask_input
                 and (several or value.node not in copies or value.node in self.forks)
             ):
+                if (
+                    node in self._weighed
+                    and tangents[-1] is None
+                    and x.dtype.is_floating
+                    and not self.facts[Risks](value).sealed
+                ):
+                    tangents[-1] = _tangent(x, mask)
                 x = x if self.facts[Forms].is_fixed(value) else _gate(x, mask)
                 self.has_new_gate |= not self.facts[Risks](value).sealed
             inputs.append(x)
         copy = replay(node, inputs)[0]
+        for position in self._varying_weights(node):
+            if (tangent := tangents[1 - position]) is not None:
+                copy = add_alarm(copy, inputs[position], _both(is_zero(inputs[position]), keep.selected), tangent)
+        if node in self._weighed and any(tangent is not None for tangent in tangents):
+            with tf.name_scope(RESTATED), tf.name_scope(ALARM):
+                self._tangents[node] = self._carry_forward(node, tangents)
         if node.op in kinds.CONTRACTIONS and keep.selected is not None:
             return tf.where(keep.selected, copy, tf.stop_gradient(self.tensor(node.output)))
         return copy

@@ -18,7 +18,7 @@ from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.analysis.underflow import Underflows
 from graphfix.passes.gradients.analysis.vectors import Origin
 from graphfix.passes.gradients.fallbacks import has_fallback
-from graphfix.passes.gradients.gradient_edits import FORMULAS, infinite_at, is_zero, number, patch
+from graphfix.passes.gradients.gradient_edits import FORMULAS, infinite_at, is_zero, number, patch, promised_infinity
 from graphfix.passes.gradients.real_zeros import Handover, Query, Supports, clear_the_way
 
 _MESSAGE = "Dividing a zero vector by its norm gave NaN. It now gives 0, with gradient 0; no epsilon was added."
@@ -67,8 +67,7 @@ def _safe_divisor(context: Context, norm: Value, origin: Value) -> Value:
 
 def _promised_nonzero(norm: tf.Tensor, origin: tf.Tensor) -> tf.Tensor:
     with tf.name_scope(NONZERO):
-        # An infinite constant would void the promise, and every later op would be guarded against it.
-        return tf.where(origin, tf.math.rsqrt(number(0, norm)), norm)
+        return tf.where(origin, promised_infinity(norm), norm)
 
 
 @rule(

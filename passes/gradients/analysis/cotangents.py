@@ -1,6 +1,8 @@
 """Why the elements of a gradient may be zero or infinite."""
 
 import enum
+import functools
+import operator
 from collections.abc import Generator
 from dataclasses import dataclass
 
@@ -10,6 +12,7 @@ from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, Step, is_float
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import CALLS, WHILES
+from graphfix.passes.gradients.analysis.gates import gated, is_alarm
 from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
@@ -39,6 +42,7 @@ class Cotangent:
     accidental: bool = False  # it may also be 0 as the slope of x**2 is at 0, which must not cancel an infinite slope
     mixed: bool = False  # the zeros have been through a matrix product; they are not followed through a second
     blurred: bool = False  # its zeros have crossed a call, beyond which they look like those that chance made
+    weights: int = 0  # the `Ingredients` of the factors that made it `weighted`
 
 
 class Cotangents(Analysis[Cotangent]):
@@ -60,16 +64,19 @@ class Cotangents(Analysis[Cotangent]):
         weighted = node.op == "DivNoNan" or any(part.weighted for part in parts)
         infinite = max((part.infinite for part in parts), default=Infinity.NONE)
         blurred = any(part.blurred for part in parts)
+        weights = functools.reduce(operator.or_, (part.weights for part in parts), 0)
         if zeros := self.made(node):
             zeros = max(zeros, Zeros.CHANCE if found.mixed else found.zeros)
-            return Cotangent(zeros, weighted, infinite, accidental, blurred=blurred)
+            return Cotangent(zeros, weighted, infinite, accidental, blurred=blurred, weights=weights)
         blurred |= bool(found.zeros) and (node.op == ARG or node.op in CALLS)
         if step := provenance.step(node):
             true_zeros = has_true_zeros(self.facts, step)
             weighted = weighted or true_zeros
+            if true_zeros and step.forward.op == "Mul":
+                weights |= self.facts[Ingredients](step.factor)
             accidental |= not true_zeros and self._may_be_flat(step)
             infinite = Infinity(min(infinite + self._steepness(step), Infinity.STRONG))
-        return Cotangent(found.zeros, weighted, infinite, accidental, found.mixed, blurred)
+        return Cotangent(found.zeros, weighted, infinite, accidental, found.mixed, blurred, weights)
 
     def _is_unexplained(self, node: Node, is_followed: bool) -> bool:
         """Whether the op changes a gradient in a way that is not known, and so may zero it."""
@@ -153,6 +160,8 @@ def is_always_zero(facts: Facts, value: Value) -> bool:
 
 def carriers(node: Node) -> list[Value]:
     """The inputs of a backward op whose zeros stay zeros."""
+    if is_alarm(node):
+        return gated(node.output)
     if node.op in kinds.ZERO_FILLS:
         return [node.inputs[kinds.ZERO_FILLS[node.op]]]
     if node.op in _SCALE_THE_FIRST:

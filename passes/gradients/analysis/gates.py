@@ -1,6 +1,13 @@
 """Recognises the selects that keep a value and stop its gradient in places. The repairs leave these in a graph."""
 
+from graphfix._ir.edit import LASTING
 from graphfix._ir.graph import Node, Value
+
+ALARM = f"{LASTING}alarm"  # the name scope of a term that is 0, and is there only for its infinite derivative
+
+
+def is_alarm(node: Node) -> bool:
+    return ALARM in node.name
 
 
 def is_gate(node: Node) -> bool:
@@ -14,7 +21,9 @@ def is_block(node: Node) -> bool:
 
 
 def gated(value: Value) -> list[Value]:
-    """The value that a gate or a block passes on. Empty for any other op."""
+    """The value that a gate or a block passes on, or that an alarm is added to. Empty for any other op."""
+    if value.op == "AddV2" and is_alarm(value.node) and not is_alarm(value.node.inputs[0].node):
+        return value.node.inputs[:1]
     branches = value.node.inputs[1:] if value.op == "SelectV2" else []
     return [x for x, other in zip(branches, branches[::-1]) if other.op == "StopGradient" and other.node.inputs[0] is x]
 

@@ -36,7 +36,10 @@ class Ingredients(Analysis[int]):
         return found
 
     def are_related(self, first: Value, second: Value) -> bool:
-        return bool(self(first) & self(second) & ~_UNDERFLOW)
+        return self.has_any(first, self(second))
+
+    def has_any(self, value: Value, ingredients: int) -> bool:
+        return bool(self(value) & ingredients & ~_UNDERFLOW)
 
     def may_underflow(self, value: Value) -> bool:
         """Whether a zero in the value may stand for a number that is only very small."""

@@ -10,7 +10,7 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import sources
 from graphfix._ir.graph import Node, Value
-from graphfix.passes.gradients.analysis.gates import is_block, is_gate
+from graphfix.passes.gradients.analysis.gates import gated, is_alarm, is_block, is_gate
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
@@ -40,7 +40,7 @@ class Risks(Analysis[Risk]):
 
     def transfer(self, value: Value) -> Generator[Value, Risk, Risk]:
         node = value.node
-        if is_gate(node) or self.facts[Forms].is_fixed(value):
+        if is_gate(node) or self.facts[Forms].is_fixed(value) or (is_alarm(node) and not gated(value)):
             return Risk(sealed=True)
         copied = sources(self.facts, value)
         if not copied and node.op not in TRANSPARENT:

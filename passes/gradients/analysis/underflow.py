@@ -8,8 +8,8 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import is_float
-from graphfix._ir.graph import Value
-from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import IDENTITIES, skip
 from graphfix.passes.gradients.analysis.gates import gated
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
@@ -28,6 +28,7 @@ class Nonzero(enum.Enum):
     AS_OPERAND = enum.auto()  # where its one operand is not 0
     AS_BOTH = enum.auto()  # where neither factor is 0
     AS_ANY = enum.auto()  # where any element that it picks or adds up is not 0, since none can cancel another
+    AS_GUARDED = enum.auto()  # as the branch that it picks, or where the norm that it tests for 0 only underflowed
     AS_EXPONENTIAL = enum.auto()  # wherever its argument is finite
     AS_SIGNED = enum.auto()  # where the float is not 0, or one of its terms underflowed
     AS_ELSEWHERE = enum.auto()  # as the value of another function that it is a copy of
@@ -72,6 +73,13 @@ class Underflows(Analysis[Underflow]):
         mixed = is_product or is_activation or all(part.mixed for _, part in behind)
         return Underflow(nonzero, tuple(operands), bool(behind), mixed)
 
+    def _tested_norm(self, select: Node) -> Value | None:
+        """The `s` of `where(s == 0, 0, sqrt(s))`, as tf.norm is written."""
+        test = skip(select.inputs[0], ["Identity", "LogicalNot"]).node
+        tested = [x for x in test.inputs if self.facts[Forms](x).bases] if test.op in kinds.COMPARISONS else []
+        lines_up = select.op == "SelectV2" or select.inputs[0].shape.rank == select.output.shape.rank
+        return tested[0] if tested and lines_up else None
+
     def _gates_itself(self, product: Value) -> bool:
         """Whether it is like `x * sigmoid(x)`. To follow those would repeat a matrix product in most networks."""
         return self.facts[Ranges](product).low < 0 and self.facts[Ingredients].are_related(*product.node.inputs)
@@ -91,6 +99,8 @@ class Underflows(Analysis[Underflow]):
             return Nonzero.AS_OPERAND, floats, any(x.dtype != value.dtype for x in floats)
         if op in ("EuclideanNorm", "L2Loss"):
             return Nonzero.AS_ANY, floats, True
+        if op in kinds.SELECTS and (norm := self._tested_norm(node)) is not None:
+            return Nonzero.AS_GUARDED, [*floats, norm], False
         if op in kinds.MOVES | kinds.JOINS | kinds.SELECTS:
             return Nonzero.AS_ANY, floats, False
         if op in _MATRIX_PRODUCTS and (forms(value).flat or forms.is_gram(value)):

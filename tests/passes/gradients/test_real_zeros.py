@@ -76,6 +76,7 @@ def test_an_angle_tells_its_origin_from_squares_that_underflow(tape):
 UNITS = {
     "l1": (lambda k: k / total(tf.abs(k), 1, True), 1),
     "l2": (lambda k: k / norm(k), 2),
+    "tf.norm": (lambda k: k / tf.norm(k, axis=1, keepdims=True), 2),
     "rsqrt": (lambda k: k * tf.math.rsqrt(total(square(k), 1, True)), 2),
     "inverse": (lambda k: k * (1 / norm(k)), 2),
     "called": (function(lambda k: k / norm(k)), 2),
@@ -211,6 +212,44 @@ def test_the_force_at_a_masked_distance_has_no_curvature(tapes_inside):
 def test_a_force_at_the_origin_does_not_vary_with_a_parameter():
     step = conventions(lambda k, v: slope(lambda k: slope(lambda v: tf.exp(-k * norm(v)), v), k))
     assert step(tf.constant(2.0), tf.constant([[0.0], [1.0]])).numpy() == pytest.approx(np.exp(-2))
+
+
+@pytest.mark.parametrize("tapes_inside", [0, 1, 2])
+@pytest.mark.parametrize("first", [0, 1], ids=["by the weight first", "by the term first"])
+@pytest.mark.parametrize(
+    "term, slope_at_one",
+    [(log, 1), (lambda x: x**0.5, 0.5), (lambda x: total(x[:, None] ** 0.5, 1), 0.5)],
+    ids=["log", "root", "sum"],
+)
+def test_a_weight_of_zero_does_not_hide_an_infinite_mixed_derivative(term, slope_at_one, first, tapes_inside):
+    def by(index, f):
+        return lambda *xs: slope(lambda x: f(*xs[:index], x, *xs[index + 1 :]), xs[index])
+
+    f = lambda w, x: w * term(x)  # noqa: E731
+    for taken, index in enumerate([first, 1 - first, None]):
+        f = conventions(f) if taken == tapes_inside else f
+        f = f if index is None else by(index, f)
+    mixed = f(tf.zeros(2), tf.constant([0.0, 1.0])).numpy()
+    assert not np.isfinite(mixed[0]) and mixed[1] == slope_at_one
+
+
+def test_a_mask_still_hides_the_mixed_derivative_by_a_weight():
+    step = conventions(lambda w, x: tf.where([False, False, True], w * log(x), 0))
+    mixed = slope(lambda x: slope(lambda w: step(w, x), tf.zeros(3)), tf.constant([0.0, 1.0, 1.0]))
+    assert mixed.numpy().tolist() == [0, 0, 1]
+
+
+def test_a_weight_is_none_in_its_second_product_with_the_same_pole():
+    assert np.isnan(run(Case(lambda w, x: w * (w * (1 / x)), [0.0], None, ([0.0],)), conventions)[1])
+
+
+def test_a_factor_that_vanishes_with_a_pole_is_no_weight_at_second_order():
+    def loss(x, w):
+        length = tf.norm(x)
+        return tf.tanh(length) * x / length * tf.where([True, False], x, w)
+
+    mixed = conventions(lambda x, w: slope(lambda w: slope(lambda x: loss(x, w), x), w))
+    assert_true_or_loud(mixed(tf.zeros(2), tf.zeros(2))[1], 1)
 
 
 def encode(v):
