@@ -24,7 +24,7 @@ class Number:
         self.varies = False  # it depends on a differentiated input
         self.is_linear = True  # in the inputs
         self.absorbed = False  # on the way to it, something was too small to show in the working digits
-        self.doubtful = False  # the working digits do not settle it
+        self.doubtful = False  # it rests on a guess at a number that the working digits do not settle
         tape.numbers.append(self)
 
     def _with(self, other, op, flipped=False):
@@ -71,11 +71,13 @@ class Tape:
       conventions: May replace an op's result at a singular point.
       choices: The outcomes of comparisons that are to stay as they were at another point, by index.
       is_generic: The inputs are in general position, so a sum that is 0, or a value that is infinite, is so all around.
+      guesses_again: Where the working digits do not settle a number, make another guess, to see whether it matters.
     """
 
-    def __init__(self, noise, conventions=None, choices=(), is_generic=False):
+    def __init__(self, noise, conventions=None, choices=(), is_generic=False, guesses_again=False):
         self.noise, self.conventions, self.is_generic = noise, conventions, is_generic
         self.numbers, self.choices = [], dict(choices)
+        self.guesses_again = guesses_again
         self._kept_bits = mp.prec - _SPARE_BITS
 
     def input(self, value, bit, tangent=None):
@@ -123,9 +125,12 @@ class Tape:
             size = mp.mag(a.value)
             gap = abs(size - mp.mag(b.value))
             cancels = not value or size - mp.mag(value) > self._kept_bits
+        is_guess = cancels and (a.absorbed or b.absorbed) and a is not b
+        if is_guess and self.guesses_again:
+            value, cancels = mp.ldexp(abs(a.value), -self._kept_bits), False
         value = ZERO if cancels else self.noise.result(value, is_linear, gap)
         result = self.record(value, [a, b], [ONE, sign], is_linear=is_linear)
-        result.doubtful |= cancels and result.absorbed and a is not b
+        result.doubtful |= is_guess
         result.absorbed |= gap > self._kept_bits
         if cancels and self.is_generic:
             result.edges, result.varies, result.tangent = (), False, None
@@ -159,9 +164,7 @@ class Tape:
         )
 
     def power(self, a, b):
-        x, p = a.value, b.value
-        if _is_too_large(p):
-            return self._beyond_reach([a, b])
+        x, p = a.value, self._within_reach(b)
         value = power(x, p)
         if not mp.isint(p) and (fixed := self._fixed("root", value, [a])):
             return fixed
@@ -177,24 +180,21 @@ class Tape:
         return self.record(value, [a, b], [p * lower, value * rate], bends)
 
     def apply(self, name, a):
-        x = a.value
-        if name in EXPONENTIAL and _is_too_large(x):
-            return self._beyond_reach([a])
+        x = self._within_reach(a) if name in EXPONENTIAL else a.value
         at_edge = name in EDGE_AT_ONE and mp.isfinite(x) and mp.mag(abs(x) - 1) < -self._kept_bits
-        value, slope, bend = UNDEFINED if mp.isnan(x) else FUNCTIONS[name](mp.sign(x) if at_edge else x)
+        if at_edge:
+            x = mp.sign(x) * (1 - mp.ldexp(1, -self._kept_bits) if a.absorbed and self.guesses_again else 1)
+        value, slope, bend = UNDEFINED if mp.isnan(x) else FUNCTIONS[name](x)
         if fixed := self._fixed(name, value, [a]):
             return fixed
-        result = self.record(*self._noisy(name, a, value, slope, bend))
+        value = self.noise.result(value)
+        slope, bend = self.noise.slopes(name, value, slope, bend)
+        result = self.record(value, [a], [slope], [[bend]])
         result.doubtful |= at_edge and a.absorbed
         if x and slope and value and mp.isfinite(value * slope * x):
             is_flat = mp.mag(value) - mp.mag(slope * x) > self._kept_bits
             result.absorbed |= is_flat or (name not in ("log", "sqrt", "abs") and -3 * mp.mag(x) > self._kept_bits)
         return result
-
-    def _noisy(self, name, a, value, slope, bend):
-        value = self.noise.result(value)
-        slope, bend = self.noise.slopes(name, value, slope, bend)
-        return value, [a], [slope], [[bend]]
 
     def atan2(self, a, b):
         y, x = a.value, b.value
@@ -205,10 +205,12 @@ class Tape:
         twist, mixed = 2 * x * y * over * over, (y * y - x * x) * over * over
         return self.record(self.noise.result(value), [a, b], [x * over, -y * over], [[-twist, mixed], [mixed, twist]])
 
-    def _beyond_reach(self, operands):
-        result = self.record(NAN, operands, [NAN] * len(operands))
-        result.doubtful = True
-        return result
+    def _within_reach(self, exponent):
+        """mpmath cannot hold the exponential of a vast number, so a smaller vast number stands in as a guess."""
+        if not mp.isfinite(exponent.value) or mp.mag(exponent.value) <= _MOST_ARGUMENT_BITS:
+            return exponent.value
+        exponent.doubtful = True
+        return mp.ldexp(mp.sign(exponent.value), _MOST_ARGUMENT_BITS + self.guesses_again)
 
     def exceeds(self, a, b):
         """Whether a > b, or None if either is NaN."""
@@ -237,7 +239,3 @@ class Tape:
 
 def _plus(total, term):
     return term if total is None else total + term
-
-
-def _is_too_large(x):
-    return mp.isfinite(x) and mp.mag(x) > _MOST_ARGUMENT_BITS

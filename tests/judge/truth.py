@@ -88,24 +88,35 @@ class Truth:
         key = ray, conventions
         if key not in self._runs:
             digits = self.care * (self.digits + (4 * self.depth * max(ray.depths) if ray else 0))
-            while True:
-                run = self._evaluate(ray, conventions, self.exact, digits)
-                if not any(output.doubtful for output in run.outputs):
-                    break
-                if digits >= MOST_DIGITS:
-                    run = None
-                    break
+            while not (run := self._settled(ray, conventions, digits)) and digits < MOST_DIGITS:
                 digits = min(4 * digits, MOST_DIGITS)
             self._runs[key], self._digits[key] = run, digits
         if self._runs[key] is None:
             raise Undecided(f"it needs more than {MOST_DIGITS} digits")
         return self._evaluate(ray, conventions, noise, self._digits[key]) if noise else self._runs[key]
 
-    def _evaluate(self, ray, conventions, noise, digits):
+    def _settled(self, ray, conventions, digits):
+        """None if a result depends on a number that these digits cannot hold, as `1 - tanh(1000)` is."""
+        run = self._evaluate(ray, conventions, self.exact, digits)
+        if any(output.doubtful for output in run.outputs):
+            other = self._evaluate(ray, conventions, self.exact, digits, guesses_again=True)
+            if not all(map(self._are_alike, run.results, other.results)):
+                return None
+        return run
+
+    def _are_alike(self, a, b):
+        precision = self.point.precision
+        if mp.isnan(a) or mp.isnan(b):
+            return mp.isnan(a) and mp.isnan(b)
+        if min(abs(a), abs(b)) > precision.largest:
+            return a * b > 0 and mp.isinf(a) == mp.isinf(b)
+        return mp.isfinite(a) and abs(a - b) <= precision.eps * (abs(a) + precision.tiny) / 100
+
+    def _evaluate(self, ray, conventions, noise, digits, guesses_again=False):
         point = self.point
         choices = self.run(None, conventions).tape.choices if ray else ()  # a mask stays as it is at the point
         with mp.workdps(digits), np.errstate(all="ignore"):
-            tape = Tape(noise, conventions, choices, is_generic=bool(ray) and not conventions)
+            tape = Tape(noise, conventions, choices, bool(ray) and not conventions, guesses_again)
             values = [noise.input(mp.mpf(value)) for value in self.inputs]
             values = self._approached(values, ray) if ray else values
             tangents = [mp.mpf(float(d)) for d in direction(point.x.size)] if point.order == 2 else []

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from formula_grammar import TF, Formula, exact, stepper, verdict
+from judge.examples import graded, value_and_gradient, value_of, verdict
 from support import op_types, remarks
 
 import graphfix
@@ -12,47 +12,33 @@ optimize, function = graphfix.optimize(autograph=False), tf.function(autograph=F
 FAR, ZERO = [[30.0, -40, 0.5]], [[0.0, 0, 0], [0.3, -0.4, 0.5]]
 
 LOST = {
-    "log": Formula("log(1 - tanh(v) ** 2)", [FAR]),
-    "two of one argument": Formula("log((1 + tanh(v)) * (1 - tanh(v)))", [FAR]),
-    "used elsewhere too": Formula("y = tanh(v); log(1 + y) + sin(y)", [FAR]),
-    "quotient": Formula("e = 1 - tanh(v + 70) ** 2; e / sum(e)", [FAR]),
-    "exponential map": Formula("t = norm(v); tanh(t) * v / t", [ZERO]),
-    "matrix": Formula("s, a = eigh(v @ transpose(v)); (a * tanh(s)) @ transpose(a)", [np.eye(3).tolist()], 70),
+    "log": ("log(1 - tanh(x) ** 2)", FAR),
+    "two of one argument": ("log((1 + tanh(x)) * (1 - tanh(x)))", FAR),
+    "used elsewhere too": ("y = tanh(x); log(1 + y) + sin(y)", FAR),
+    "quotient": ("e = 1 - tanh(x + 70) ** 2; e / sum(e)", FAR),
+    "exponential map": ("t = norm(x); tanh(t) * x / t", ZERO),
+    "matrix": ("s, a = eigh(x @ transpose(x)); (a * tanh(s)) @ transpose(a)", np.eye(3).tolist()),
 }
-
-
-def judge(formula, decorate, tape):
-    run, step = stepper(formula, decorate, tape, tf.float64)
-    point = np.array(formula.points[0])
-    return verdict(formula, run(point), exact(formula, point)), step
 
 
 @pytest.mark.parametrize("tape", ["outside", "training"])
 @pytest.mark.parametrize("name", LOST)
 def test_tensorflow_loses_it_and_graphfix_does_not(name, tape):
-    assert judge(LOST[name], function, tape)[0] != "right"
-    outcome, step = judge(LOST[name], optimize, tape)
+    assert graded(*LOST[name], function, tape, tf.float64)[0] != "right"
+    outcome, step = graded(*LOST[name], optimize, tape, tf.float64)
     assert outcome == "right" and remarks(step) == remarks(step, outcome="repaired")
-
-
-def value_and_gradient(loss, x):
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        value = loss(x)
-    return value, tape.gradient(value, x)
 
 
 @pytest.mark.parametrize("place", ["call", "branch"])
 def test_a_gradient_in_a_backward_function(place):
-    formula = LOST["log"]
+    text, x = LOST["log"][0], tf.constant(FAR, tf.float64)
 
-    def loss(v):
+    def loss(x):
         if place == "call":
-            return function(lambda x: formula.loss(TF, x))(v)
-        return tf.cond(v[0, 0] > 0, lambda: formula.loss(TF, v), lambda: v[0, 0])
+            return function(lambda x: value_of(text, x))(x)
+        return tf.cond(x[0, 0] > 0, lambda: value_of(text, x), lambda: x)
 
-    got = optimize(lambda v: value_and_gradient(loss, v))(tf.constant(FAR, tf.float64))
-    assert verdict(formula, [x.numpy() for x in got], exact(formula, np.array(FAR))) == "right"
+    assert verdict(text, x, *optimize(lambda x: value_and_gradient(loss, x))(x)) == "right"
 
 
 def test_a_tanh_in_no_hazard_keeps_its_slope_and_its_ops():
