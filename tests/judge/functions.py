@@ -16,13 +16,13 @@ def log(x):
 
 
 def power(x, p):
-    if not p or x == 1:
+    if not p:
         return ONE
     if mp.isnan(x) or mp.isnan(p):
         return NAN
     if mp.isinf(p):
-        if x == -1:
-            return ONE
+        if abs(x) == 1:  # floats say 1, but only a limit can tell: that of (1 + x) ** (1 / x) is e
+            return NAN
         return INF if (abs(x) > 1) == (p > 0) else ZERO
     if not x:
         return ZERO if p > 0 else INF

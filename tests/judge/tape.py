@@ -5,7 +5,7 @@ A formula makes the same numbers in the same order at every point, so an index n
 
 import numpy as np
 
-from .functions import EDGE_AT_ONE, EXPONENTIAL, FUNCTIONS, NAN, ONE, UNDEFINED, ZERO, inverse, log, mp, power
+from .functions import EDGE_AT_ONE, EXPONENTIAL, FUNCTIONS, ONE, UNDEFINED, ZERO, inverse, log, mp, power
 
 _SPARE_BITS = 64  # a difference that keeps fewer bits than this is taken for 0
 _MOST_ARGUMENT_BITS = 4000
