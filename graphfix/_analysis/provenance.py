@@ -171,7 +171,7 @@ class Provenance:
         return next(filter(self._has_sibling, alike), found[0]) if len(alike) > 1 else next(iter(found), None)
 
     def _has_sibling(self, step: Step) -> bool:
-        """Whether the step's gradient also meets the product's other factor. That tells two products of one weight apart."""
+        """Whether the step's gradient also meets the other factor, which tells two products of one weight apart."""
         if spelling(step.forward) != "Mul":
             return False
         others = {self.origin(x) for x in step.forward.inputs} - {self.origin(step.factor)}

@@ -25,8 +25,8 @@ from graphfix._ir.paths import postorder
 from graphfix.passes.gradients.across_calls import inline_across
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
-from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
-from graphfix.passes.gradients.analysis.underflow import Nonzero, Underflows
+from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.analysis.underflow import Nonzero, Underflows, is_bare_root
 from graphfix.passes.gradients.formulas.crossing import carry_to_backward
 from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number
 
@@ -66,8 +66,8 @@ class Supports:
     def real_zeros(self, edit: Edit, query: Query) -> Value:
         """True where the value is 0, and not by underflow."""
         if self._rule(query) == Nonzero.AS_COMPUTED:
-            return edit.emit(is_zero, query.value, like=query.value.node)
-        return edit.emit(_is_real_zero, query.value, self.of(edit, query), like=query.value.node)
+            return edit.emit(is_zero, query.value, like=_place(edit, query.value))
+        return edit.emit(_is_real_zero, query.value, self.of(edit, query), like=_place(edit, query.value))
 
     def of_weight(self, edit: Edit, weight: Value, term: Value) -> Value | None:
         """The support of a weight, or None if all of its zeros count.
@@ -101,7 +101,10 @@ class Supports:
         value, known = query.value, self.facts[Underflows](query.value)
         magnified = known.exponential and query.power < 1
         if known.nonzero == Nonzero.AS_ELSEWHERE:
-            is_needed = magnified or query.part == Part.NORM or self.facts.sites.passed(value) is not None
+            is_steep_vector = known.steep and query.part != Part.FACTOR
+            is_needed = (
+                magnified or is_steep_vector or query.part == Part.NORM or self.facts.sites.passed(value) is not None
+            )
         elif known.nonzero in (Nonzero.AS_EXPONENTIAL, Nonzero.AS_SIGNED):
             is_needed = magnified or value.op == "SquaredDifference"
         else:
@@ -117,7 +120,7 @@ class Supports:
         if query.part == Part.SHARED and query.power == 0 and forms(value).bases:
             return True
         is_vector = query.part in (Part.VECTOR, Part.SHARED)
-        return is_vector and is_steep(self.facts[Ranges], value.node) and not forms(value.node.inputs[0]).flat
+        return is_vector and is_bare_root(self.facts, value)
 
     def _operands(self, query: Query) -> list[Query]:
         value, rule = query.value, self._rule(query)
@@ -149,7 +152,7 @@ class Supports:
 
     def _build(self, edit: Edit, query: Query, given: list[Value]) -> Value:
         value, node, rule = query.value, query.value.node, self._rule(query)
-        emit = functools.partial(edit.emit, like=node, share=True)
+        emit = functools.partial(edit.emit, like=_place(edit, value), share=True)
         if rule == Nonzero.AS_COMPUTED:
             return emit(_is_nonzero, value)
         if self._has_a_limit(query) or (rule == Nonzero.AS_ELSEWHERE and not given):
@@ -177,6 +180,11 @@ class Supports:
             return functools.reduce(operator.or_, _spread(edit, node, lost), found)
 
         return emit(combined)
+
+
+def _place(edit: Edit, value: Value) -> Node:
+    """The op whose device and cluster a support takes: the repaired one, unless that is in another function."""
+    return edit.anchor if edit.anchor.graph is value.node.graph else value.node
 
 
 def _spread(edit: Edit, node: Node, lost: dict[Value, tf.Tensor]) -> list[tf.Tensor]:

@@ -74,10 +74,10 @@ def _dividing_steps(facts: Facts, root: Node) -> list[Step]:
     provenance, found = facts[Provenance], []
     steps = provenance.steps(root)
     for step in steps:
-        if (divider := _divider(step)[0]) is not None and facts[Reach].is_used(step.node):
+        if (divider := _divider(step)[0]) is not None:
             found.append(step)
             steps += provenance.steps(divider)
-    return found
+    return found if any(facts[Reach].is_used(step.node) for step in found) else []
 
 
 def _flatten_gradient(context: Context, root: Node, steps: list[Step], origin: Value, smooth: bool) -> None:
@@ -90,7 +90,7 @@ def _flatten_gradient(context: Context, root: Node, steps: list[Step], origin: V
         if smooth and step.forward is not root and divider.graph not in marked:
             continue
         if (there := handover.to(divider)) is None:
-            if step.forward is root:
+            if step.forward is root and facts[Reach].is_used(step.node):
                 raise Decline(f"The gradient of this norm {_OUT_OF_REACH}")
             continue
         if not smooth or step.forward is not root:

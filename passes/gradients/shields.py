@@ -19,6 +19,7 @@ from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.gates import ALARM
 from graphfix.passes.gradients.analysis.growth import saturates
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
+from graphfix.passes.gradients.analysis.lengths import Lengths
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.promises import RESTATED
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
@@ -88,29 +89,31 @@ class Shield:
 
     def build(self) -> list[tf.Tensor]:
         """What replaces each masker."""
-        asked: dict[Node, list[_Keep]] = {node: [] for node in self.region}
+        asked: dict[Node, list[tuple[_Keep, Node]]] = {node: [] for node in self.region}
         keeps, edges = {}, {}
         for node in self.region:
-            wishes = asked[node] or [_Keep()]
-            masks = [_any([self._fit(getattr(wish, field), node) for wish in wishes]) for field in vars(_Keep())]
-            keeps[node] = _Keep(*masks)
+            selected = [self._fit(wish.selected, node, reader) for wish, reader in asked[node]]
+            weighted = [self._fit(wish.weighted, node, reader) for wish, reader in asked[node]]
+            keeps[node] = _Keep(_any(selected), _any(weighted)) if asked[node] else _Keep()
             edges[node] = self._carry_back(node, keeps[node])
             for value, keep in zip(node.inputs, edges[node]):
-                asked.get(value.node, []).append(keep)
+                asked.get(value.node, []).append((keep, node))
         copies: dict[Node, tf.Tensor] = {}
         for node in reversed(self.region):
             copies[node] = self._copy(node, keeps[node], edges[node], copies)
         return [copies[masker] for masker in self.maskers]
 
-    def _fit(self, mask: tf.Tensor | None, node: Node) -> tf.Tensor | None:
-        """The mask in the node's own shape. Among elementwise ops alone, broadcasting does this."""
+    def _fit(self, mask: tf.Tensor | None, node: Node, reader: Node) -> tf.Tensor | None:
+        """A reader's mask, made no larger than the node's own shape. Among elementwise ops alone it may be larger."""
         shape = node.output.shape
-        if mask is None or not self.reshapes or (shape.is_fully_defined() and mask.shape == shape):
+        if mask is None or not self.reshapes or reader.op in STRUCTURAL | kinds.ROW_WISE:
             return mask
-        if shape.is_fully_defined() and mask.shape.is_fully_defined() and mask.shape.rank <= shape.rank:
-            axes = [axis for axis in range(-mask.shape.rank, 0) if shape[axis] == 1 and mask.shape[axis] != 1]
-            return tf.broadcast_to(tf.reduce_any(mask, axes, keepdims=True) if axes else mask, shape)
-        return pull_back(tf.identity, [ones32(self.tensor(node.output))], mask)[0]
+        if mask.shape.rank is None or not self.facts[Lengths].stretches_only_ones(node.output, reader.output):
+            return pull_back(tf.identity, [ones32(self.tensor(node.output))], mask)[0]
+        if mask.shape.rank > shape.rank:
+            mask = tf.reduce_any(mask, list(range(mask.shape.rank - shape.rank)))
+        axes = [axis for axis in range(-mask.shape.rank, 0) if shape[axis] == 1 and mask.shape[axis] != 1]
+        return tf.reduce_any(mask, axes, keepdims=True) if axes else mask
 
     def _carry_back(self, node: Node, keep: _Keep) -> list[_Keep]:
         """Where each input of the node counts."""
@@ -120,7 +123,8 @@ class Shield:
             kept = self._through_structure(node, tf.constant(True) if selects else keep.selected)
             return list(map(_Keep, kept, self._through_structure(node, keep.weighted)))
         if op in kinds.ROW_WISE:
-            return [_Keep(None if keep.selected is None else tf.reduce_any(keep.selected, -1, keepdims=True))]
+            is_whole = keep.selected is None or keep.selected.shape.rank == 0
+            return [_Keep(keep.selected if is_whole else tf.reduce_any(keep.selected, -1, keepdims=True))]
         selected: list[tf.Tensor | None] = [None] * len(inputs)
         weighted = selected.copy()
         if op == "Select":
@@ -185,6 +189,8 @@ class Shield:
         positions = [index for index, value in enumerate(node.inputs) if is_float(value)]
         if mask is None:
             return [None] * len(node.inputs)
+        if node.op in kinds.SUMS and (node.attr("keep_dims") or mask.shape.rank == 0):
+            return [mask, None]
         inputs = [self.tensor(value) for value in node.inputs]
 
         def apply(*probes: tf.Tensor) -> tf.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 
 from graphfix._analysis import op_kinds as kinds
-from graphfix._analysis.base import Analysis
+from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
@@ -13,7 +13,7 @@ from graphfix._ir.ops import IDENTITIES, skip
 from graphfix.passes.gradients.analysis.gates import gated
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
-from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 
 _POWERS = kinds.DIVISIONS | kinds.RECIPROCALS | {"Abs", "ComplexAbs", "Pow", "Rsqrt", "Sqrt", "Square"}
 _TOTALS = kinds.ADDS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.WINDOWS | kinds.CLAMPS | {"AddN"}
@@ -40,6 +40,7 @@ class Underflow:
     operands: tuple[Value, ...] = ()
     exponential: bool = False  # an exponential stands behind it, which underflows for inputs of ordinary size
     mixed: bool = False  # that exponential has been through a matrix product; it is not followed through a second
+    steep: bool = False  # a root that is no norm stands behind it, so its slope may be infinite where it is 0
 
     def __bool__(self) -> bool:
         return self.nonzero != Nonzero.AS_COMPUTED
@@ -71,7 +72,8 @@ class Underflows(Analysis[Underflow]):
             return Underflow()
         is_activation = nonzero == Nonzero.AS_BOTH and self._gates_itself(value)
         mixed = is_product or is_activation or all(part.mixed for _, part in behind)
-        return Underflow(nonzero, tuple(operands), bool(behind), mixed)
+        steep = nonzero != Nonzero.AS_SIGNED and (is_bare_root(self.facts, value) or any(part.steep for part in parts))
+        return Underflow(nonzero, tuple(operands), bool(behind), mixed, steep)
 
     def _tested_norm(self, select: Node) -> Value | None:
         """The `s` of `where(s == 0, 0, sqrt(s))`, as tf.norm is written."""
@@ -110,3 +112,7 @@ class Underflows(Analysis[Underflow]):
         if op in _TOTALS | _MATRIX_PRODUCTS | {"Sub", "SquaredDifference"}:
             return Nonzero.AS_SIGNED, floats, op == "SquaredDifference"
         return Nonzero.AS_COMPUTED, [], False
+
+
+def is_bare_root(facts: Facts, value: Value) -> bool:
+    return is_steep(facts[Ranges], value.node) and not facts[Forms](value.node.inputs[0]).flat
