@@ -15,19 +15,19 @@ class RanOut(Exception):
     """A bounded walk had more to visit, so its answer is unknown. The driver takes this as a decline."""
 
 
-def bounded(items: Iterable[Item]) -> Iterator[Item]:
+def bounded(items: Iterable[Item], reach: int = REACH) -> Iterator[Item]:
     """The items of a walk, up to its reach. Asking for more raises RanOut, so "not found" means "not there"."""
     for count, item in enumerate(items):
-        if count == REACH:
+        if count == reach:
             raise RanOut
         yield item
 
 
-def within_reach(items: Iterable[Item]) -> list[Item]:
+def within_reach(items: Iterable[Item], reach: int = REACH) -> list[Item]:
     """The nearest items of a search for things to repair. Whatever lies beyond them is left as it is."""
     found = []
     with contextlib.suppress(RanOut):
-        for item in bounded(items):
+        for item in bounded(items, reach):
             found.append(item)
     return found
 

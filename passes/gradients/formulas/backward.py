@@ -18,11 +18,13 @@ from graphfix._analysis.links import Origins
 from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import SHAPES
-from graphfix._ir.paths import ancestors, bounded, walk
+from graphfix._ir.paths import ancestors, bounded, walk, within_reach
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.formulas.patterns import Equals, Match, Pattern, bare, real_users
 
-_NEAREST = 24  # how many backward ops round a forward value are searched for the gradient that enters a region
+# How many backward ops after a forward value are searched for the gradient that enters a region: enough for the
+# slope of any one op. A gradient that is missed keeps TensorFlow's ops, and if all are missed the rule declines.
+_SLOPE_OPS = 24
 _LINEAR = kinds.LINEAR | kinds.COPIES | kinds.JOINS | kinds.SUMS | {"Slice", "Unpack"}
 _SPREADING = (_LINEAR - {"AddN"}) | kinds.DIVISIONS  # what their gradients are made of
 _RECEIVERS = frozenset({ARG, "OptionalGetValue", "TensorListPopBack"})  # how a backward function gets forward values
@@ -107,7 +109,7 @@ class Passes:
         def later(value: Value) -> list[Value]:
             return [out for user in value.users if is_backward(user) for out in user.outputs if is_float(out)]
 
-        near = [itertools.islice(walk(later(held), later), _NEAREST) for x in anchors for held in self.holders(x)]
+        near = [within_reach(walk(later(held), later), _SLOPE_OPS) for x in anchors for held in self.holders(x)]
         operands = [operand for value in itertools.chain(*near) for operand in value.node.inputs]
         operands += [step.gradient for value in last for step in self.facts[Provenance].steps(value.node)]
         earlier = ancestors(operands, lambda node: node.op in _SPREADING and is_backward(node))

@@ -98,7 +98,7 @@ class LogForm:
                 value.index
             ]
 
-        if op in ("Identity", "Cast"):
+        if op in ("Identity", "Cast", "Abs"):  # an Abs gets here only if its operand is positive
             return first
         if op == "Neg":
             return first * math_.constant(-1)

@@ -33,7 +33,7 @@ QUOTIENTS = kinds.DIVISIONS | kinds.RECIPROCALS
 POWERS = {"Square": Fraction(2), "Sqrt": Fraction(1, 2), "Rsqrt": Fraction(-1, 2)}
 POWERS |= dict.fromkeys(kinds.RECIPROCALS, Fraction(-1))
 _ARITHMETIC = ADDS | kinds.DIVISIONS | {*POWERS, "Sub", "Neg", "Mul", "Pow", "Identity", "Cast"}
-_KNOWN = _ARITHMETIC | MOVES | JOINS | SUMS | PRODUCTS | kinds.CONTRACTIONS | kinds.EXTREMES | {"SelectV2"}
+_KNOWN = _ARITHMETIC | MOVES | JOINS | SUMS | PRODUCTS | kinds.CONTRACTIONS | kinds.EXTREMES | {"SelectV2", "Abs"}
 _CARRYING = _KNOWN - kinds.CONTRACTIONS - kinds.EXTREMES
 _SCALING = ADDS | MOVES | kinds.DIVISIONS | kinds.SELECTS | {"Cast", "Identity", "Minimum", "Mul", "Neg"}
 
@@ -210,7 +210,9 @@ class Magnitudes(Analysis[Magnitude]):
             return _ORDINARY if is_guarded else _combined([first], True, True)
         if not (under or over):
             return _ORDINARY
-        if op in MOVES or op in ("Identity", "Cast"):
+        if op == "Abs" and first.weight > Weight.POSITIVE:
+            return _ORDINARY
+        if op in MOVES or op in ("Identity", "Cast", "Abs"):
             return replace(first, lost=False, ratio=None)
         if op in POWERS or op == "Pow":
             return self._power(first, power_of(self.facts, node))
