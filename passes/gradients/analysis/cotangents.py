@@ -1,6 +1,8 @@
 """Why the elements of a gradient may be zero or infinite."""
 
 import enum
+import functools
+import operator
 from collections.abc import Generator
 from dataclasses import dataclass
 
@@ -9,15 +11,17 @@ from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, Step, is_float
 from graphfix._ir.graph import ARG, Node, Value
-from graphfix._ir.ops import CALLS
+from graphfix._ir.ops import CALLS, WHILES
+from graphfix.passes.gradients.analysis.gates import gated, is_alarm
 from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
+from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import is_weight
 
 _SCALE_THE_FIRST = kinds.MOVES | kinds.SUMS | kinds.DIVISIONS | {"DivNoNan"}
-_FLATTENING = kinds.CURVED - {"Mul", "MulNoNan"}
+_NEVER_FLAT = kinds.LOGS | kinds.RECIPROCALS | {"Acos", "Asin", "Atanh", "Rsqrt", "Sqrt"}  # at a finite input
 _CARRY_ALL = kinds.LINEAR | kinds.JOINS | kinds.SELECTS | kinds.CONTRACTIONS
 _CARRY_ALL |= {"Mul", "MulNoNan", "Complex", "Unpack", "Split", "SplitV"}
 
@@ -35,9 +39,10 @@ class Cotangent:
     zeros: Zeros = Zeros.CHANCE
     weighted: bool = False  # a weight or a clamp may have zeroed it, which cancels an infinite slope but not a NaN
     infinite: Infinity = Infinity.NONE
-    flattened: bool = False  # since the last such weight, a curve may have zeroed it by chance
+    accidental: bool = False  # it may also be 0 as the slope of x**2 is at 0, which must not cancel an infinite slope
     mixed: bool = False  # the zeros have been through a matrix product; they are not followed through a second
     blurred: bool = False  # its zeros have crossed a call, beyond which they look like those that chance made
+    weights: int = 0  # the `Ingredients` of the factors that made it `weighted`
 
 
 class Cotangents(Analysis[Cotangent]):
@@ -51,23 +56,50 @@ class Cotangents(Analysis[Cotangent]):
         for operand in sources(self.facts, value) or carriers(node):
             parts.append((yield operand))
         found = max(parts, key=lambda part: part.zeros, default=Cotangent())
+        accidental = any(part.accidental for part in parts) or self._is_unexplained(node, bool(parts))
+        accidental |= loop_of(self.facts, value) is not None  # what comes round the loop is not known yet
         if node.op in kinds.CONTRACTIONS:
             passes = found.zeros == Zeros.MASKED and not found.mixed
-            return Cotangent(Zeros.MASKED, mixed=True) if passes else Cotangent()
+            return Cotangent(Zeros.MASKED if passes else Zeros.CHANCE, accidental=accidental, mixed=passes)
         weighted = node.op == "DivNoNan" or any(part.weighted for part in parts)
         infinite = max((part.infinite for part in parts), default=Infinity.NONE)
         blurred = any(part.blurred for part in parts)
+        weights = functools.reduce(operator.or_, (part.weights for part in parts), 0)
         if zeros := self.made(node):
             zeros = max(zeros, Zeros.CHANCE if found.mixed else found.zeros)
-            return Cotangent(zeros, weighted, infinite, blurred=blurred)
-        flattened = any(part.flattened for part in parts)
+            return Cotangent(zeros, weighted, infinite, accidental, blurred=blurred, weights=weights)
         blurred |= bool(found.zeros) and (node.op == ARG or node.op in CALLS)
         if step := provenance.step(node):
             true_zeros = has_true_zeros(self.facts, step)
             weighted = weighted or true_zeros
-            flattened = not true_zeros and (flattened or step.forward.op in _FLATTENING)
+            if true_zeros and step.forward.op == "Mul":
+                weights |= self.facts[Ingredients](step.factor)
+            accidental |= not true_zeros and self._may_be_flat(step)
             infinite = Infinity(min(infinite + self._steepness(step), Infinity.STRONG))
-        return Cotangent(found.zeros, weighted, infinite, flattened, found.mixed, blurred)
+        return Cotangent(found.zeros, weighted, infinite, accidental, found.mixed, blurred, weights)
+
+    def _is_unexplained(self, node: Node, is_followed: bool) -> bool:
+        """Whether the op changes a gradient in a way that is not known, and so may zero it."""
+        provenance = self.facts[Provenance]
+        if not is_followed:
+            return any(map(provenance.from_gradient, node.inputs)) and node.op not in kinds.BARRIERS
+        if node.op != "Mul" or provenance.step(node) is not None:
+            return False
+        return all(self.facts[Ranges](factor).zero for factor in node.inputs)
+
+    def _may_be_flat(self, step: Step) -> bool:
+        """Whether the step's slope may be 0."""
+        forward, ranges = step.forward, self.facts[Ranges]
+        if forward.op in ("Mul", "MulNoNan"):
+            is_second_order = self.facts[Provenance].is_backward(forward)
+            return ranges(step.factor).zero and (
+                is_second_order or self.facts[Ingredients].are_related(*forward.inputs)
+            )
+        if forward.op in kinds.DIVISIONS:
+            return not self.facts[Forms].is_fixed(forward.inputs[1])
+        if forward.op in _NEVER_FLAT or (forward.op == "Pow" and ranges(forward.inputs[1]).high <= 1):
+            return ranges(forward.inputs[0]).inf
+        return forward.op in kinds.CURVED
 
     def made(self, node: Node) -> Zeros:
         """The zeros that this backward op itself puts into a gradient."""
@@ -97,6 +129,13 @@ class Cotangents(Analysis[Cotangent]):
         return Infinity.MILD if is_mild(self.facts, forward) else Infinity.STRONG
 
 
+def loop_of(facts: Facts, value: Value) -> Node | None:
+    """The loop, if the value is an argument of its body that changes from turn to turn."""
+    graph = value.node.graph
+    loops = [site for site in facts.sites.of(graph) if site.op in WHILES] if value.op == ARG else []
+    return loops[0] if loops and facts.sites.passed(value) is None else None
+
+
 def is_mild(facts: Facts, steep: Node) -> bool:
     """Whether any zero slope before a steep op cancels its infinite one. In `(x ** 3) ** (1 / 3)` it does not."""
     return steep.op != "Pow" or facts[Ranges](steep.inputs[1]).low >= 0.5 or bool(facts[Forms](steep.inputs[0]).flat)
@@ -121,6 +160,8 @@ def is_always_zero(facts: Facts, value: Value) -> bool:
 
 def carriers(node: Node) -> list[Value]:
     """The inputs of a backward op whose zeros stay zeros."""
+    if is_alarm(node):
+        return gated(node.output)
     if node.op in kinds.ZERO_FILLS:
         return [node.inputs[kinds.ZERO_FILLS[node.op]]]
     if node.op in _SCALE_THE_FIRST:
