@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
@@ -79,10 +80,25 @@ def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.T
             sound = InRange(context.facts, choice.lanes, probe).at_result()
         new = choice.new_form(lambda gated: in_logs(LogForm(context, region, gated)), sound)
         with choice.probing():  # infinite inputs can spoil the logarithms alone
-            kept = sound | (is_finite(probe(region.result)) & tf.equal(is_finite(new), False))
-        return Shortcut(choice.choose(kept, new, RESTATED, lambda _: NONZERO), sound, lambda: probe(region.result))
+            old = probe(region.result)
+            kept = sound | (is_finite(old) & tf.equal(is_finite(new), False))
+        if new.dtype.size > 2:  # in half precision, the new form has the more digits
+            new = _with_digits_of(old, new, is_log=region.result.op in _LOGS)
+        return Shortcut(choice.choose(kept, new, RESTATED, lambda _: NONZERO), sound, lambda: old)
 
     restate(context, region, build, *words)
+
+
+def _with_digits_of(old: tf.Tensor, new: tf.Tensor, is_log: bool) -> tf.Tensor:
+    """A large logarithm has few digits after the point. A value of the user's that agrees that far has them all."""
+    limits = np.finfo(new.dtype.as_numpy_dtype)
+    noise = float(4 * limits.eps * np.log(limits.max))
+    with tf.name_scope(f"{RESTATED}/{NONZERO}"):
+        neutral = tf.constant(0 if is_log else 1, new.dtype)
+        correction = old - new if is_log else old / new
+        correction = tf.stop_gradient(tf.where(tf.abs(correction - neutral) < noise, correction, neutral))
+    with tf.name_scope(RESTATED):
+        return new + correction if is_log else new * correction
 
 
 def _crossing(facts: Facts, node: Node) -> Value | None:

@@ -162,7 +162,7 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
     if passes is None:
         why = "its gradient is differentiated again here, or is in a form that cannot be derived again"
         raise Decline(f"{fault} It was left as it is, because {why}.", advice, result.node)
-    _sweep_dead_users(context, [*region.nodes, *(x.node for p in passes for values in p.ops for x in values)])
+    _sweep_dead_users(context, region, passes)
     here = [backward for backward in passes if backward.upstream.node.graph is result.node.graph]
     inner = [value for node in region.nodes for value in node.outputs if value is not result]
 
@@ -276,10 +276,15 @@ def _redirect(backward: Backward, totals: Sequence[Value]) -> None:
                 user.graph.set_input(user, index, new)
 
 
-def _sweep_dead_users(context: Context, nodes: Sequence[Node]) -> None:
-    """A tape writes gradients that nobody takes. They would keep the old ops in the graph, for others to warn of."""
-    is_used = context.facts[Reach].is_used
-    dead = descendants((value for node in nodes for value in node.outputs), lambda node: not is_used(node))
+def _sweep_dead_users(context: Context, region: Region, passes: Sequence[Backward]) -> None:
+    """A tape writes gradients that nobody takes. They would keep the old ops in the graph, for others to warn of.
+
+    An unused result keeps its users: they hold the new forward ops in the graph, and the mask rules need those.
+    """
+    is_used, last = context.facts[Reach].is_used, region.result.node
+    nodes = [*region.nodes[:-1], *(x.node for backward in passes for values in backward.ops for x in values)]
+    outputs = (value for node in nodes for value in node.outputs)
+    dead = descendants(outputs, lambda node: node is not last and not is_used(node))
     context.edit.module.loosened.update(dict.fromkeys(value.node for value in dead))
 
 

@@ -174,6 +174,8 @@ class Arithmetic:
     def as_log(self, x: tf.Tensor) -> Scaled:
         """An ordinary tensor with its size in the log. A zero stays in the weight, so that it keeps its gradient."""
         zero = tf.equal(x, 0)
+        # An element that has overflowed before it came here has no known size, and must not pass for a huge one.
+        x *= tf.where(tf.abs(x) > self.limits.max, self.number(math.nan), self.number(1))
         return exp(tf.math.log(tf.abs(tf.where(zero, self.number(1), x))), tf.where(zero, x, tf.sign(x)))
 
     def power(self, x: Scaled, power: tf.Tensor) -> Scaled:
