@@ -51,7 +51,7 @@ class Arithmetic:
         return tf.constant(value, self.dtype)
 
     def constant(self, value: Fraction | int) -> Scaled:
-        size = abs(value)
+        size = abs(Fraction(value))
         offset = math.log1p(size - 1) if 0.5 < size < 2 else math.log(size)  # 1 + 1e-20 must not round to 1
         return Scaled(offset=offset, weight=None if value > 0 else self.number(-1))
 

@@ -79,7 +79,7 @@ def _heads(terms: Factored, later: list[Value]) -> list[tuple[Value, Plan]]:
         if value is not later[0] and not earlier:
             continue  # the singularity is out of sight, behind an op that could not be read
         # A product of two parts that have their limits gains what both do, and needs no repair of its own.
-        gain = sum(earlier, Fraction(0)) * abs(power_of(terms.facts, value.node) or 1)
+        gain = sum(earlier, Fraction(0)) * abs(power_of(terms.facts, value.node) or Fraction(1))
         term, plan = terms.term(value), None
         if terms.is_opened(value):
             plan = vanishing.plan(_exponent(terms, term) or term, _divided_by(terms, value.node))

@@ -181,8 +181,8 @@ class Terms(Analysis[Term | None]):
         found = self._root(parts[0], energy) if energy else self._compute(value, parts)
         if found is None or not found.coefficient or not found.factors:
             return None
-        size = max(sum(atom.size for atom in found.atoms), *(abs(power) for _, power in found.factors))
-        return found if size <= _LARGEST else None
+        is_small = sum(atom.size for atom in found.atoms) <= _LARGEST
+        return found if is_small and all(abs(power) <= _LARGEST for _, power in found.factors) else None
 
     def reads(self, node: Node) -> bool:
         return is_algebra(node)
