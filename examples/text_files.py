@@ -14,12 +14,13 @@ def read_text(path: Path) -> str:
 
     try:
         data = path.read_bytes()
+        if (encoding := chardet.detect(data, max_bytes=len(data) + 1)["encoding"]) is None:
+            raise InputError(f"{path} is not text: it holds binary data. Unpack it, or save it as text.")
+        text = path.read_text(encoding)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = chardet.detect(data, max_bytes=len(data) + 1)["encoding"]
-    text = data.decode(encoding, errors="replace").rstrip("\0\x1a") if encoding else None
-    if text is None or "\0" in text:
-        raise InputError(f"{path} is not text: it holds binary data. Unpack it, or save it as text.")
+    except UnicodeError as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
     if not text.strip():
         raise InputError(f"{path} is empty.")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", ""))
+    return unicodedata.normalize("NFC", text)

@@ -34,18 +34,13 @@ def test_the_whole_file_decides_the_encoding(tmp_path, text, encoding):
     assert read_text(tmp_path / "text") == text
 
 
-def test_one_broken_byte_does_not_turn_utf8_into_latin1(tmp_path):
-    (tmp_path / "text").write_bytes(TEXT.encode() + b"\xc3")
-    assert read_text(tmp_path / "text").startswith(TEXT)
-
-
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (b"", "empty"),
         (b"\xef\xbb\xbf \r\n", "empty"),
         (gzip.compress(TEXT.encode(), mtime=0), "not text"),
-        (TEXT.encode() * 9 + b"\0.", "not text"),
+        (TEXT.encode() + b"\xc3", "damaged.*position 32"),
     ],
 )
 def test_a_file_without_text_is_named(tmp_path, data, cause):
