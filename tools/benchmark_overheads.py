@@ -1,5 +1,0 @@
-"""The same as `python tools/benchmark.py overheads`."""
-
-from benchmarks.overheads import main
-
-main()
