@@ -13,6 +13,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
+import tensorflow as tf
+
 from .programs import FAMILIES, Program, family_of
 from .trial import seeds, trial
 
@@ -49,8 +51,8 @@ def _judged(program, patience):
 
 def main():
     arguments, totals = _arguments(), defaultdict(Counter)
-    logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
+    tf.debugging.disable_traceback_filtering()  # it slows the making of every op
     signal.signal(signal.SIGPROF, _give_up)
     gc.freeze()
     gc.set_threshold(100_000)

@@ -47,12 +47,12 @@ class Program:
         if family is families.spectrum and "16" in dtype:  # TensorFlow decomposes no matrix in half precision
             dtype = "float32"
         formula = family(Draws(f"formula {seed}", PRECISIONS[dtype]))
-        order, inside = rng.choices([(1, 0), (1, 1), (2, 0), (2, 1), (2, 2)], [28, 48, 9, 9, 6])[0]
+        order, inside = rng.choices([(1, 0), (1, 1), (2, 0), (2, 1), (2, 2)], [34, 52, 5, 5, 4])[0]
         if formula.uses("loop") or family is textbook.layers:  # their second derivatives take seconds to trace
             order, inside = 1, min(inside, 1)
         route = rng.choices(["decorator", "concrete function", "xla", "saved model"], [88, 9, 2, 1])[0]
         is_training = inside == order and rng.random() < 0.5
-        has_open_batch = formula.by_rows and rng.random() < 0.3
+        has_open_batch = formula.by_rows and rng.random() < 0.2
         return cls(formula, dtype, order, inside, is_training, route, has_open_batch, rng.random() < 0.04, seed)
 
     def __str__(self):

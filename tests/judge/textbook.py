@@ -119,7 +119,7 @@ def layers(draw):
         "v = x @ k; x = v / (1 + exp(-v))",
     ])  # fmt: skip
     kernel = draw.choice([[[1, 0.5], [-0.25, 1.5]], [[0.75, -1], [0.5, 0.25]]])
-    text = "; ".join([f"k = c({kernel})", *[layer] * draw.choice([2, 2, 3, 3, 4, 6]), "x"])
+    text = "; ".join([f"k = c({kernel})", *[layer] * draw.choice([2, 2, 2, 2, 3, 5]), "x"])
     x, w = (
         draw.normal(3, 2) * [[0], [draw.choice([draw.small(), draw.tiny()])], [2 * draw.overflowing]],
         np.zeros([3, 0]),

@@ -4,7 +4,7 @@
 - Where stock is not finite, graphfix is the true result, the limit or a convention, up to rounding; or is not finite.
 
 Rounding is that of the formula as it is written. Where that formula fails in floats, its rounding has no bound, so it
-counts only up to a few ulps of the largest related result.
+counts only up to a few ulps of the largest related result, or of 1: a probability beside 1 is rounded as 1 is.
 """
 
 import math
@@ -118,7 +118,7 @@ class Referee:
         excess = abs(ours - true) - allowed - self._last_digits(true)
         if excess <= 0:
             return True
-        most, terms, inputs = 4 * ULPS * self.precision.eps * self._scale(reading, element), ZERO, ZERO
+        most, terms, inputs = 4 * ULPS * self.precision.eps * max(1, self._scale(reading, element)), ZERO, ZERO
         for a, b in zip(*(self._moves(reading.run, noise, element) for noise in (EveryOpMoves, InputsMove))):
             terms = max(terms, min(a, most) if mp.isfinite(a) else most)
             inputs = max(inputs, b if mp.isfinite(b) else ZERO)
