@@ -17,6 +17,7 @@ from graphfix._ir.graph import Node
 from graphfix._ir.ops import CALLS
 from graphfix.passes.gradients.across_calls import can_inline, inline_all, nodes_of
 from graphfix.passes.gradients.analysis.cotangents import Cotangents, Infinity, has_true_zeros
+from graphfix.passes.gradients.analysis.growth import may_share_an_overflow
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.intervals import Range
 from graphfix.passes.gradients.analysis.masks import Zeros
@@ -105,12 +106,16 @@ def _absorb_slope(step: Step, context: Context) -> bool:
     reasons = [reason for reason in (weighted or masked, exponent) if reason is not None]
     if not reasons:
         return False
+    shared = step.bound.get(Y) if may_share_an_overflow(facts, step.forward) else None
 
     def cancelled(f: tf.Tensor) -> tf.Tensor:
         # A finite slope stays, for the sake of second derivatives. A NaN stays unless a mask drops it.
         infinite = is_zero(f) if node.op in _DIVIDING else tf.math.is_inf(f)
         drops = [is_zero(edit.tensor(reason)) & infinite for reason in reasons]
-        drops += [is_zero(edit.tensor(masked)) & tf.math.is_nan(f)] if masked else []
+        if masked is not None:
+            drops.append(is_zero(edit.tensor(masked)) & tf.math.is_nan(f))
+        if masked is not None and shared is not None:
+            drops[-1] &= ~tf.math.is_inf(edit.tensor(shared))
         return tf.where(functools.reduce(operator.or_, drops), number(math.inf if node.op in _DIVIDING else 0, f), f)
 
     patch(edit, node, 1 - position, cancelled)

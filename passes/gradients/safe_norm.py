@@ -6,29 +6,24 @@ import operator
 
 import tensorflow as tf
 
-from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.links import receivers, sources
-from graphfix._analysis.provenance import Provenance, Step, carries
+from graphfix._analysis.provenance import Provenance, Step
 from graphfix._engine.rules import Context, Decline, Outcome, Promise, Repaired, rule
 from graphfix._ir.graph import Graph, Node, Value
-from graphfix._ir.paths import may_find, walk
 from graphfix.passes.gradients.analysis.gates import is_block
-from graphfix.passes.gradients.analysis.ingredients import Ingredients
-from graphfix.passes.gradients.analysis.masks import is_safe_divisor
+from graphfix.passes.gradients.analysis.kinks import may_be_smooth
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.promises import FINITE
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.analysis.vectors import Origin
 from graphfix.passes.gradients.gradient_edits import block, infinite_at, is_zero, number, patch
+from graphfix.passes.gradients.half_norm import widen_norm
 from graphfix.passes.gradients.real_zeros import Handover, Part, Query, Supports, clear_the_way
 from graphfix.passes.gradients.shadows import Shadows
 from graphfix.passes.gradients.unit_vector import warn_of_limit
 from graphfix.passes.gradients.zero_factor import block_zero_slopes
 
-_PRODUCTS = kinds.CONTRACTIONS | kinds.CONVOLUTIONS | {"Mul", "MulNoNan"}
-_POLES = kinds.DIVISIONS | kinds.RECIPROCALS | {"Log", "Pow", "Rsqrt"}
 _OUT_OF_REACH = "is NaN at the origin. It was left so, as it is in a function that cannot be changed."
 _NORM_MESSAGE = "This norm had a NaN gradient at the origin. Its gradient there is now 0; no epsilon was added."
 
@@ -42,6 +37,8 @@ def safe_norm(node: Node, context: Context) -> Outcome | None:
     if flat == Flatness.WEIGHTED:  # the weight keeps its infinite slope; in the graph, `masked-gradient` does the rest
         later = facts[Reach].is_exposed(node) and not facts[Reach].is_differentiated(node)
         return Repaired(_NORM_MESSAGE) if later and block_zero_slopes(node, context) else None
+    if widen_norm(node, context):
+        return Repaired("The squares of this float16 norm could underflow or overflow. They are now taken in float32.")
     steps = _dividing_steps(facts, node)
     exposed = facts[Reach].is_exposed(node)
     if not steps and not exposed:
@@ -49,7 +46,7 @@ def safe_norm(node: Node, context: Context) -> Outcome | None:
     query = Query(node.inputs[0], 0.5 if node.op == "Sqrt" else max(0.0, facts[Ranges](node.inputs[1]).low))
     if clear_the_way(context, [query], node, (step.node for step in steps)):
         return Repaired("")
-    origin, smooth = facts[Supports].real_zeros(context.edit, query), _may_be_smooth(facts, node)
+    origin, smooth = facts[Supports].real_zeros(context.edit, query), may_be_smooth(facts, node)
     _flatten_gradient(context, node, steps, origin, smooth)
     if exposed:
         context.edit.replace(node.output, context.edit.emit(_guarded_root, smooth, origin, *node.inputs))
@@ -139,56 +136,6 @@ def _guarded_root(smooth: bool, origin: tf.Tensor, energy: tf.Tensor, exponent: 
     with tf.name_scope(FINITE):  # only an underflow makes this root steep, and that must stay loud
         root = tf.sqrt(away) if exponent is None else tf.pow(away, exponent)
     return tf.where(origin, there, root)
-
-
-def _may_be_smooth(facts: Facts, root: Node) -> bool:
-    """Whether the formula may have no kink at the origin, as `exp(-norm(v) ** 2)` and `norm(v * v)` have none.
-
-    The kink is sure only if the vector is linear in its inputs, and the loss is linear in the norm or has a pole there.
-    """
-    provenance, forms, related = facts[Provenance], facts[Forms], facts[Ingredients].are_related
-
-    def earlier(value: Value) -> list[Value]:
-        return [x for x in sources(facts, value) or value.node.inputs if not forms.is_fixed(x)]
-
-    def is_curved(value: Value) -> bool:
-        if value.op in _PRODUCTS:
-            return related(*value.node.inputs[:2]) if len(value.node.inputs) > 1 else False
-        if value.op in kinds.DIVISIONS:
-            return related(*value.node.inputs)
-        return value.op in kinds.CURVED and value.op not in kinds.LINEAR_AT_ZERO
-
-    def uses(value: Value) -> list[tuple[Node, int]]:
-        forward = [use for use in value.uses if not provenance.is_backward(use[0]) and use[0].op not in kinds.BARRIERS]
-        return [use for use in forward if not _is_pole(facts, *use)]
-
-    def later(value: Value) -> list[Value]:
-        return [result for use in uses(value) for result in receivers(facts, *use) if carries(result)]
-
-    def is_bent(value: Value) -> bool:
-        return any(bends(user, index) for user, index in uses(value))
-
-    def bends(user: Node, index: int) -> bool:
-        if user.op in _PRODUCTS or (user.op in kinds.DIVISIONS and index == 0):
-            return any(related(x, root.output) for position, x in enumerate(user.inputs) if position != index)
-        return user.op in kinds.CURVED | kinds.ROW_WISE | {"EuclideanNorm", "L2Loss", "Prod"}
-
-    form = forms(root.inputs[0])
-    vectors = [x for base, _ in form.bases for x in (earlier(base) if base.op == "SquaredDifference" else [base])]
-    has_high_power = any(degree > 1.001 for _, degree in forms(root.output).bases)
-    return (
-        has_high_power or may_find(is_curved, walk(vectors, earlier)) or may_find(is_bent, walk([root.output], later))
-    )
-
-
-def _is_pole(facts: Facts, user: Node, index: int) -> bool:
-    """Whether the op divides by its input, which vanishes with a norm. A direction has a convention of its own."""
-    if user.op in kinds.SELECTS:
-        return is_safe_divisor(facts, user.output)
-    if user.op not in _POLES or index != int(user.op in kinds.DIVISIONS):
-        return False
-    is_power = user.op == "Pow" and facts[Ranges](user.inputs[1]).high >= 0
-    return not is_power and facts[Forms](user.inputs[index]).degree > 0
 
 
 @rule("safe-angle", on=("Atan2", "Angle"), promise=Promise.KEEPS_FINITE_VALUES)

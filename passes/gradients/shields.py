@@ -17,7 +17,7 @@ from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.analysis.gates import ALARM
-from graphfix.passes.gradients.analysis.growth import saturates
+from graphfix.passes.gradients.analysis.growth import may_share_an_overflow, saturates
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.lengths import Lengths
 from graphfix.passes.gradients.analysis.norms import Forms
@@ -95,6 +95,9 @@ class Shield:
             selected = [self._fit(wish.selected, node, reader) for wish, reader in asked[node]]
             weighted = [self._fit(wish.weighted, node, reader) for wish, reader in asked[node]]
             keeps[node] = _Keep(_any(selected), _any(weighted)) if asked[node] else _Keep()
+            if keeps[node].selected is not None and may_share_an_overflow(self.facts, node):
+                overflowed = tf.math.is_inf(self.tensor(node.inputs[1]))
+                keeps[node] = _Keep(_any([keeps[node].selected, overflowed]), keeps[node].weighted)
             edges[node] = self._carry_back(node, keeps[node])
             for value, keep in zip(node.inputs, edges[node]):
                 asked.get(value.node, []).append((keep, node))

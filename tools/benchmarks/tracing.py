@@ -64,9 +64,25 @@ def nested(count: int) -> Case:
     return make, tf.TensorSpec([4, 4])
 
 
+def masked_logs(count: int) -> Case:
+    """A chain of logs behind one mask. Each needs a repair, and its gradient is returned, so each repair does too."""
+
+    def step(x: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = x
+            for _ in range(count):
+                y = tf.math.log(y)
+            loss = tf.reduce_sum(tf.where(x > 0, y, 0.0))
+        return tape.gradient(loss, x)
+
+    return lambda: step, tf.TensorSpec([4, 4])
+
+
 CASES: dict[str, Callable[[], Case]] = {
     **{name: functools.partial(application, name) for name in ("ResNet50", "EfficientNetB0")},
     **{f"nested-{count}": functools.partial(nested, count) for count in (50, 200)},
+    **{f"masked-logs-{count}": functools.partial(masked_logs, count) for count in (80, 320)},
 }
 
 
@@ -80,7 +96,7 @@ def measure(case: Case, rounds: int) -> str:
             began = time.process_time()
             step.get_concrete_function(spec)
             timing.rounds.append(np.array([time.process_time() - began]))
-    return f"{stock.median:.1f} s | {ours.median:.1f} s | {ours.over(stock)}"
+    return f"{stock.median:.2f} s | {ours.median:.2f} s | {ours.over(stock)}"
 
 
 def main() -> None:

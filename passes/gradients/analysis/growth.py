@@ -64,3 +64,13 @@ def saturates(facts: Facts, node: Node) -> bool:
     if node.op in kinds.DIVISIONS and ranges(node.inputs[0]).inf:
         return False  # exp(88) / exp(89) comes out as 0, and is not
     return growth == Growth.EXPONENTIAL and (node.op != "Pow" or ranges(node.inputs[1]).high < 0)
+
+
+def may_share_an_overflow(facts: Facts, node: Node) -> bool:
+    """Whether the op is like `exp(x) / sum(exp(x))`, where one element's overflow makes its neighbours 0.
+
+    To mask that element would hide the NaN that shows their gradients to be wrong.
+    """
+    if node.op not in kinds.DIVISIONS or node.inputs[1].shape == node.output.shape:
+        return False
+    return all(Growth.EXPONENTIAL in facts[Growths](operand) for operand in node.inputs)

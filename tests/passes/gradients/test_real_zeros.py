@@ -66,6 +66,19 @@ def test_a_norm_tells_its_origin_from_squares_that_underflow(name, dtype, tape):
 
 
 @pytest.mark.parametrize("tape", ["inside", "outside"])
+@pytest.mark.parametrize("name", ["pow", "rms", "einsum", "squared difference", "components", "called twice", "loop"])
+def test_a_float16_norm_is_right_where_its_squares_are_out_of_range(name, tape):
+    case = Case(LENGTHS[name], [[3e-5, 4e-5], [0, 0], [300, 400]], [[0.6, 0.8], [0, 0], [0.6, 0.8]], value=500)
+    check(case, optimize, tape, tf.float16, rtol=5e-3)
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+def test_a_float16_vector_whose_squares_underflow_has_its_direction(tape):
+    case = Case(lambda v: v / norm(v), [[1.2e-4, 1.6e-4], [0, 0]], [[800, -600], [0, 0]], value=1.4)
+    check(case, optimize, tape, tf.float16, rtol=2e-2)
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
 def test_an_angle_tells_its_origin_from_squares_that_underflow(tape):
     case = Case(lambda v: tf.atan2(v[:, 0], v[:, 1]), [[0, 0], [3e-25, 4e-25]], None)
     _, gradient, _ = run(case, optimize, tape)
@@ -171,6 +184,12 @@ def test_the_norm_of_a_root_keeps_its_infinite_slope(tape):
     assert not np.isfinite(run(Case(lambda v: norm(tf.sin(v**0.5)), [0.0], None), conventions, tape)[1]).any()
 
 
+@pytest.mark.parametrize("place", ["call", "branch"])
+def test_the_norm_of_a_root_in_another_function_keeps_its_infinite_slope(place):
+    root = function(sqrt) if place == "call" else in_branch(sqrt)
+    assert not np.isfinite(run(Case(lambda v: norm(root(v)), [0.0], None), conventions)[1]).any()
+
+
 def with_tapes_inside(count, f, order=2):
     for taken in range(order + 1):
         f = conventions(f) if taken == count else f
@@ -250,6 +269,23 @@ def test_a_factor_that_vanishes_with_a_pole_is_no_weight_at_second_order():
 
     mixed = conventions(lambda x, w: slope(lambda w: slope(lambda x: loss(x, w), x), w))
     assert_true_or_loud(mixed(tf.zeros(2), tf.zeros(2))[1], 1)
+
+
+@pytest.mark.parametrize("tape", ["inside", "outside"])
+def test_a_fallback_hides_no_overflow_from_the_elements_beside_it(tape):
+    def loss(v):
+        shares = (e := tf.exp(v)) / total(e, 1, True)
+        return tf.where(tf.math.is_nan(shares), 7.0, shares)
+
+    _, gradient, _ = run(Case(loss, [[88, 89], [-np.inf, -np.inf]], None), optimize, tape)
+    assert_true_or_loud(gradient[0], np.array([1, -1]) * np.e / (1 + np.e) ** 2)
+    assert not gradient[1].any()
+
+
+@pytest.mark.parametrize("tapes_inside", [0, 1, 2])
+def test_an_entropy_has_no_finite_curvature_where_its_slope_is_infinite(tapes_inside):
+    curvature = with_tapes_inside(tapes_inside, lambda p: p * log(p))(tf.constant([0.0, 0.5])).numpy()
+    assert not np.isfinite(curvature[0]) and curvature[1] == 2
 
 
 def encode(v):
