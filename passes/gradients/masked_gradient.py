@@ -95,10 +95,8 @@ def _absorb_slope(step: Step, context: Context) -> bool:
         return True
     masked = facts[Shadows].of(edit, gradient, weights=False) if slope.spoilt or is_data else None
     # A factor that vanishes with a pole is no weight for it: tanh(r) / r is 1 at 0.
-    may_cancel = facts[Ingredients].has_any(step.forward.output, cotangent.weights) and not is_steep(
-        ranges, step.forward
-    )
-    by_weight = slope.inf and cotangent.weighted and not may_cancel
+    is_related = facts[Ingredients].has_any(step.forward.output, cotangent.weights)
+    by_weight = slope.inf and cotangent.weighted and (not is_related or is_steep(ranges, step.forward))
     weighted = facts[Shadows].of(edit, gradient, weights=True) if by_weight else None
     # x ** 0 is flat. Its gradient is 0 * x ** -1, and the factor of 0 is the exponent.
     exponent = step.bound.get(Y) if step.forward.op == "Pow" and slope.inf else None
@@ -106,28 +104,35 @@ def _absorb_slope(step: Step, context: Context) -> bool:
     reasons = [reason for reason in (weighted or masked, exponent) if reason is not None]
     if not reasons:
         return False
-    shared = step.bound.get(Y) if may_share_an_overflow(facts, step.forward) else None
-
-    def cancelled(f: tf.Tensor) -> tf.Tensor:
-        # A finite slope stays, for the sake of second derivatives. A NaN stays unless a mask drops it.
-        infinite = is_zero(f) if node.op in _DIVIDING else tf.math.is_inf(f)
-        drops = [is_zero(edit.tensor(reason)) & infinite for reason in reasons]
-        if masked is not None:
-            drops.append(is_zero(edit.tensor(masked)) & tf.math.is_nan(f))
-        if masked is not None and shared is not None:
-            drops[-1] &= ~tf.math.is_inf(edit.tensor(shared))
-        return tf.where(functools.reduce(operator.or_, drops), number(math.inf if node.op in _DIVIDING else 0, f), f)
-
-    patch(edit, node, 1 - position, cancelled)
+    divides = node.op in _DIVIDING
+    drops = [emit_backward(edit, node, _drops_infinity, factor, divides, reason) for reason in reasons]
+    if masked is not None:
+        shared = [step.bound[Y]] if Y in step.bound and may_share_an_overflow(facts, step.forward) else []
+        drops.append(emit_backward(edit, node, _drops_nan, factor, masked, *shared))
+    edit.set_input(node, 1 - position, emit_backward(edit, node, _cancelled, factor, divides, *drops))
     dropping = weighted or masked
     if dropping is not None and facts[Shadows].varies(dropping) and facts[Reach].is_exposed(node):
-
-        def with_alarm(product: tf.Tensor, f: tf.Tensor, shadow: tf.Tensor) -> tf.Tensor:
-            singular = is_zero(f) | tf.math.is_nan(f) if node.op in _DIVIDING else ~tf.math.is_finite(f)
-            return add_alarm(product, tf.cast(shadow, f.dtype), singular & is_zero(shadow))
-
-        edit.replace(node.output, emit_backward(edit, node, with_alarm, node.output, factor, dropping))
+        edit.replace(node.output, emit_backward(edit, node, _with_alarm, node.output, factor, divides, dropping))
     return True
+
+
+def _drops_infinity(factor: tf.Tensor, divides: bool, reason: tf.Tensor) -> tf.Tensor:
+    return is_zero(reason) & (is_zero(factor) if divides else tf.math.is_inf(factor))
+
+
+def _drops_nan(factor: tf.Tensor, shadow: tf.Tensor, shared_divisor: tf.Tensor | None = None) -> tf.Tensor:
+    drops = is_zero(shadow) & tf.math.is_nan(factor)
+    return drops if shared_divisor is None else drops & ~tf.math.is_inf(shared_divisor)
+
+
+def _cancelled(factor: tf.Tensor, divides: bool, *drops: tf.Tensor) -> tf.Tensor:
+    """A finite slope stays, for the sake of second derivatives. A NaN stays unless a mask drops it."""
+    return tf.where(functools.reduce(operator.or_, drops), number(math.inf if divides else 0, factor), factor)
+
+
+def _with_alarm(product: tf.Tensor, factor: tf.Tensor, divides: bool, shadow: tf.Tensor) -> tf.Tensor:
+    singular = is_zero(factor) | tf.math.is_nan(factor) if divides else ~tf.math.is_finite(factor)
+    return add_alarm(product, tf.cast(shadow, factor.dtype), singular & is_zero(shadow))
 
 
 def _absorb_gradient(step: Step, context: Context) -> bool:

@@ -90,7 +90,8 @@ def _flatten_gradient(context: Context, root: Node, steps: list[Step], origin: V
             if step.forward is root and facts[Reach].is_used(step.node):
                 raise Decline(f"The gradient of this norm {_OUT_OF_REACH}")
             continue
-        if not smooth or step.forward is not root:
+        is_last = not facts[Reach].is_exposed(step.node) and not facts[Provenance].steps(divider)
+        if not smooth or step.forward is not root or is_last:
             patch(edit, divider, position, infinite_at, there)
             continue
         shadow = facts[Shadows].of(edit, step.gradient, weights=True)

@@ -69,7 +69,9 @@ class Cotangents(Analysis[Cotangent]):
             zeros = max(zeros, Zeros.CHANCE if found.mixed else found.zeros)
             return Cotangent(zeros, weighted, infinite, accidental, blurred=blurred, weights=weights)
         blurred |= bool(found.zeros) and (node.op == ARG or node.op in CALLS)
-        if step := provenance.step(node):
+        if (step := provenance.step(node)) is not None and not step.forward.alive:
+            accidental = True  # another repair has just replaced the forward op
+        elif step is not None:
             true_zeros = has_true_zeros(self.facts, step)
             weighted = weighted or true_zeros
             if true_zeros and step.forward.op == "Mul":
@@ -147,6 +149,8 @@ def has_true_zeros(facts: Facts, step: Step) -> bool:
     That holds for a weight, a clamp and a saturated function. It does not for the square in `sqrt(x) ** 2`.
     """
     forward, provenance = step.forward, facts[Provenance]
+    if not forward.alive:
+        return False
     if forward.op == "Mul":
         position = int(provenance.origin(forward.inputs[1]) is provenance.origin(step.factor))
         return not provenance.is_backward(forward) and is_weight(facts, forward, position)

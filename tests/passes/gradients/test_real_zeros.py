@@ -390,3 +390,18 @@ def test_a_factor_far_from_its_direction_is_still_found():
         return direction * tf.tanh(norm(v))
 
     assert_true_or_loud(slope(conventions(exponential_map), tf.zeros(2)), 1)
+
+
+def test_the_tests_for_real_zeros_compile_and_convert():
+    def model(v, w):
+        kernel = w * tf.exp(-square(v))
+        return kernel / tf.norm(kernel, axis=1, keepdims=True) + tf.exp(-square(norm(v))) + w * log(v)
+
+    v, w = np.float32([[0, 0], [1, 1]]), np.float32([[0, 0], [3, 4]])
+    expected = [[1, 1], np.array([0.6, 0.8]) + np.exp(-2)]
+    np.testing.assert_allclose(conventions(model)(v, w), expected, rtol=1e-5)
+    np.testing.assert_allclose(optimize(model, jit_compile=True)(v, w), expected, rtol=1e-5)
+    step = conventions(model)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([step.get_concrete_function(v, w)], step)
+    [got] = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner()(v=v, w=w).values()
+    np.testing.assert_allclose(got, expected, rtol=1e-5)
