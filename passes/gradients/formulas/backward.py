@@ -19,6 +19,7 @@ from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import SHAPES
 from graphfix._ir.paths import ancestors, bounded, walk, within_reach
+from graphfix.passes.gradients.analysis.cotangents import is_always_zero
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.formulas.patterns import Equals, Match, Pattern, bare, real_users
 
@@ -207,6 +208,8 @@ class Passes:
         backward.read.update(value for (_, value), is_equal in match.compared.items() if is_equal)
         backward.ops += written + [(total,) for part in upstream for total in part.adders]
         for value, seed, part in zip(node.outputs, pattern.seeds, upstream):
-            others = [x for x in (*part.others, match.free.get(id(seed))) if x is not None]
+            # An output that nothing uses gets zeros, which would meet the slopes that the new form is to avoid.
+            entering = filter(None, (*part.others, match.free.get(id(seed))))
+            others = [x for x in entering if not is_always_zero(self.facts, x)]
             backward.side |= {value: others} if others else {}
         return shares

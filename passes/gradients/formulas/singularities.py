@@ -1,6 +1,7 @@
 """Removable singularities: a formula that is 0 / 0 at a point, or has slope 0 * inf there, and yet has a limit."""
 
 import functools
+from collections.abc import Hashable, Iterable
 from fractions import Fraction
 
 import tensorflow as tf
@@ -22,11 +23,12 @@ from graphfix.passes.gradients.formulas.region import Region, Written, restate, 
 from graphfix.passes.gradients.formulas.shortcut import Shortcut
 from graphfix.passes.gradients.formulas.surroundings import Surroundings, is_open
 from graphfix.passes.gradients.formulas.tensors import opened_region
-from graphfix.passes.gradients.formulas.terms import Atom, Term
+from graphfix.passes.gradients.formulas.terms import Atom, Term, leaves
 from graphfix.passes.gradients.formulas.vanishing import ANGLES, DIVIDING, Factored, Plan, Vanishing
 from graphfix.passes.gradients.gradient_edits import FORMULAS
 
 _OPS = DIVIDING | {"Square", *ANGLES, *ANGLES.values()}
+_FEW_HEADS = 3  # a formula with more parts to restate, as a rotation matrix has, would need too many conditionals
 
 _FAULT = "This formula is 0 / 0, or has the slope 0 * inf, at a point where it has a limit."
 _ADVICE = "Near that point, select its Taylor series with tf.where, and keep the division away from 0 with another."
@@ -47,7 +49,13 @@ def removable_singularity(node: Node, context: Context) -> Outcome | None:
     for value, plan in heads:
         if value.node.alive:
             region = opened_region(facts, terms, value)
-            copies = restate(context, region, functools.partial(_build, terms, region, plan), _FAULT, _ADVICE)
+            copies = restate(
+                context,
+                region,
+                functools.partial(_build, terms, region, plan, len(heads) <= _FEW_HEADS),
+                _FAULT,
+                _ADVICE,
+            )
             terms.opened.update(copy.node for old, copy in copies.items() if old.node in terms.opened)
     return Repaired(f"{_FAULT} Near that point it is now computed from its series.")
 
@@ -126,7 +134,7 @@ def _exponent(terms: Factored, term: Term) -> Term | None:
     return spelt.atoms[0].args[0] if spelt else None
 
 
-def _build(terms: Factored, region: Region, plan: Plan, written: Written) -> tf.Tensor | Shortcut:
+def _build(terms: Factored, region: Region, plan: Plan, may_branch: bool, written: Written) -> tf.Tensor | Shortcut:
     facts, term = terms.facts, terms.term(region.result)
     dtype = working_type([*region.inputs, *(node.output for node in region.nodes)])
     parts = [Smooth.expand(terms, variable, *pair, dtype) for variable, pair in plan.smooth.items()]
@@ -142,18 +150,24 @@ def _build(terms: Factored, region: Region, plan: Plan, written: Written) -> tf.
         sound = tf.equal(NearPoint(facts, region, written.again(), terms, plan, parts).is_needed(), False)
     promise_of = _promises(terms, region, plan).get
     general = choice.choose(sound, choice.new_form(new_form, sound), KEPT, promise_of)
-    if facts[Magnitudes](region.result).wide:  # the rules for overflow could not follow a shortcut's gradient
+    # The rules for overflow could not follow the gradient of a shortcut.
+    if not may_branch or facts[Magnitudes](region.result).wide:
         return general
     return Shortcut(general, sound, lambda: choice.as_written(KEPT, promise_of))
 
 
 def _promises(terms: Factored, region: Region, plan: Plan) -> dict[Value, str]:
     """Where the user's formula is used, nothing is 0 that it divides by or takes the root of, and that cancels."""
-    vanishing = {*plan.cancelled, *(atom for pair in plan.smooth.values() for part in pair for atom in part.atoms)}
-    vanishing -= {atom for atom, power in plan.rest.factors if power < 0}
+
+    def in_any_layout(atoms: Iterable[Atom]) -> set[Hashable]:
+        return {(atom.kind, atom.size, frozenset(leaf.data for leaf in leaves(Term.of(atom)))) for atom in atoms}
+
+    factors = (atom for pair in plan.smooth.values() for part in pair for atom in part.atoms)
+    vanishing = in_any_layout([*plan.cancelled, *factors])
+    vanishing -= in_any_layout(atom for atom, power in plan.rest.factors if power < 0)
     found = {}
     for value in (*region.inputs, *(x for node in region.nodes for x in node.outputs)):
         is_steep_in_it = any(user.op in DIVIDING or user.op == "Sqrt" for user in value.users if user in region.nodes)
-        if is_steep_in_it and (atoms := terms.term(value).atoms) and vanishing.issuperset(atoms):
+        if is_steep_in_it and (atoms := terms.term(value).atoms) and vanishing >= in_any_layout(atoms):
             found[value] = OFF_ZERO
     return found

@@ -47,7 +47,7 @@ def with_rank(x: tf.Tensor, rank: int | None) -> tf.Tensor:
     """Add or drop leading axes of length 1."""
     if rank is None or x.shape.rank in (None, rank):
         return x
-    return x[(None,) * (rank - x.shape.rank)] if rank > x.shape.rank else tf.squeeze(x, range(x.shape.rank - rank))
+    return x[(None,) * (rank - x.shape.rank)] if rank > x.shape.rank else tf.squeeze(x, [*range(x.shape.rank - rank)])
 
 
 def arrange(x: tf.Tensor, old: Sequence[int], new: Sequence[int]) -> tf.Tensor:

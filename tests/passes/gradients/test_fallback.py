@@ -176,3 +176,22 @@ def test_a_power_is_not_unrolled():
         return len(op_types(optimize(lambda g: (1 - g**power) / (1 - g)).get_concrete_function(tf.TensorSpec([None]))))
 
     assert size(3650) == size(365)
+
+
+def pairwise_shares(x):
+    strength = tf.exp(x)
+    return (strength[:, None] / (strength[:, None] + strength[None]))[:, 0]
+
+
+def two_of_three(x):
+    first, _, last = tf.split(tf.exp(x), 3, 1)
+    return tf.math.log(first + last) * tf.ones_like(x)
+
+
+@pytest.mark.parametrize("tape", ["outside", "training"])
+@pytest.mark.parametrize("formula", [pairwise_shares, two_of_three])
+def test_rearranged_exponentials_with_an_open_batch(formula, tape):
+    x = np.array([[100, 101, 99], [0.5, -1, 2], [98, 0, -120]])  # float64 holds all their exponentials
+    decorate = graphfix.optimize(autograph=False, input_signature=[tf.TensorSpec([None, 3])])
+    got = stepper(formula, decorate, tape)[0](tf.constant(x, tf.float32))
+    np.testing.assert_allclose(got, slope(formula, tf.constant(x)), rtol=1e-4, atol=1e-30)
