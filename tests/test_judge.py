@@ -57,6 +57,9 @@ SPOILT = {
     "unit vector": ("x / norm(x)", [0, 0], [], "value", NAN, 1, 0),
     "weight": ("w * log(x)", [-1], [0], "value", NAN, 1, 0),
     "mask": ("where(above(x, 0), sqrt(x), x)", [0], [], "slope", NAN, 0, 1),
+    "slow limit": ("1 + x * log(x) - sqrt(x ** (1 / 3))", [0], [], "value", NAN, 0.999, 1),
+    "a vector that is always 0": ("d = x - x; d * rsqrt(sum(d * d))", [1, 2], [], "value", NAN, 1, 0),
+    "on a branch cut": ("atan2(x * log(x), w)", [0], [-1], "value", NAN, 0, np.pi),
     "far tail": ("log(1 - tanh(x) ** 2)", [200], [], "value", -INF, -398.7, -398.6137),
 }
 
@@ -129,7 +132,7 @@ def _replacing(op, build):
 
 
 def _bloated(x):
-    for _ in range(700):
+    for _ in range(1500):
         x = -x
     return tf.exp(x) - 1
 

@@ -56,7 +56,7 @@ class Conventions:
             return None
         self.tips.append(index)
         # A norm is defined on both sides, or at least is no steeper than its vector. The root of x itself is neither.
-        if not mp.isnan(self.opposite[index].value) or self._order(index) > 0.9:
+        if kind == "atan2" or not mp.isnan(self.opposite[index].value) or self._order(index) > 0.9:
             return value if kind in _ANGLES else ZERO
         return None
 
@@ -68,8 +68,11 @@ class Conventions:
     def _is_unit(self, index, vector, length):
         """Whether this 0/0 is a vector over its norm, perhaps times something smooth. `v / sqrt(norm(v))` is not."""
         above, below = self.near[vector.index], self.near[length.index]
-        has_own_norm = self._tips_in(below) - self._tips_in(above) and above.inputs & below.inputs
-        return self._vanishes(vector) and has_own_norm and (abs(self._order(index)) < 0.05 or self._order(index) > 0.9)
+        if not self._vanishes(vector) or not self._tips_in(below) - self._tips_in(above):
+            return False
+        if not above.value:  # the vector is 0 all around, so there is no order to measure
+            return True
+        return above.inputs & below.inputs and (abs(self._order(index)) < 0.05 or self._order(index) > 0.9)
 
     def _tips_in(self, number):
         seen, pending = set(), [number]
@@ -77,7 +80,7 @@ class Conventions:
             number = pending.pop()
             if number.index not in seen:
                 seen.add(number.index)
-                pending += [operand for operand, _, _ in number.edges]
+                pending += number.operands
         return seen.intersection(self.tips)
 
     def _vanishes(self, number):
@@ -89,3 +92,19 @@ class Conventions:
         if not nearer:
             return mp.inf
         return mp.log10(near / nearer) / self.digits_apart
+
+
+class LimitsOfParts:
+    """Stands in for `Conventions`: each 0/0 or 0 * inf becomes its own limit, and the rest is left as it is written."""
+
+    def __init__(self, limit_of):
+        self.limit_of, self._limits = limit_of, {}
+
+    def constant(self, index, kind, value, operands):
+        if index not in self._limits:
+            is_lost = kind in ("product", "quotient") and mp.isnan(value)
+            self._limits[index] = self.limit_of(index) if is_lost else None
+        return self._limits[index]
+
+    def weights(self, index, kind, a, b):
+        return False, False

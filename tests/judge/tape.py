@@ -14,10 +14,9 @@ _MOST_ARGUMENT_BITS = 4000
 class Number:
     """One scalar of a formula."""
 
-    __slots__ = ("absorbed", "doubtful", "edges", "index", "inputs", "is_linear", "tangent", "tape", "value", "varies")
-
     def __init__(self, tape, value):
         self.tape, self.value, self.index = tape, value, len(tape.numbers)
+        self.operands = ()
         self.edges = ()  # (operand, slope, the slope's tangent); None stands for a 0 that cancels even an infinity
         self.tangent = None
         self.inputs = 0  # a bit for each input and each element of a mask that it was made from
@@ -91,7 +90,7 @@ class Tape:
     def record(self, value, operands, slopes, bends=None, is_linear=False):
         """A result, with its slope for each operand. `bends[i][j]` is the slope of `slopes[i]` for operand j."""
         result = Number(self, value)
-        result.is_linear = is_linear
+        result.operands, result.is_linear = operands, is_linear
         edges, term = [], self.noise.term
         for i, operand in enumerate(operands):
             result.inputs |= operand.inputs

@@ -11,7 +11,7 @@ from .rounding import PRECISIONS
 from .truth import Point
 from .verdict import judge
 
-GROWTH, ALLOWANCE = 12, 300  # a rewritten graph has at most this many times stock's ops, plus this many
+GROWTH, ALLOWANCE = 20, 500  # a rewritten graph has at most this many times stock's ops, plus this many
 _RESULTS = ["value", "gradient for x", "gradient for w", "second derivative for x", "second derivative for w"]
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import on_numbers
-from .conventions import Conventions
+from .conventions import Conventions, LimitsOfParts
 from .formula import FALLBACK, Formula, direction, loss_weights
 from .functions import INF, NAN, ZERO, mp
 from .rounding import Exact, Precision
@@ -166,6 +166,8 @@ class Truth:
             return
         limit = self._reading("limit", FROM_ALL_SIDES)
         yield limit
+        if element < len(self.run().outputs):
+            yield self._reading("limits of the parts", conventions=self._limits_of_parts)
         if all(mp.isfinite(limit.result(i)) for i in (element, *self._values_behind(element))):
             return  # a convention yields where the whole formula has a limit
         yield self._reading("limit from above", FROM_ABOVE)  # a float's 0 is +0, as a temperature's or a dose's is
@@ -191,6 +193,11 @@ class Truth:
             self._choices[key] = Conventions(*numbers, self.depth, nan_inputs, with_weights, yielding)
             self.run(None, self._choices[key])
         return self._choices[key]
+
+    @functools.cached_property
+    def _limits_of_parts(self):
+        near, nearer = (self.run(ray).tape.numbers for ray in (ABOVE, ABOVE.deeper()))
+        return LimitsOfParts(lambda index: self._extrapolated(near[index].value, nearer[index].value))
 
     def _choices_of_conventions(self):
         """All of them first. But one part of a formula may have a limit while another needs a convention."""
@@ -218,18 +225,21 @@ class Truth:
             rays = rays + ASKEW
         fewest = min(map(faults, rays))
         first, *others = [ray for ray in rays if faults(ray) == fewest]
-        near = along(first)
-        limit = self._extrapolated(near, along(first.deeper()))
+        near, ray = along(first), first
+        limit = self._extrapolated(near, along(ray.deeper()))
+        while mp.isnan(limit) and mp.isfinite(near) and 16 * self.depth * max(ray.depths) < MOST_DIGITS:
+            ray = ray.deeper()  # a root of a root settles slowly
+            limit = self._extrapolated(along(ray), along(ray.deeper()))
         if not mp.isfinite(limit):
             return limit if all(along(ray) * limit > 0 for ray in others) else NAN
-        slack = abs(limit) * 1e-6 or max(1e3 * abs(near), self._negligible())
+        slack = max(1e3 * abs(near - limit), abs(limit) * 1e-6 or self._negligible())
         return limit if all(abs(along(ray) - limit) <= slack for ray in others) else NAN
 
     def _negligible(self):
         return mp.mpf(10) ** -(self.depth // 4)
 
     def _extrapolated(self, near, nearer):
-        if not mp.isfinite(near) or not mp.isfinite(nearer) or abs(near - nearer) <= abs(nearer) * 1e-6:
+        if not mp.isfinite(near) or not mp.isfinite(nearer) or abs(near - nearer) <= abs(nearer) * 1e-9:
             return nearer
         if abs(nearer) < abs(near) * 1e-4 or max(abs(near), abs(nearer)) < self._negligible() ** 4:
             return ZERO
