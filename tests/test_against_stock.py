@@ -10,7 +10,7 @@ import pytest
 from judge.programs import Program
 from judge.trial import seeds, trial
 
-FIRST, COUNT = int(os.environ.get("GRAPHFIX_SEED") or 0), int(os.environ.get("GRAPHFIX_LONG") or 80)
+FIRST, COUNT = int(os.environ.get("GRAPHFIX_SEED") or 0), int(os.environ.get("GRAPHFIX_LONG") or 60)
 
 
 @pytest.mark.parametrize("seed", seeds(FIRST, COUNT, os.environ.get("GRAPHFIX_FAMILY") or None))

@@ -60,6 +60,7 @@ SPOILT = {
     "slow limit": ("1 + x * log(x) - sqrt(x ** (1 / 3))", [0], [], "value", NAN, 0.999, 1),
     "a vector that is always 0": ("d = x - x; d * rsqrt(sum(d * d))", [1, 2], [], "value", NAN, 1, 0),
     "on a branch cut": ("atan2(x * log(x), w)", [0], [-1], "value", NAN, 0, np.pi),
+    "rounded exponents": ("(x ** (1 / 2.2)) ** 2.2", [0], [], "slope", NAN, 0, 1),
     "far tail": ("log(1 - tanh(x) ** 2)", [200], [], "value", -INF, -398.7, -398.6137),
 }
 

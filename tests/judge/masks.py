@@ -66,6 +66,11 @@ def masks(draw):
     last = nest(draw.choice([2, 2, 3, 3, 4]))
     if has_missing_labels:
         last = f"where(is_nan(w), 0, square({last} - w))"
+    return Formula("; ".join([*statements, last]), special_calls(draw, has_missing_labels), by_rows=True)
+
+
+def special_calls(draw, has_missing_labels=False):
+    """One call whose rows are special in many ways, and one whose rows are all ordinary."""
     special = [0, 0, 0, 1, 1, -1, draw.overflowing, -draw.overflowing]
     x, w = (draw.sprinkled(draw.positive(10, 2) * 1.4 - 0.5, special, 0.5) for _ in range(2))
     x[:2], w[1:3], w[3], x[4, 1] = 0, 0, x[3], x[4, 0]
@@ -73,5 +78,4 @@ def masks(draw):
     draw.choice([x, w])[6, 0] = draw.choice([draw.tiny(), draw.large(), np.inf, -np.inf])
     if has_missing_labels:
         w[7:, 0] = np.nan
-    calls = [(x, w), (draw.positive(10, 2), draw.positive(10, 2))]
-    return Formula("; ".join([*statements, last]), calls, by_rows=True)
+    return [(x, w), (draw.positive(10, 2), draw.positive(10, 2))]

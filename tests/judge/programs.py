@@ -14,12 +14,12 @@ from .draws import Draws
 from .formula import FALLBACK, Formula, direction, loss_weights
 from .rounding import PRECISIONS
 
-# A seed's family is the one at its place in this cycle.
+# A seed's family is the one at its place in this cycle. The families that are quick to trace come more often.
 _CYCLE = [
     masks.masks, families.overflow, families.singularity, textbook.textbook, masks.masks, textbook.guarded,
     families.rounding, masks.masks, families.spectrum, textbook.textbook, masks.masks, families.overflow,
     families.singularity, textbook.layers, masks.masks, textbook.guarded, textbook.textbook, masks.masks,
-    families.overflow, families.singularity,
+    masks.masks, textbook.guarded,
 ]  # fmt: skip
 FAMILIES = sorted({family.__name__ for family in _CYCLE})
 

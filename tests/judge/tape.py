@@ -165,7 +165,7 @@ class Tape:
     def power(self, a, b):
         x, p = a.value, self._within_reach(b)
         value = power(x, p)
-        if not mp.isint(p) and (fixed := self._fixed("root", value, [a])):
+        if p < 1 and not mp.isint(p) and (fixed := self._fixed("root", value, [a])):
             return fixed
         lower = value / x if x and mp.isfinite(x) else power(x, p - 1)
         lowest = lower / x if x and mp.isfinite(x) else power(x, p - 2)

@@ -225,15 +225,25 @@ class Truth:
             rays = rays + ASKEW
         fewest = min(map(faults, rays))
         first, *others = [ray for ray in rays if faults(ray) == fewest]
-        near, ray = along(first), first
-        limit = self._extrapolated(near, along(ray.deeper()))
-        while mp.isnan(limit) and mp.isfinite(near) and 16 * self.depth * max(ray.depths) < MOST_DIGITS:
-            ray = ray.deeper()  # a root of a root settles slowly
-            limit = self._extrapolated(along(ray), along(ray.deeper()))
+        near, limit = along(first), self._limit_along(first, along)
         if not mp.isfinite(limit):
             return limit if all(along(ray) * limit > 0 for ray in others) else NAN
         slack = max(1e3 * abs(near - limit), abs(limit) * 1e-6 or self._negligible())
         return limit if all(abs(along(ray) - limit) <= slack for ray in others) else NAN
+
+    def _limit_along(self, ray, along):
+        near, nearer = along(ray), along(ray.deeper())
+        limit = self._extrapolated(near, nearer)
+        if not mp.isnan(limit) or not near * nearer > 0:
+            return limit
+        drift, depth = mp.log(nearer / near), self.depth * max(ray.depths)
+        if 16 * depth > MOST_DIGITS:
+            return NAN
+        # Exponents such as 1/3 and 3 cancel only up to rounding. What is left is a power of the distance, meant as 0.
+        is_steady = abs(along(ray.deeper().deeper()) / nearer - (nearer / near) ** 2) < abs(drift) / 100
+        if is_steady and abs(drift) < self.point.precision.eps * depth * math.log(10):
+            return near * near / nearer
+        return self._limit_along(ray.deeper(), along)  # a root of a root settles slowly
 
     def _negligible(self):
         return mp.mpf(10) ** -(self.depth // 4)

@@ -1,0 +1,78 @@
+"""One program for each kind of harm that a repair has done, judged as the random programs are."""
+
+import numpy as np
+import pytest
+from judge.draws import Draws
+from judge.formula import Formula
+from judge.masks import special_calls
+from judge.programs import Program
+from judge.rounding import PRECISIONS
+from judge.trial import trial
+
+INF = np.inf
+
+
+def rows(text, x, w=None, **setting):
+    x = np.array(x, float)
+    return Program(Formula(text, [(x, x[:, :0] if w is None else np.array(w, float))], by_rows=True), **setting)
+
+
+def special(text, **setting):
+    calls = special_calls(Draws(text, PRECISIONS["float64"]))
+    return Program(Formula(text, calls, by_rows=True), "float64", **setting)
+
+
+def stack(layer, count):
+    text = "; ".join(["k = c([[1, 0.5], [-0.25, 1.5]])", *[layer] * count, "x"])
+    return rows(text, [[0, 0], [0.3, -0.2]], tapes_inside=0, has_open_batch=True)
+
+
+PLACES = 51.5 + 0.003 * np.random.default_rng(1).normal(size=[2, 12, 2])
+PADDED = np.array([[1.5, 1, 0, 0], [-0.5, 2, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
+PROGRAMS = {
+    "the user's epsilon under a log": rows("log(sinh(x) ** 2 + 1e-8)", [[2e-4, -6e-4]]),
+    "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
+    "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),
+    "a physical constant": rows("(sin(1.5e7 * x) / (1.5e7 * x)) ** 2", [[0, 1e-9, 1e-8]]),
+    "an endless horizon": rows("(1 - x ** w) / (1 - x)", [[0.5, 0.99]], [[INF, 5]]),
+    "an infinite cut point": rows(
+        "log(0.5 * (1 + erf(w[:, 1:] - x)) - 0.5 * (1 + erf(w[:, :1] - x)))",
+        [[0.4], [-0.3]],
+        [[-INF, 0], [0, INF]],
+        tapes_inside=0,
+    ),
+    "a padded matrix": Program(
+        Formula("s, a, b = svd(x); a @ diag(relu(s - 0.25)) @ transpose(b)", [(PADDED, np.zeros([0]))]), "float64"
+    ),
+    "a saturated tanh": rows("tanh(x * w) / w", [[17, 22]], [[1, 1]], dtype="float64"),
+    "curvature at a low dose": rows("x ** w / (x ** w + 2.0 ** w)", [[1e-8, 1e-6]], [[1, 1]], order=2, tapes_inside=0),
+    "weights that underflow": rows("k = exp(-square(x)); k / norm1(k)", [[12, 12.1]]),
+    "squares that underflow": rows("sqrt(mean(square(x)))", [[1e-4, 5e-5]], dtype="float16"),
+    "curvature of a kernel": rows("r = 3 ** 0.5 * sqrt(sum(square(x))); (1 + r) * exp(-r)", [[0, 0]], order=2),
+    "a zero by chance across a cond": rows(
+        "e = cond(lambda: x ** 0.4, lambda: x); where(above(w, 0), e ** 2.5, 0)", [[0, 0.5, 0]], [[1, 1, 0]]
+    ),
+    "a distance that cancels": rows("sqrt(sum(x * x) - 2 * sum(x * w) + sum(w * w))", *PLACES),
+    "a temperature of 0": rows("w * logsumexp(x / w)", [[2, 4]], [[0]]),
+    "a large power": rows("(1 - x ** 3000) / (1 - x)", [[0.5, 1]]),
+    "a ratio of products": rows(
+        "prod(x) / prod(w)", [[0.2, 0.4, 0.9, 0.5]], [[0.5, 0.3, 0.6, 0.5]], has_open_batch=True, tapes_inside=0
+    ),
+    "normalised blocks": stack("x = x + relu(x @ k); x = x / norm(x)", 6),
+    "hyperbolic layers": stack("v = x @ k; t = norm(v); x = tanh(t) * v / t", 6),
+    "a limit beside a norm": special("1 - norm(x) * w + tanh(norm(x)) * x / norm(x)", tapes_inside=0),
+    "the series of a constant": special("s = sigmoid(x); log(s * log(s)) + (x + x) / call(lambda: x ** 1.5)"),
+    "a mask in a numerator": special("weight(m) * like(sum(norm(x) + 0.5 * w), x) / abs(x * w)"),
+    "a vector over the root of its norm": special("w * (1 / sqrt(abs(w)))", tapes_inside=0),
+    "a zero by chance across a call": special("like(sum(log(1 + exp(x)) / call(lambda: 1 / x)), x) ** 1.5", order=2),
+    "a masked angle beside its cosine": special("where(m, sin(acos(x)), x) / cos(x)", tapes_inside=0),
+    "a vector behind a mask": special(
+        "v = tanh(w) / x; where(above(x, 0), tanh(norm(v)) * v / norm(v), x)", order=2, tapes_inside=0
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_is_not_harmed(name):
+    harm = trial(PROGRAMS[name])[1]
+    assert harm is None, harm
