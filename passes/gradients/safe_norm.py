@@ -11,7 +11,7 @@ from graphfix._analysis.provenance import Provenance, Step
 from graphfix._engine.rules import Context, Decline, Outcome, Promise, Repaired, rule
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix.passes.gradients.analysis.gates import is_block
-from graphfix.passes.gradients.analysis.kinks import may_be_smooth
+from graphfix.passes.gradients.analysis.kinks import may_be_returned, may_be_smooth
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.promises import FINITE
 from graphfix.passes.gradients.analysis.ranges import Ranges
@@ -49,6 +49,7 @@ def safe_norm(node: Node, context: Context) -> Outcome | None:
     origin, smooth = facts[Supports].real_zeros(context.edit, query), may_be_smooth(facts, node)
     _flatten_gradient(context, node, steps, origin, smooth)
     if exposed:
+        smooth = smooth or may_be_returned(facts, node)
         context.edit.replace(node.output, context.edit.emit(_guarded_root, smooth, origin, *node.inputs))
     return Repaired(_NORM_MESSAGE)
 

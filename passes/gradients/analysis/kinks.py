@@ -1,5 +1,7 @@
 """Whether a formula is sure to have a kink where its norm is 0. Only then may a convention pick its curvature."""
 
+from collections.abc import Iterator
+
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.links import receivers, sources
@@ -20,6 +22,13 @@ def may_be_smooth(facts: Facts, root: Node) -> bool:
     """Whether the formula may have no kink at the origin, as `exp(-norm(v) ** 2)` and `norm(v * v)` have none."""
     has_high_power = any(degree > 1.001 for _, degree in facts[Forms](root.output).bases)
     return has_high_power or _may_touch_origin(facts, root) or _may_be_flat_in_norm(facts, root)
+
+
+def may_be_returned(facts: Facts, root: Node) -> bool:
+    """Whether the caller may get the norm, or a function of it with no pole, and so may make a smooth loss of it."""
+    module = facts.module
+    sinks = {graph.sink for graph in (module.main, *(module.functions[name] for name in module.exported))}
+    return may_find(lambda value: not value.uses or sinks.intersection(value.users), _after(facts, root))
 
 
 def _may_touch_origin(facts: Facts, root: Node) -> bool:
@@ -43,20 +52,22 @@ def _may_touch_origin(facts: Facts, root: Node) -> bool:
 def _may_be_flat_in_norm(facts: Facts, root: Node) -> bool:
     """Whether the loss may have the slope 0 in the norm. A linear function or a pole has another."""
 
-    def uses(value: Value) -> list[tuple[Node, int]]:
-        forward = [(user, i) for user, i in value.uses if not facts[Provenance].is_backward(user)]
-        return [(user, i) for user, i in forward if user.op not in kinds.BARRIERS and not _is_pole(facts, user, i)]
-
-    def later(value: Value) -> list[Value]:
-        return [result for use in uses(value) for result in receivers(facts, *use) if carries(result)]
-
     def bends(user: Node, index: int) -> bool:
         if user.op in _PRODUCTS or (user.op in kinds.DIVISIONS and index == 0):
             others = (x for position, x in enumerate(user.inputs) if position != index)
             return any(facts[Ingredients].are_related(x, root.output) for x in others)
         return user.op in _BENDING
 
-    return may_find(lambda value: any(bends(*use) for use in uses(value)), walk([root.output], later))
+    return may_find(lambda value: any(bends(*use) for use in _uses(facts, value)), _after(facts, root))
+
+
+def _after(facts: Facts, root: Node) -> Iterator[Value]:
+    return walk([root.output], lambda x: (y for use in _uses(facts, x) for y in receivers(facts, *use) if carries(y)))
+
+
+def _uses(facts: Facts, value: Value) -> list[tuple[Node, int]]:
+    forward = [(user, index) for user, index in value.uses if not facts[Provenance].is_backward(user)]
+    return [use for use in forward if use[0].op not in kinds.BARRIERS and not _is_pole(facts, *use)]
 
 
 def _is_pole(facts: Facts, user: Node, index: int) -> bool:

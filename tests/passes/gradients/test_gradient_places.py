@@ -86,6 +86,8 @@ CURVATURES = {
 @pytest.mark.parametrize("name", CURVATURES)
 def test_second_order(name, tapes_inside):
     f, start, expected = CURVATURES[name]
+    if start is ROWS and not tapes_inside:  # the function cannot know that its caller keeps the kink at the origin
+        expected = [expected[0], [np.nan, np.nan]]
     for order in range(3):
         f = optimize(f) if order == tapes_inside else f
         if order < 2:

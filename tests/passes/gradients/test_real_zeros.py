@@ -1,5 +1,7 @@
 """A convention is for a real zero. A number that only underflowed gets its true result, or stays as loud as it was."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -218,6 +220,13 @@ def test_a_formula_that_is_smooth_at_the_origin_does_not_get_curvature_zero(name
     assert_true_or_loud(with_tapes_inside(tapes_inside, f)(tf.zeros(1)), curvature)
 
 
+def test_a_kernel_outside_the_function_does_not_get_curvature_zero():
+    distance = conventions(norm)
+    first = functools.partial(slope, lambda v: tf.exp(-square(distance(v)) / 2))
+    assert first(tf.zeros(1)) == 0
+    assert_true_or_loud(slope(first, tf.zeros(1)), -1)
+
+
 @pytest.mark.parametrize("tapes_inside", [1, 2])
 def test_the_force_at_a_masked_distance_has_no_curvature(tapes_inside):
     def energy(v):
@@ -403,5 +412,9 @@ def test_the_tests_for_real_zeros_compile_and_convert():
     np.testing.assert_allclose(optimize(model, jit_compile=True)(v, w), expected, rtol=1e-5)
     step = conventions(model)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([step.get_concrete_function(v, w)], step)
-    [got] = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner()(v=v, w=w).values()
-    np.testing.assert_allclose(got, expected, rtol=1e-5)
+    lite = tf.lite.Interpreter(model_content=converter.convert())
+    lite.allocate_tensors()
+    for details, array in zip(lite.get_input_details(), (v, w)):
+        lite.set_tensor(details["index"], array)
+    lite.invoke()
+    np.testing.assert_allclose(lite.get_tensor(lite.get_output_details()[0]["index"]), expected, rtol=1e-5)
