@@ -10,6 +10,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._log.report import Remark
 from graphfix._tf import private
+from graphfix._tracing.attempts import attempted, tracing, until_traced
 from graphfix._tracing.on_demand import with_graph
 from graphfix._tracing.rewrite import REMARKS, Recipe, rewrite, rewrite_when_needed
 from graphfix._tracing.shims import Shim, current_session, session_of, shimmed
@@ -29,8 +30,11 @@ class OptimizedFunction(_tf.Function):
         traced, recipe = options.python_function, self._recipe
 
         def trace(*args: Any, **kwargs: Any) -> Any:
-            with shimmed(recipe.shims, recipe.options):
-                return traced(*args, **kwargs)
+            outer = current_session()
+            with shimmed(recipe.shims, recipe.options) as session:
+                session.attempt.outer = outer.attempt if outer else None
+                with tracing(session.attempt, traced, (args, kwargs), in_keras=recipe.outermost_only):
+                    return traced(*args, **kwargs)
 
         options.python_function = _tf.tf_decorator.make_decorator(traced, trace)
         created = private.created_variables(self) if scope_type.name == "VARIABLE_CREATION" else []
@@ -50,13 +54,29 @@ class OptimizedFunction(_tf.Function):
             return super()._clone(self.python_function)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
+    def _initialize(self, *args: Any, **kwargs: Any) -> None:
+        """The variables that a failed attempt made still need their first values."""
+        initialize, created = super()._initialize, list[Any]()
+
+        def once() -> None:
+            try:
+                initialize(*args, **kwargs)
+            finally:
+                created.extend(private.created_variables(self) or ())
+
+        until_traced(once)
+        private.created_variables(self)[:] = created
+
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return attempted(self._call_once, args, kwargs)
+
+    def _call_once(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or private.created_variables(self) is None:
             return super()._call(*args, **kwargs)
         return self._shortcuts.call(self, args)
 
     def _get_concrete_function_garbage_collected(self, *args: Any, **kwargs: Any) -> Any:
-        return with_graph(super()._get_concrete_function_garbage_collected(*args, **kwargs))
+        return with_graph(attempted(super()._get_concrete_function_garbage_collected, args, kwargs))
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         bound = super().__get__(instance, owner)
@@ -119,7 +139,7 @@ def _separate_traces(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     """A nested tf.function must not share traces made with shims and without."""
     context, session = original(*args, **kwargs), current_session()
     assert session is not None
-    return context._replace(context=(context.context, "graphfix", session.options))
+    return context._replace(context=(context.context, "graphfix", session.options, session.attempt.number))
 
 
 SEPARATE_TRACES = Shim(

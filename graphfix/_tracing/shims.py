@@ -16,6 +16,7 @@ from graphfix._engine.options import Options
 from graphfix._log.drawing import draw_line
 from graphfix._log.report import Remark
 from graphfix._source import Line, user_line
+from graphfix._tracing.attempts import Attempt
 from graphfix._tracing.patching import patch
 
 _ATTRIBUTE = "_graphfix_session"
@@ -48,6 +49,7 @@ class Session:
     remarks: list[Remark] = field(default_factory=list)
     reached: set[Shim] = field(default_factory=set)  # the shims that were called, and returned
     mirror: Any = None  # see mirror.py
+    attempt: Attempt = field(default_factory=Attempt)
     _places: dict[Remark, tuple[Any, int]] = field(default_factory=dict)  # a graph, and a position among its ops
 
     def note(
