@@ -44,6 +44,12 @@ class _Counterparts:
         self.found = {id(old): new for old, new in zip(traced.inputs, copy.inputs)}
         self.graphs: dict[Any, Any] = {}
         old, new = traced.graph, copy.graph
+        self.inlined, self.prefix = None, ""
+        if copy.name.endswith(f"/{traced.name}"):  # its function was inlined, under the name of the call
+            self.inlined, self.prefix = old, copy.name.removesuffix(traced.name)
+            self.graphs[old] = new
+            while isinstance(old, _tf.FuncGraph) and old.name != new.name:
+                old = old.outer_graph
         while isinstance(old, _tf.FuncGraph) and isinstance(new, _tf.FuncGraph) and old is not new:
             self.graphs[old] = new
             old, new = old.outer_graph, new.outer_graph
@@ -57,16 +63,23 @@ class _Counterparts:
 
     def _find(self, tensor: Any) -> Any:
         old, new = tensor.graph, self.graphs[tensor.graph]
-        for argument, counterpart in zip(old.inputs, new.inputs):
+        for argument, counterpart in zip(old.inputs, new.inputs) if old is not self.inlined else ():
             if argument is tensor:
                 return counterpart
         operation = tensor.op
-        namesakes = [op for op in new.get_operations() if op.name == operation.name and op.type == operation.type]
-        if namesakes:
-            return namesakes[0].outputs[tensor.value_index]
-        if private.is_stateful(operation) and operation.type != "ReadVariableOp":
+        if (namesake := self._namesake(operation)) is not None:
+            return namesake.outputs[tensor.value_index]
+        for user in tensor.consumers() if operation.type == "Placeholder" else ():  # an inlined function's argument
+            if (namesake := self._namesake(user)) is not None:
+                return next(new for old, new in zip(user.inputs, namesake.inputs) if old is tensor)
+        if operation.type == "Placeholder" or (private.is_stateful(operation) and operation.type != "ReadVariableOp"):
             raise LookupError(f"A custom gradient uses {tensor.name}, which graphfix moved and cannot compute again.")
         with self.backward.as_default():  # a rule replaced it, so compute it again
             inputs, dtypes = [self(x) for x in operation.inputs], [x.dtype for x in operation.outputs]
             again = private.create_op(self.backward)(operation.type, inputs, dtypes, attrs=operation.node_def.attr)
         return again.outputs[tensor.value_index]
+
+    def _namesake(self, operation: Any) -> Any:
+        name = (self.prefix if operation.graph is self.inlined else "") + operation.name
+        candidates = self.graphs[operation.graph].get_operations()
+        return next((op for op in candidates if op.name == name and op.type == operation.type), None)
