@@ -25,9 +25,6 @@ def conditionals(library: Any) -> None:
     tf.case([(flag, lambda: x)], default=lambda: x)
     tf.switch_case(tf.compat.v1.placeholder(tf.int32, []), [lambda: x, lambda: x])
     tf.__internal__.smart_cond.smart_cond(True, lambda: x, lambda: x)
-    tf.gather([x], 0)
-    for steep in ("log", "log1p", "sqrt", "rsqrt", "reciprocal", "exp", "asin", "acos", "atanh"):
-        getattr(tf.math, steep)(x**x / x)
     tf.distribute.get_strategy().run(tf.identity, (x,))
 
 

@@ -13,6 +13,7 @@ from graphfix.passes.conditionals.sizes import Sizes, related
 
 # Ops with a pole, a bounded domain or overflow, and the input that decides it. All their derivatives are finite at 0.5.
 STEEP = dict.fromkeys(["Log", "Log1p", "Sqrt", "Rsqrt", "Reciprocal", "Pow", "Exp", "Asin", "Acos", "Atanh"], 0)
+STEEP |= dict.fromkeys(["Expm1", "Sinh", "Cosh", "Lgamma", "Digamma", "Erfinv", "Ndtri"], 0)
 STEEP["RealDiv"] = 1
 
 
@@ -67,7 +68,7 @@ def _ends_reached(
         return [user for user in value.users if user in inside and user.op not in ("Shape", "OptionalFromValue")]
 
     branches = set()
-    for value in walk([start], lambda value: [user.output for user in users(value)]):
+    for value in walk([start], lambda value: [output for user in users(value) for output in _passed(user, value)]):
         if value.shape.rank is None or not all(_keeps_places(user, value, axes, facts) for user in users(value)):
             return None
         if value in ends:
@@ -78,8 +79,17 @@ def _ends_reached(
     return branches
 
 
+def _passed(user: Node, value: Value) -> list[Value]:
+    """The outputs that depend on the value. An IdentityN, as of a custom gradient, passes each input on by itself."""
+    if user.op == "IdentityN":
+        return [output for output, operand in zip(user.outputs, user.inputs) if operand is value]
+    return [user.output]
+
+
 def _keeps_places(user: Node, value: Value, axes: int, facts: Facts) -> bool:
     rank = value.shape.rank
+    if user.op == "IdentityN":
+        return True
     if user.op in BROADCASTING | IDENTITIES | {"BiasAdd", "EnsureShape"}:
         return user.output.shape.rank == rank
     if user.op in REDUCTIONS and value is user.inputs[0]:

@@ -40,7 +40,8 @@ def _stock_status() -> Any:
     return status.stock if isinstance(status, _Converting) else status
 
 
-def _is_plain_python() -> bool:
+def is_plain_python() -> bool:
+    """Whether the running code is converted only because of graphfix."""
     return isinstance(_tf.ag_ctx.control_status_ctx(), _Converting)
 
 
@@ -117,7 +118,7 @@ def _run_step(original: Original, strategy: Any, fn: Any, *args: Any, **kwargs: 
 def _has_truth_value(item: Any) -> bool:
     """Whether unconverted code could test this tensor while it is traced."""
     is_eager = isinstance(item, tf.Tensor) and not tf.is_symbolic_tensor(item)
-    return is_eager and item.shape.num_elements() <= 1 and _is_plain_python()
+    return is_eager and item.shape.num_elements() <= 1 and is_plain_python()
 
 
 def _is_graph_condition(original: Original, item: Any) -> bool:
@@ -139,7 +140,7 @@ def _builtin(original: Original, builtin: Callable[..., Any]) -> Callable[..., A
             return builtin(*args, **kwargs)
         return overload(*args, **kwargs)
 
-    return call if overload is not builtin and _is_plain_python() else overload
+    return call if overload is not builtin and is_plain_python() else overload
 
 
 def _entry(module: str, name: str, code: tuple[str, ...]) -> Shim:

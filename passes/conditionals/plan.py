@@ -17,7 +17,7 @@ from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.effects import side_effects
 from graphfix.passes.conditionals.guards import Guard, find_guards
-from graphfix.passes.conditionals.sizes import Layout, Size, Sizes, broadcast, related
+from graphfix.passes.conditionals.sizes import ExactSizes, Layout, Size, Sizes, broadcast, elementwise_path, related
 
 # With these, no one can tell whether a branch that was not taken has run.
 _NEVER_FAIL = (
@@ -26,7 +26,7 @@ _NEVER_FAIL = (
     | REDUCTIONS
     | {ARG, "Const", "ReadVariableOp", "Shape", "Size", "Rank", "Fill", "Pack", "Range", "ExpandDims", "Reshape"}
     | {"MatMul", "BatchMatMulV2", "BiasAdd", "Conv2D", "Softmax", "LogSoftmax", "Transpose", "IdentityN", "NoOp"}
-    | {"EnsureShape"}
+    | {"EnsureShape", "PlaceholderWithDefault"}
 )
 
 
@@ -51,9 +51,17 @@ class Alignment:
 @dataclass(frozen=True)
 class Plan:
     alignments: list[Alignment]  # one for each result
-    splits: bool  # one element must take a path of its own, as selecting would not give what one branch gives
     guards: list[Guard]
     remarks: list[Outcome]
+    # How selecting by one element would differ from running one branch:
+    may_fail: bool = False  # a branch that is not taken may stop the step, or draw random numbers
+    reshaped: frozenset[int] = frozenset()  # the results whose shape may differ
+    unlike_a_batch: frozenset[int] = frozenset()  # those of them that would differ by more than a last batch may
+    lost: frozenset[int] = frozenset()  # those of them whose branch's value cannot be cut back out of the selection
+
+    def splits(self, widened: Collection[int] = ()) -> bool:
+        """Whether one element needs a path of its own. The `widened` results may take the shape of a last batch."""
+        return self.may_fail or bool(self.unlike_a_batch or self.lost.difference(widened))
 
 
 def may_be_one(shape: tf.TensorShape) -> bool:
@@ -79,16 +87,18 @@ def make_plan(
     sizes = facts[Sizes]
     own = sizes(selector)
     alignments = [_align(own, [sizes(value) for value in values]) for values in results]
-    guards = list(find_guards(selector, _ends(selector, results, alignments, gaps), nodes, facts))
-    unguarded = set(nodes) - {guard.node for guard in guards}
-    splits = may_be_one(selector.shape) and not (
-        all(map(_never_fails, unguarded)) and all(_keeps_shape(selector, values, facts) for values in results)
-    )
+    guards = list(find_guards(selector, _ends(own, results, alignments, gaps), nodes, facts))
     readings = [alignment.reading.value for alignment in alignments if alignment.reading is not Reading.PLAIN]
     remarks: list[Outcome] = [Repaired(wording.repaired(own, readings))]
     if any(_summarizes(values, facts) for values in results):
         remarks.append(Warned(wording.WHOLE_BATCH, wording.REDUCE_FIRST))
-    return Plan(alignments, splits, guards, remarks)
+    if not may_be_one(selector.shape):
+        return Plan(alignments, guards, remarks)
+    may_fail = not all(map(_never_fails, set(nodes) - {guard.node for guard in guards}))
+    reshaped = frozenset(i for i, values in enumerate(results) if not _keeps_shape(selector, values, facts))
+    unlike_a_batch = frozenset(i for i in reshaped if not _is_like_a_batch(selector, results[i], facts))
+    lost = frozenset(i for i in reshaped if not _can_narrow(selector, results[i], facts))
+    return Plan(alignments, guards, remarks, may_fail, reshaped, unlike_a_batch, lost)
 
 
 def _followers(own: Layout, branches: Sequence[Layout]) -> frozenset[int]:
@@ -102,14 +112,14 @@ def _followers(own: Layout, branches: Sequence[Layout]) -> frozenset[int]:
 
 
 def _ends(
-    selector: Value,
+    own: Layout,
     results: Sequence[Sequence[Value]],
     alignments: Sequence[Alignment],
     gaps: Collection[tuple[int, int]],
 ) -> dict[Value, tuple[int, int]]:
     ends: dict[Value, tuple[int, int]] = {}
     for result, (values, alignment) in enumerate(zip(results, alignments)):
-        whole = alignment.reading is Reading.PLAIN and alignment.rank == selector.shape.rank
+        whole = alignment.reading is Reading.PLAIN and isinstance(own, tuple) and alignment.rank == len(own)
         rank = alignment.rank if alignment.rank and (whole or alignment.reading is Reading.LEADING) else -1
         for branch, value in enumerate(values):
             if (result, branch) in gaps:
@@ -163,6 +173,8 @@ def _fit(own: tuple[Size, ...], axes: tuple[Size, ...]) -> bool | None:
 
 
 def _never_fails(node: Node) -> bool:
+    if (position := elementwise_path(node)) is not None:  # its other path does no more than this one
+        return all(map(_never_fails, bodies(node)[position].nodes.values()))
     if functions := bodies(node):
         return "While" not in node.op and all(_never_fails(n) for body in functions for n in body.nodes.values())
     if node.op in INTEGER_DIVISIONS and node.output.dtype is not None and node.output.dtype.is_integer:
@@ -171,7 +183,31 @@ def _never_fails(node: Node) -> bool:
 
 
 def _keeps_shape(selector: Value, values: Sequence[Value], facts: Facts) -> bool:
-    """Whether selecting by one element gives the shape of a branch. A scalar takes the shape of the rest."""
+    """Whether selecting by one element is sure to give the shape of the branch that is taken."""
+    own, *branches = map(facts[ExactSizes], (selector, *values))
+    if not isinstance(own, tuple):
+        return all(isinstance(layout, frozenset) and own <= layout == branches[0] for layout in branches)
+    shapes = {_at_one(layout, own) for layout in branches}
+    return len(shapes) == 1 and all(shape is not None and len(shape) >= len(own) for shape in shapes)
+
+
+def _can_narrow(selector: Value, values: Sequence[Value], facts: Facts) -> bool:
+    """Whether selecting by one element is sure to work, and to give at least one copy of the branch's value."""
+    own = facts[ExactSizes](selector)
+    shapes = [_at_one(facts[Sizes](value), own) for value in values]
+    return all(shape is not None and all(isinstance(size, int) and size for size in shape) for shape in shapes)
+
+
+def _at_one(layout: Layout, own: Layout) -> tuple[Size, ...] | None:
+    """A layout in a run where a selector with the layout `own` has one element. None if a rank is unknown."""
+    if not (isinstance(layout, tuple) and isinstance(own, tuple)):
+        return None
+    ones = frozenset().union(*(size for size in own if isinstance(size, frozenset)))
+    return tuple(size if isinstance(size, int) else size - ones or 1 for size in layout)
+
+
+def _is_like_a_batch(selector: Value, values: Sequence[Value], facts: Facts) -> bool:
+    """Whether selecting by one element gives the shape of a branch, except that a scalar takes that of the rest."""
     own = facts[Sizes](selector)
     layouts = [layout for layout in map(facts[Sizes], values) if layout != ()]
     followers = _followers(own, layouts)

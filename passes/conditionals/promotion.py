@@ -1,8 +1,7 @@
 """Gives the branches of one result a common type, as NumPy does: a plain number takes the type of a tensor."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,32 +9,48 @@ import tensorflow as tf
 
 from graphfix.passes.conditionals.wording import Obstacle
 
-_MARK = "_graphfix_numbers"
+_MARK = "_graphfix_numbers"  # on a tensor that was selected from plain numbers alone: those numbers
 
 
-@dataclass(frozen=True)
-class _Numbers:
-    """What a tensor that was selected from plain numbers alone remembers, so that it is as pliant as they were."""
-
-    numbers: list[Any]
-    remake: Callable[[tf.DType], tf.Tensor]
-
-
-def remember_numbers(result: tf.Tensor, items: Sequence[Any], remake: Callable[[tf.DType], tf.Tensor]) -> None:
+def remember_numbers(result: tf.Tensor, items: Sequence[Any]) -> None:
+    """Keep a tensor that was selected from plain numbers as pliant as they were."""
     numbers = [_numbers(item) for item in items]
     if all(numbers):
-        setattr(result, _MARK, _Numbers([number for some in numbers for number in some], remake))
+        setattr(result, _MARK, [number for some in numbers for number in some])
 
 
 def convert(item: Any, dtype: tf.DType) -> tf.Tensor:
     if not tf.is_tensor(item):
-        return tf.constant(item if dtype == tf.string else np.asarray(item).astype(dtype.as_numpy_dtype), dtype)
+        return tf.constant(item if dtype == tf.string else _rounded(item, dtype), dtype)
     tensor = tf.convert_to_tensor(item)
     if tensor.dtype == dtype:
         return tensor
-    if hasattr(item, _MARK) and item.graph is tf.compat.v1.get_default_graph():
-        return getattr(item, _MARK).remake(dtype)
-    return tf.cast(tensor, dtype)
+    converted = tf.cast(tensor, dtype)
+    for held, wanted in _roundings(_numbers(item), tensor.dtype, dtype):
+        converted = tf.where(tf.equal(tensor, held), wanted, converted)
+    return converted
+
+
+def _rounded(number: Any, dtype: tf.DType) -> np.ndarray:
+    return np.asarray(number).astype(dtype.as_numpy_dtype)
+
+
+def _roundings(numbers: Sequence[Any], held_as: tf.DType, dtype: tf.DType) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The numbers that a cast would spoil, as float32 does 0.1 for float64: each as it is held, and as it is wanted."""
+    pairs: dict[Any, tuple[np.ndarray, np.ndarray]] = {}
+    for number in numbers:
+        held, wanted = _rounded(number, held_as), _rounded(number, dtype)
+        key = 0 if abs(held.item()) < np.finfo(np.float32).tiny else held.item()  # kernels take a subnormal for 0
+        if not np.array_equal(pairs.setdefault(key, (held, wanted))[1], wanted, equal_nan=dtype != tf.bfloat16):
+            problem = f"an earlier conditional gave {number!r} and a number that {held_as.name} cannot tell from it"
+            raise Obstacle(problem, f"Write them as tf.constant(..., tf.{dtype.name}).")
+    return [(held, wanted) for held, wanted in pairs.values() if _rounded(held, dtype) != wanted]
+
+
+def own_type(item: Any) -> tf.DType:
+    """The type that TensorFlow gives a branch's result, whatever the other branches give."""
+    with tf.init_scope():
+        return item.dtype.base_dtype if tf.is_tensor(item) else tf.convert_to_tensor(item).dtype
 
 
 def common_type(items: Sequence[Any]) -> tf.DType:
@@ -51,7 +66,7 @@ def common_type(items: Sequence[Any]) -> tf.DType:
 def _numbers(item: Any) -> list[Any]:
     if isinstance(item, bool | int | float | complex) and not isinstance(item, np.generic):
         return [item]
-    return getattr(item, _MARK).numbers if hasattr(item, _MARK) else []
+    return getattr(item, _MARK, [])
 
 
 def _generality(number: Any) -> int:

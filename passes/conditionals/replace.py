@@ -9,18 +9,24 @@ from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.plan import Alignment, Plan, Reading
-from graphfix.passes.conditionals.select import line_up, select
+from graphfix.passes.conditionals.select import line_up, narrow, select
 from graphfix.passes.conditionals.shapes import ShapeAssumed, replace_and_reshape
 
 
 def replace_by_select(
-    old: Value, selector: Value, values: Sequence[Value], alignment: Alignment, context: Context
+    old: Value,
+    selector: Value,
+    values: Sequence[Value],
+    alignment: Alignment,
+    context: Context,
+    keeps_one: bool = False,
 ) -> Value:
-    """Returns the selector as it was lined up with this result."""
+    """Returns the selector as it was lined up with this result. With `keeps_one`, one element keeps its shape."""
 
     def build(flags: tf.Tensor, tensors: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        flags, tensors = line_up(flags, tensors, alignment, old.node.line)
-        return flags, select(flags, tensors)
+        lined_up, operands = line_up(flags, tensors, alignment, old.node.line)
+        selected = select(lined_up, operands)
+        return lined_up, narrow(flags, selected, tensors) if keeps_one else selected
 
     lined_up, new = context.edit.emit(build, selector, values, like=old.node)
     grown = alignment.reading is not Reading.WHEN_RUN and _outgrows(new.shape, old.shape, selector.shape)

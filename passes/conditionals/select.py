@@ -1,7 +1,7 @@
 """The TensorFlow that an elementwise conditional turns into."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -60,6 +60,9 @@ def own_share(selector: tf.Tensor, upstream: tf.Tensor, values: Sequence[tf.Tens
     share = tf.where(takes(selector, branch, len(values)), upstream, tf.zeros([], upstream.dtype))
     if value.shape.is_fully_defined() and value.shape == share.shape:
         return share
+    if not value.shape.is_fully_defined() or share.shape.rank is None:
+        # With one element, the upstream gradient may have the shape of another branch, and a smaller one.
+        share = tf.broadcast_to(share, tf.broadcast_dynamic_shape(tf.shape(share), tf.shape(value)))
     axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(value), s1=tf.shape(share))
     return tf.reshape(tf.reduce_sum(share, axes), tf.shape(value))
 
@@ -70,6 +73,65 @@ def only_element(selector: tf.Tensor, error: GraphfixError | None = None) -> tf.
         shape = _checked(tf.equal(tf.size(selector), 1), tf.constant([1]), error, "must_have_one_element")
         selector = tf.reshape(selector, shape, name="graphfix_condition_must_have_one_element")
     return tf.reduce_all(selector) if selector.dtype == tf.bool else tf.reduce_max(selector)
+
+
+def take_one(
+    selector: tf.Tensor, branches: Sequence[Callable[[], list[tf.Tensor]]], shapes: Sequence[Sequence[tf.TensorShape]]
+) -> list[tf.Tensor]:
+    """An ordinary conditional, for a selector of one element. `shapes` has each result's shape in each branch."""
+    scalar, functions = only_element(selector), [functools.partial(_for_any, branches[0], shapes), *branches[1:]]
+    return tf.nest.flatten(
+        tf.cond(scalar, *functions) if scalar.dtype == tf.bool else tf.switch_case(scalar, functions)
+    )
+
+
+def by_size(
+    selector: tf.Tensor,
+    with_one: Callable[[], list[tf.Tensor]],
+    with_many: Callable[[], list[tf.Tensor]],
+    shapes_at_one: Sequence[Sequence[tf.TensorShape]],
+) -> list[tf.Tensor]:
+    """The results of one function or the other, by the number of elements that the selector has when run.
+
+    `shapes_at_one` has, for each result, the other static shapes that `with_one` may give it.
+    """
+    paths = [functools.partial(_for_any, with_many, shapes_at_one), with_one]
+    return tf.nest.flatten(tf.switch_case(1 - path_index(selector), paths))
+
+
+def _for_any(branch: Callable[[], list[tf.Tensor]], shapes: Sequence[Sequence[tf.TensorShape]]) -> list[tf.Tensor]:
+    """Once it is differentiated, a conditional takes on the static shapes of its first branch. Make those cover all."""
+    results = []
+    for result, others in zip(branch(), shapes):
+        general = functools.reduce(tf.TensorShape.most_specific_compatible_shape, others, result.shape)
+        is_covered = general.is_subtype_of(result.shape)
+        results.append(result if is_covered else tf.compat.v1.placeholder_with_default(result, general))
+    return results
+
+
+def narrow(selector: tf.Tensor, selected: tf.Tensor, values: Sequence[tf.Tensor]) -> tf.Tensor:
+    """What `select` gave; but where one element has broadcast its branch's value, that value in its own shape."""
+
+    def corner(sizes: tf.Tensor) -> list[tf.Tensor]:
+        padded = tf.concat([tf.ones([tf.rank(selected) - tf.size(sizes)], tf.int32), sizes], 0)
+        return [tf.reshape(tf.slice(selected, 0 * padded, padded), sizes)]
+
+    shapes = [[value.shape for value in values]]
+    corners = [functools.partial(corner, tf.shape(value)) for value in values]
+    return by_size(selector, lambda: take_one(selector, corners, shapes), lambda: [selected], shapes)[0]
+
+
+def shaped_like(value: tf.Tensor, like: tf.Tensor, error: GraphfixError) -> tf.Tensor:
+    """The value with the static shape of `like`. A run in which it has outgrown that stops with the error's text."""
+    shape = like.shape
+    fits = tf.equal(tf.size(value), 1) if shape.num_elements() == 1 else tf.rank(value) <= shape.rank
+    one = _checked(fits, tf.constant([1]), error, "must_have_one_element")
+    with tf.control_dependencies([one]):
+        if shape.num_elements() == 1:
+            first = tf.reshape(value, [-1])[: one[0]]  # Grappler would let a plain reshape fail before the check
+            return tf.reshape(first, shape)
+        missing = tf.shape(like)[: shape.rank - tf.rank(value)]  # as where one element took a scalar branch
+        return tf.ensure_shape(tf.broadcast_to(value, tf.concat([missing, tf.shape(value)], 0)), shape)
 
 
 def path_index(selector: tf.Tensor) -> tf.Tensor:

@@ -106,7 +106,7 @@ class _Repair:
         nodes = [inner for inner in (*family.branch_nodes, *self.edit.created[count:]) if inner not in self.replaced]
         results = {value: family.branch_values(value) for value in family.results}
         plan = make_plan(selector, list(results.values()), nodes, self.context.facts)
-        if plan.splits and may_split and not family.gradients:
+        if plan.splits() and may_split and not family.gradients:
             module.roll_back(mark)
             del self.remarks[logged:], self.replaced[replaced:]
             with_many, finish = split_paths(node, given, self.edit)
@@ -121,11 +121,12 @@ class _Repair:
         for guard in (guard for guard in plan.guards if guard.node.op not in STEEP):  # left to the gradient rules
             operand = self.edit.emit(guarded, selector, guard.node.inputs[1], guard, len(calls.bodies(node)), like=node)
             self.edit.set_input(guard.node, 1, operand)
+        reshaped = [old for result, old in enumerate(results) if may_split and result in plan.reshaped]
         lined_up = {
-            old: replace_by_select(old, selector, values, alignment, self.context)
+            old: replace_by_select(old, selector, values, alignment, self.context, keeps_one=old in reshaped)
             for (old, values), alignment in zip(results.items(), plan.alignments)
         }
-        family.select_gradients(lined_up)
+        family.select_gradients(lined_up, {lined_up[old] for old in reshaped})
         self.replaced += [node, *family.gradients]
 
     def _nested(self, nodes: Sequence[Node]) -> None:

@@ -4,7 +4,7 @@ Each backward branch is given the upstream gradient of its own elements and zero
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import tensorflow as tf
 
@@ -14,7 +14,7 @@ from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import skip
 from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
-from graphfix.passes.conditionals.select import own_share, select
+from graphfix.passes.conditionals.select import narrow, own_share, select
 from graphfix.passes.conditionals.traced import gradients_beside, lineage
 
 _SEED = re.compile(r"(?:^|/)grad_ys_(\d+)$")  # the Identity through which a backward branch takes an upstream gradient
@@ -76,13 +76,16 @@ class Family:
             return None
         return self.edit.emit(tf.add_n if optional.op == "AddN" else lambda x: tf.zeros_like(x[0]), parts, like=like)
 
-    def select_gradients(self, lined_up: Mapping[Value, Value]) -> None:
-        """`lined_up` has the selector as it was lined up with each result."""
+    def select_gradients(self, lined_up: Mapping[Value, Value], keeping_one: Collection[Value]) -> None:
+        """`lined_up` has the selector as it was lined up with each result.
+
+        `keeping_one` has those of them under which one element keeps its branch's shape.
+        """
         if any(len(lineage(member).steps) > 2 for member in self.gradients):
             raise wording.gradient_taken("it is of third order or higher")
         firsts = {m: self._mask_seeds(m, lined_up) for m in self.gradients if len(lineage(m).steps) == 1}
         for member in self.gradients:
-            self._merge(member, {} if member in firsts else self._upstream_gradients(member, firsts))
+            self._merge(member, {} if member in firsts else self._upstream_gradients(member, firsts), keeping_one)
 
     def _mask_seeds(self, member: Node, lined_up: Mapping[Value, Value]) -> dict[int, list[Value]]:
         """Returns the selectors that apply to each operand that is an upstream gradient."""
@@ -114,13 +117,15 @@ class Family:
             raise wording.gradient_taken("the outputs of its second derivative cannot be matched with inputs")
         return {output: masked[index][0] for index, output in zip(indices, second.outputs) if index in masked}
 
-    def _merge(self, member: Node, selected: Mapping[Value, Value]) -> None:
+    def _merge(self, member: Node, selected: Mapping[Value, Value], keeping_one: Collection[Value]) -> None:
         outputs = [output for output in member.outputs if output not in self._shared]
         integer = [output.dtype is not None and output.dtype.is_integer for output in outputs] + [False]
         for position, output in enumerate(outputs):
             values = self._values[output]
             if output in selected:
                 new = self.edit.emit(select, selected[output], values, like=member)
+                if selected[output] in keeping_one:
+                    new = self.edit.emit(narrow, selected[output], new, values, like=member)
             elif integer[position + 1]:  # the values or the indices of an IndexedSlices
                 new = self.edit.emit(tf.concat, values, 0, like=member)
             else:

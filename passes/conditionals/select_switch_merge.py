@@ -16,6 +16,7 @@ from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.plan import make_plan
 from graphfix.passes.conditionals.replace import replace_by_select
 from graphfix.passes.conditionals.select import own_share
+from graphfix.passes.conditionals.sizes import ExactSizes
 from graphfix.passes.conditionals.traced import is_stored_flag
 from graphfix.passes.conditionals.wording import Obstacle
 
@@ -34,7 +35,8 @@ def select_switch_merge(node: Node, context: Context) -> Outcome | None:
     try:
         plan = make_plan(flags, list(branches.results.values()), branches.nodes, context.facts)
         numbers = all(context.facts[Constants](x) is not None for values in branches.results.values() for x in values)
-        tied = not plan.splits and not any(alignment.rank for alignment in plan.alignments)
+        tied = not plan.splits(widened=plan.reshaped) and not any(alignment.rank for alignment in plan.alignments)
+        tied = tied and all(_alike_for_a_scalar(flags, values, context) for values in branches.results.values())
         if not (tied or numbers) and flags.shape.rank is None:
             return None
         branches.check_gradients()
@@ -46,6 +48,13 @@ def select_switch_merge(node: Node, context: Context) -> Outcome | None:
         return None if flags.shape.rank is None else obstacle.declined()
     _dissolve(branches, lined_up, context)
     return dataclasses.replace(plan.remarks[0], also=tuple(plan.remarks[1:]))
+
+
+def _alike_for_a_scalar(flags: Value, values: list[Value], context: Context) -> bool:
+    """Whether the branches have one shape in a run where the predicate is a scalar, as any run that works has it."""
+    own, *layouts = map(context.facts[ExactSizes], (flags, *values))
+    scalars = own if isinstance(own, frozenset) else frozenset()
+    return len({layout - scalars or () if isinstance(layout, frozenset) else layout for layout in layouts}) == 1
 
 
 def _predicate(merge: Node) -> Value | None:

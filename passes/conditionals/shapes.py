@@ -1,7 +1,6 @@
 """Puts static shapes right after a value has grown, as far as the ops that follow can be shown to allow it."""
 
 import functools
-import re
 
 import tensorflow as tf
 
@@ -11,8 +10,7 @@ from graphfix._ir import calls
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import UNKNOWN_SHAPE, Graph, Node, Value
 from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES
-
-_GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
+from graphfix.passes.conditionals.folded import find_folded, is_gradient
 
 
 class ShapeAssumed(Exception):
@@ -36,6 +34,8 @@ def _spread(edit: Edit, graph: Graph, grown: dict[Value, tf.TensorShape]) -> Non
     for node in graph.ordered():
         if any(value in grown for value in node.inputs):
             grown |= _update(edit, node, grown)
+    if (constant := find_folded(graph, grown)) is not None:
+        raise ShapeAssumed(constant)
     if any(value in grown for value in graph.results):
         for site in calls.CallSites(graph.module).of(graph):
             if site.op in WHILES or graph not in calls.bodies(site):
@@ -44,7 +44,7 @@ def _spread(edit: Edit, graph: Graph, grown: dict[Value, tf.TensorShape]) -> Non
 
 
 def _update(edit: Edit, node: Node, grown: dict[Value, tf.TensorShape]) -> dict[Value, tf.TensorShape]:
-    if _GRADIENT_SCOPE.search(node.name) or node.op in WHILES:  # a gradient has the old shapes built in
+    if is_gradient(node) or node.op in WHILES:  # a gradient has the old shapes built in
         raise ShapeAssumed(node)
     if calls.bodies(node):
         for body in dict.fromkeys(calls.specialize(node)):

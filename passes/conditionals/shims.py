@@ -12,14 +12,16 @@ from graphfix import _tf
 from graphfix._errors import GraphfixError
 from graphfix._source import describe, is_own
 from graphfix._tracing.shims import Shim, current_line
-from graphfix.passes.conditionals import wording
-from graphfix.passes.conditionals.guards import STEEP
+from graphfix.passes.conditionals import loops, wording
+from graphfix.passes.conditionals.keras_code import is_plain_python
 from graphfix.passes.conditionals.plan import may_be_one
-from graphfix.passes.conditionals.trace import Branch, Conditional, guardable, is_tensor_wide, trace_loop
+from graphfix.passes.conditionals.recording import Branch
+from graphfix.passes.conditionals.trace import Conditional, is_tensor_wide
 
 Original = Callable[..., Any]
 
 _RETURNED, _BROKE = "do_return", "break_"  # AutoGraph's names for its flags
+_FLAG = re.compile(rf"({_RETURNED}|{_BROKE}|continue_)(_\d+)?")
 _MOST_ROUNDS = 256  # of a Python loop that waits for a return, which may have no end of its own
 
 
@@ -28,15 +30,15 @@ def _flags(predicate: Any) -> tf.Tensor:
 
 
 def _cond(original: Original, pred: Any, true_fn: Branch, false_fn: Branch, name: str | None = "cond") -> Any:
-    def stock(predicate: Any) -> Any:
-        return original(predicate, true_fn, false_fn, name)
+    def stock(predicate: Any, first: Branch = true_fn, second: Branch = false_fn) -> Any:
+        return original(predicate, first, second, name)
 
     return Conditional(_flags(pred), [true_fn, false_fn], stock).trace() if is_tensor_wide(pred) else stock(pred)
 
 
 def _switch_case(original: Original, branch_index: Any, branch_fns: Sequence[Branch], *args: Any, **kwargs: Any) -> Any:
-    def stock(index: Any) -> Any:
-        return original(index, branch_fns, *args, **kwargs)
+    def stock(index: Any, *branches: Branch) -> Any:
+        return original(index, list(branches) or branch_fns, *args, **kwargs)
 
     if not is_tensor_wide(branch_index):
         return stock(branch_index)
@@ -58,11 +60,15 @@ def _case(
     checks = []
     if exclusive:
         checks.append(tf.Assert(tf.reduce_all(holding <= 1), [f"More than one exclusive condition {place} holds."]))
+    is_alone = default is None and len(listed) == 1
     if default is None:
         checks.append(tf.Assert(tf.reduce_all(holding >= 1), [f"No condition {place} holds, and there is no default."]))
         default = listed[-1][1]
         listed = listed[:-1] or listed
     with tf.control_dependencies(checks):
+        if is_alone:  # every element takes this branch, whose Python must run only once
+            result = default()
+            listed, default = [(predicates[0], lambda: result)], lambda: result
         return original(cond_fn, listed, default, False, *args, **kwargs)
 
 
@@ -73,21 +79,17 @@ def _constant_predicate(original: Original, pred: Any) -> Any:
 
 
 def _backend_switch(original: Original, condition: Any, then_expression: Any, else_expression: Any) -> Any:
-    if not is_tensor_wide(condition):
+    if not is_tensor_wide(condition) or tf.TensorShape(condition.shape).rank is None:  # for this, Keras calls tf.cond
         return original(condition, then_expression, else_expression)
     first, second = (branch() if callable(branch) else branch for branch in (then_expression, else_expression))
     rank, own = getattr(getattr(first, "shape", None), "rank", None), condition.shape
     if own.rank and rank and (own.rank == rank or (own.rank > 1 and own.is_compatible_with(first.shape[: own.rank]))):
         return original(condition, first, second)  # Keras already takes these for the leading axes
-    return tf.cond(_flags(condition), lambda: first, lambda: second)
 
+    def stock(predicate: tf.Tensor, *branches: Branch) -> Any:
+        return original(condition, first, second)
 
-def _lookup(original: Original, params: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(params, guardable(indices), *args, **kwargs)
-
-
-def _steep(position: int, original: Original, *args: Any, **kwargs: Any) -> Any:
-    return original(*(guardable(x) if index == position else x for index, x in enumerate(args)), **kwargs)
+    return Conditional(_flags(condition), [lambda: first, lambda: second], stock, is_elementwise=True).trace()
 
 
 def _is_boolean_tensor(condition: Any) -> bool:
@@ -100,10 +102,12 @@ def _negates(condition: Any, flag: Any) -> bool:
 
 
 def _ternary(original: Original, cond: Any, if_true: Branch, if_false: Branch, expr_repr: str) -> Any:
-    def stock(predicate: Any) -> Any:
-        return original(predicate, if_true, if_false, expr_repr)
+    def stock(predicate: Any, first: Branch = if_true, second: Branch = if_false) -> Any:
+        return original(predicate, first, second, expr_repr)
 
-    return Conditional(_flags(cond), [if_true, if_false], stock).trace() if is_tensor_wide(cond) else stock(cond)
+    if not is_tensor_wide(cond):
+        return stock(cond)
+    return Conditional(_flags(cond), [if_true, if_false], stock, is_elementwise=is_plain_python()).trace()
 
 
 def _if_statement(
@@ -132,9 +136,13 @@ def _if_statement(
         returned[branch] = any(flag is True or (branch is orelse and _negates(cond, flag)) for flag in flags)
         return state
 
-    def stock(predicate: tf.Tensor) -> tuple[Any, ...]:
+    def assign(recorded: Branch) -> None:
+        set_state((*recorded(), *start[nouts:]))
+
+    def stock(predicate: tf.Tensor, *recorded: Branch) -> tuple[Any, ...]:
         set_state(start)
-        original(predicate, body, orelse, get_state, set_state, symbol_names, nouts)
+        blocks: list[Branch] = [functools.partial(assign, branch) for branch in recorded] or [body, orelse]
+        original(predicate, *blocks, get_state, set_state, symbol_names, nouts)
         return get_state()[:nouts]
 
     def complete(states: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
@@ -149,7 +157,8 @@ def _if_statement(
         return list(zip(*columns)) or states
 
     branches = [functools.partial(run, body), functools.partial(run, orelse)]
-    final = Conditional(cond, branches, stock, complete).trace()
+    hidden = [position for position, name in enumerate(names) if _FLAG.fullmatch(name)]
+    final = Conditional(cond, branches, stock, complete, hidden, is_plain_python()).trace()
     if returned and all(returned.values()):
         final = [True if name.startswith(_RETURNED) else value for name, value in zip(names, final)]
     set_state((*final, *start[nouts:]))
@@ -197,8 +206,13 @@ def _return(original: Original, scope: Any, value: Any, did_return: Any) -> Any:
     return original(scope, value, did_return)
 
 
-def _while_loop(original: Original, *args: Any, **kwargs: Any) -> Any:
-    return trace_loop(lambda: original(*args, **kwargs))
+def _while_loop(original: Original, cond: Any, body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(cond, loops.keeping_shapes(body), *args, **kwargs)
+
+
+def _verify_loop(original: Original, *args: Any, check_shapes: bool = True) -> Any:
+    """AutoGraph checks the shapes before `keeping_shapes` has restored them. The loop checks them again afterwards."""
+    return original(*args, check_shapes=check_shapes and not loops.is_reshaping())
 
 
 def _loop_condition(original: Original, cond: Any, tag: str) -> Any:
@@ -209,18 +223,13 @@ def _loop_condition(original: Original, cond: Any, tag: str) -> Any:
 
 _OPS, _AUTOGRAPH = "tensorflow.python.ops", "tensorflow.python.autograph"
 _TERNARY_VISITOR = "ConditionalExpressionTransformer.visit_IfExp"
-_WRAPPERS = {"Pow": "_pow", "RealDiv": "real_div"}
 
 SHIMS = (
     Shim(f"{_OPS}.cond_v2", "cond_v2", _cond, wording.RULE),
     Shim(f"{_OPS}.cond_v2", "indexed_case", _switch_case, wording.RULE),
     Shim(f"{_OPS}.control_flow_case", "_case_helper", _case, wording.RULE),
     Shim(f"{_OPS}.while_v2", "while_loop", _while_loop, wording.RULE),
-    Shim(f"{_OPS}.array_ops", "gather", _lookup, wording.RULE),
-    *(
-        Shim(f"{_OPS}.gen_math_ops", _WRAPPERS.get(op, op.lower()), functools.partial(_steep, position), wording.RULE)
-        for op, position in STEEP.items()
-    ),
+    Shim(f"{_AUTOGRAPH}.operators.control_flow", "verify_tf_loop_vars", _verify_loop, wording.RULE),
     Shim("tensorflow.python.framework.smart_cond", "smart_constant_value", _constant_predicate, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.conditional_expressions", "_tf_if_exp", _ternary, wording.RULE),
     Shim(f"{_AUTOGRAPH}.operators.control_flow", "_tf_if_stmt", _if_statement, wording.RULE),

@@ -3,10 +3,14 @@
 import functools
 from collections.abc import Generator, Iterable
 
+import tensorflow as tf
+
 from graphfix._analysis.base import Analysis
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.op_kinds import BROADCASTING, REDUCTIONS
+from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import CASES, skip
 
 Symbols = frozenset[tuple[Value, int | None]]  # the broadcast of these axes, or of these whole shapes
 Size = int | Symbols
@@ -51,7 +55,13 @@ def _as_symbols(value: Value, layout: Layout) -> Symbols:
     return layout if isinstance(layout, frozenset) else frozenset({(value, None)} if layout else ())
 
 
-class Sizes(Analysis[Layout]):
+def _keeps_rows(before: tf.TensorShape, after: tf.TensorShape) -> bool:
+    """Whether a reshape leaves the first axis alone, as flattening each example does."""
+    row = before[1:].num_elements() if before.rank and after.rank else None
+    return bool(row) and row == after[1:].num_elements()
+
+
+class ExactSizes(Analysis[Layout]):
     """A value's shape, with a symbol for each size that is unknown."""
 
     unknown = frozenset()
@@ -81,6 +91,9 @@ class Sizes(Analysis[Layout]):
             if any(isinstance(layout, frozenset) for layout in layouts):
                 return frozenset().union(*map(_as_symbols, node.inputs, layouts))
             return broadcast(layouts)
+        if node.op == "Reshape" and _keeps_rows(node.inputs[0].shape, value.shape):
+            source_layout = yield node.inputs[0]
+            return (source_layout[0], *value.shape[1:]) if isinstance(source_layout, tuple) else None
         if node.op in _SHAPE_OPERAND:
             return (yield from self._spelled(node.inputs[_SHAPE_OPERAND[node.op]]))
         if node.op == "Range" and [self._integers(node.inputs[i]) for i in (0, 2)] == [[0], [1]]:
@@ -166,3 +179,29 @@ class Sizes(Analysis[Layout]):
     def _integers(self, value: Value) -> list[int] | None:
         known = self.facts[Constants](value) if value.dtype is not None and value.dtype.is_integer else None
         return None if known is None else known.ravel().tolist()
+
+
+class Sizes(ExactSizes):
+    """The same, taking each earlier conditional for elementwise. This says which axes belong together.
+
+    Where such a conditional has one element when run, the true shape may be a smaller one that broadcasts to this.
+    """
+
+    def _derive(self, value: Value) -> _Steps:
+        if (position := elementwise_path(value.node)) is not None:
+            selected = skip(bodies(value.node)[position].results[value.index])
+            return (yield selected.node.inputs[0] if selected.op == "PlaceholderWithDefault" else selected)
+        return (yield from super()._derive(value))
+
+
+def elementwise_path(node: Node) -> int | None:
+    """Which branch selects, if this is a Case on `path_index(selector)` or on one minus that."""
+    if node.op not in CASES or len(bodies(node)) != 2:
+        return None
+    is_reversed = node.inputs[0].op == "Sub"
+    index = node.inputs[0].node.inputs[1] if is_reversed else node.inputs[0]
+    for op in ("Cast", "NotEqual", "Size"):
+        if index.op != op:
+            return None
+        index = index.node.inputs[0]
+    return 0 if is_reversed else 1

@@ -1,9 +1,9 @@
 """Traces a conditional on a tensor as what it means, so that every tape differentiates that meaning."""
 
 import contextlib
+import enum
 import functools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,51 +15,20 @@ from graphfix._engine.rules import Outcome
 from graphfix._tf import private
 from graphfix._tracing.mirror import current_mirror
 from graphfix._tracing.shims import current_line, current_session
-from graphfix.passes.conditionals import promotion, wording
-from graphfix.passes.conditionals.guards import STEEP
+from graphfix.passes.conditionals import batches, loops, promotion, wording
 from graphfix.passes.conditionals.plan import Plan, make_plan, may_be_one
-from graphfix.passes.conditionals.select import guarded, line_up, only_element, path_index, select
+from graphfix.passes.conditionals.recording import Branch, Recording
+from graphfix.passes.conditionals.select import by_size, guarded, line_up, narrow, only_element, select, take_one
+from graphfix.passes.conditionals.sizes import ExactSizes
 from graphfix.passes.conditionals.wording import Obstacle
 
-Branch = Callable[[], Any]
 
-_DEPTH = "_graphfix_open_branches"  # on a graph: how many elementwise branches are being traced into it
-_GUARDABLE = "_graphfix_guardable"
+class _Shape(enum.Enum):
+    """Which shape a result gets, where one element under tf.function and selecting would give different ones."""
 
-
-class _Loops(threading.local):
-    widened = 0  # how many conditionals that may have one element gave a result more axes than its branches have
-    must_keep_shapes = False
-
-
-_loops = _Loops()
-
-
-def trace_loop(trace: Callable[[], Any]) -> Any:
-    """A loop's variables cannot change shape. If selecting makes one grow, its conditionals are traced as scalars."""
-    session = current_session()
-    assert session is not None
-    widened, logged = _loops.widened, len(session.remarks)
-    try:
-        return trace()
-    except (ValueError, TypeError):
-        if _loops.widened == widened or _loops.must_keep_shapes:
-            raise
-    del session.remarks[logged:]
-    _loops.must_keep_shapes = True
-    try:
-        return trace()
-    finally:
-        _loops.must_keep_shapes = False
-
-
-def guardable(operand: Any) -> Any:
-    """A tape keeps the inputs that it saw, so in a branch they pass through an op that a guard can precede."""
-    if not isinstance(operand, tf.Tensor) or not getattr(tf.compat.v1.get_default_graph(), _DEPTH, 0):
-        return operand
-    operand = tf.identity(operand)
-    setattr(operand, _GUARDABLE, True)
-    return operand
+    BY_SIZE = enum.auto()  # each in its own case; so its rank may be unknown while tracing
+    SELECTED = enum.auto()  # one element is taken for a last batch
+    BRANCH = enum.auto()  # more elements are an error
 
 
 def is_tensor_wide(selector: Any) -> bool:
@@ -70,145 +39,168 @@ def is_tensor_wide(selector: Any) -> bool:
 
 
 @dataclass
-class _Traced:
-    """Every branch, traced straight into the current graph."""
+class _Results:
+    """What the recorded branches give."""
 
     structure: Any
     items: list[list[Any]]  # for each result that is not None: what each branch gave
     values: list[list[tf.Tensor]]  # the same, as tensors of one type
     gaps: set[tuple[int, int]]  # each result and branch where the branch gave nothing, and has another's value
+    hidden: set[int]  # the results that the user never sees
     plan: Plan
 
 
 class Conditional:
-    """`stock` traces it as TensorFlow would, given a scalar; `complete` may fill gaps in the branches' results."""
+    """A conditional whose selector may have many elements.
+
+    Args:
+      stock: Traces it as TensorFlow would, given a scalar and, optionally, other functions for the branches.
+      complete: May fill gaps in the branches' results.
+      hidden: The positions, in a tuple of results, of AutoGraph's own flags. Their shape is free.
+      is_elementwise: TensorFlow refuses it, or selects already, so one element has no other meaning to keep.
+    """
 
     def __init__(
         self,
         selector: Any,
         branches: Sequence[Branch],
-        stock: Callable[[tf.Tensor], Any],
+        stock: Callable[..., Any],
         complete: Callable[[list[Any]], list[Any]] = list,
+        hidden: Collection[int] = (),
+        is_elementwise: bool = False,
     ) -> None:
         self.selector = tf.convert_to_tensor(selector)
         self.branches, self.stock, self.complete = branches, stock, complete
+        self.hidden, self.is_elementwise = hidden, is_elementwise
         self.line = current_line()
 
     def trace(self) -> Any:
-        shape, graph = self.selector.shape, tf.compat.v1.get_default_graph()
+        shape = self.selector.shape
         if shape.num_elements() == 1:
             with contextlib.suppress(TypeError, ValueError):  # what only a larger batch allows, a batch of one must
                 return self.stock(self.selector if self.selector.dtype == tf.bool else only_element(self.selector))
-        # Ops cannot be taken back, so branches that may have to keep their side effects are first tried aside.
-        aside = may_be_one(shape) and not getattr(graph, _DEPTH, 0)
+            self.is_elementwise = True
+        recordings = [Recording(branch) for branch in self.branches]
         try:
-            with _tf.FuncGraph("trial").as_default() if aside else contextlib.nullcontext():
-                traced = self._trace_branches()
-            if traced.plan.splits:
-                self._check_loop_can_grow(traced)
-            if may_be_one(shape) and self._widens(traced):
-                _loops.widened += 1
-                if _loops.must_keep_shapes:
-                    raise wording.loop_variable_grows()
+            results = self._results(recordings)
+            widened = self._widened(results)
         except Obstacle as obstacle:
             if not may_be_one(shape):
                 raise obstacle.error(self.line) from None
             self._note(obstacle.declined())
-            return self.stock(only_element(self.selector, obstacle.error(self.line)))
-        for remark in traced.plan.remarks:
+            scalar = only_element(self.selector, obstacle.error(self.line))
+            return self.stock(scalar, *(recording.giving(recording.result) for recording in recordings))
+        for remark in results.plan.remarks:
             self._note(remark)
-        if traced.plan.splits:
-            # Under nested tapes a Case takes on the static shapes of its first branch, so the general one goes first.
-            paths = [lambda: self._select(self._trace_branches()), lambda: self._one_branch(traced)]
-            return tf.switch_case(1 - path_index(self.selector), paths)
-        return self._select(self._trace_branches() if aside else traced)
+        if results.plan.reshaped:
+            loops.note_reshaping(self.line)
+        return _pack(results.structure, self._emit(recordings, results, widened))
 
-    def _trace_branches(self) -> _Traced:
-        graph = tf.compat.v1.get_default_graph()
-        mark = len(graph.get_operations())
-        setattr(graph, _DEPTH, getattr(graph, _DEPTH, 0) + 1)
-        try:
-            given = [branch() for branch in self.branches]
-            results = self.complete(given)
-        finally:
-            setattr(graph, _DEPTH, getattr(graph, _DEPTH) - 1)
-        rows = [row for row in self._rows(results) if row[0] is not None]
+    def _results(self, recordings: Sequence[Recording]) -> _Results:
+        given = [recording.result for recording in recordings]
+        completed = self.complete(given)
+        rows = [row for row in _rows(completed) if row[0] is not None]
         own = [set(map(id, tf.nest.flatten(result))) for result in given]
         gaps = {(i, branch) for i, row in enumerate(rows) for branch, x in enumerate(row) if id(x) not in own[branch]}
-        items = [[self._leaf(item) for item in row] for row in rows]
-        values = [[promotion.convert(item, promotion.common_type(row)) for item in row] for row in items]
+        items, values = [], []
+        for result, row in enumerate(rows):
+            givers = [branch for branch in range(len(row)) if (result, branch) not in gaps]
+            leaves = {branch: _in(recordings[branch], _leaf, row[branch]) for branch in givers}
+            dtype = promotion.common_type(list(leaves.values()))
+            tensors = {branch: _in(recordings[branch], promotion.convert, leaves[branch], dtype) for branch in givers}
+            items.append([leaves.get(branch, leaves[givers[0]]) for branch in range(len(row))])
+            values.append([tensors.get(branch, tensors[givers[0]]) for branch in range(len(row))])
         mirror = current_mirror()
-        nodes = [mirror.node(operation) for operation in graph.get_operations()[mark:]]
+        nodes = [mirror.node(operation) for recording in recordings for operation in recording.operations()]
         mirrored = [[mirror.value(value) for value in row] for row in values]
         plan = make_plan(mirror.value(self.selector), mirrored, nodes, mirror.facts, gaps)
-        return _Traced(results[0], items, values, gaps, plan)
+        hidden = {_count(completed[0][:position]) for position in self.hidden}
+        return _Results(completed[0], items, values, gaps, hidden, plan)
 
-    def _rows(self, results: Sequence[Any]) -> list[tuple[Any, ...]]:
-        try:
-            for other in results[1:]:
-                tf.nest.assert_same_structure(results[0], other, check_types=False)
-        except (ValueError, TypeError) as error:
-            raise self._mismatch(results) from error
-        rows = list(zip(*map(tf.nest.flatten, results)))
-        if any(len({item is None for item in row}) > 1 for row in rows):
-            raise self._mismatch(results)
-        return rows
+    def _widened(self, results: _Results) -> Collection[int]:
+        """The results that take the shape which selecting gives, even at one element. Raises Obstacle."""
+        shape = self._shape(results) if results.plan.reshaped - results.hidden else _Shape.SELECTED
+        if shape is _Shape.BRANCH:
+            raise wording.rank_needed()
+        return results.hidden if shape is _Shape.BY_SIZE else range(len(results.values))
 
-    def _mismatch(self, results: Sequence[Any]) -> Obstacle:
-        outlines = [tf.nest.map_structure(lambda item: item if item is None else "tensor", x) for x in results]
-        return wording.structures_differ(outlines)
+    def _shape(self, results: _Results) -> _Shape:
+        """BY_SIZE is right for every size, so another is chosen only if tf.function's result cannot be meant.
 
-    def _leaf(self, item: Any) -> Any:
-        if isinstance(item, tf.Operation | tf.TensorArray | _tf.CompositeTensor) and not isinstance(item, tf.Variable):
-            raise wording.not_a_tensor(f"a {type(item).__name__}")
-        if isinstance(item, bool | int | float | complex | str | bytes | np.number | tf.Tensor):
-            return item
-        try:
-            return tf.convert_to_tensor(item)
-        except (TypeError, ValueError):
-            raise wording.not_a_tensor(f"a {type(item).__name__}") from None
+        Or if the code that follows fails to trace, as it may when a rank is unknown. The step is then traced again.
+        """
+        session, mirror = current_session(), current_mirror()
+        assert session is not None
+        attempt = session.attempt
+        elements = batches.elements(mirror.facts[ExactSizes](mirror.value(self.selector)), attempt)
+        if self.is_elementwise or _tensorflow_refuses(results) or (elements or 0) > 1:
+            return _Shape.SELECTED
+        if elements is None and batches.may_take_batches(attempt):
+            choices = [_Shape.BY_SIZE, _Shape.SELECTED, _Shape.BRANCH]
+        else:
+            choices = [_Shape.BY_SIZE, _Shape.BRANCH, _Shape.SELECTED]
+        return attempt.choose(choices)
 
-    def _select(self, traced: _Traced) -> Any:
-        for guard in traced.plan.guards:
-            operation, position = guard.node.origin, guard.position
-            if hasattr(operation.inputs[position], _GUARDABLE):
-                operation, position = operation.inputs[position].op, 0
-            elif operation.type in STEEP:
-                continue
-            operand = guarded(self.selector, operation.inputs[position], guard, len(self.branches))
-            private.update_input(operation)(position, operand)
-        selected, unsettled = [], {result for result, _ in traced.gaps}
-        for result, (items, values, alignment) in enumerate(zip(traced.items, traced.values, traced.plan.alignments)):
-            selector, values = line_up(self.selector, values, alignment, self.line)
+    def _emit(self, recordings: Sequence[Recording], results: _Results, widened: Collection[int]) -> list[tf.Tensor]:
+        for guard in results.plan.guards:
+            operation = guard.node.origin
+            with operation.graph.as_default():
+                operand = guarded(self.selector, operation.inputs[guard.position], guard, len(recordings))
+            private.update_input(operation)(guard.position, operand)
+        branches = []
+        for branch, recording in enumerate(recordings):
+            own = [
+                None if (result, branch) in results.gaps else row[branch] for result, row in enumerate(results.values)
+            ]
+            branches.append(recording.giving(own))
+        if results.plan.splits(widened):
+            shapes = [[] if i in widened else [value.shape for value in row] for i, row in enumerate(results.values)]
+            alone = [functools.partial(self._alone, branches, i, results, widened) for i in range(len(branches))]
+            with_one = functools.partial(take_one, self.selector, alone, shapes)
+            merged = by_size(self.selector, with_one, functools.partial(self._select, branches, results), shapes)
+        else:
+            merged = self._select(branches, results, results.plan.reshaped.difference(widened))
+        for tensor, items in zip(merged, results.items):
+            promotion.remember_numbers(tensor, items)
+        return merged
+
+    def _select(self, branches: Sequence[Branch], results: _Results, narrowed: Collection[int] = ()) -> list[tf.Tensor]:
+        selected = []
+        rows = zip(*(branch() for branch in branches))
+        for result, (row, items, alignment) in enumerate(zip(rows, results.items, results.plan.alignments)):
+            given = [value for value in row if value is not None]
+            filled = [given[0] if value is None else value for value in row]
+            selector, values = line_up(self.selector, filled, alignment, self.line)
             if selector.dtype == tf.bool and items[0] is True and items[1] is False:
                 selected.append(tf.identity(selector))
-            elif result in unsettled and selector.shape.rank and values[0].shape == selector.shape:
+            elif len(given) < len(row) and selector.shape.rank and values[0].shape == selector.shape:
                 selected.append(tf.identity(values[0]))  # a later conditional selects it
             else:
                 selected.append(select(selector, values))
-            remake = functools.partial(_select_as, selector, items)
-            promotion.remember_numbers(selected[-1], items, remake)
-        return _pack(traced.structure, selected)
+            if result in narrowed:
+                selected[-1] = narrow(self.selector, selected[-1], filled)
+        return selected
 
-    def _one_branch(self, traced: _Traced) -> Any:
-        """A real conditional, with the types that selecting gives."""
+    def _alone(
+        self, branches: Sequence[Branch], branch: int, results: _Results, widened: Collection[int]
+    ) -> list[tf.Tensor]:
+        """What one branch gives in a real conditional, with the types that selecting gives."""
+        values = []
+        for result, value in enumerate(branches[branch]()):
+            value = _filler(results.values[result][0]) if value is None else value
+            values.append(self._widen(value, results, result, branch) if result in widened else value)
+        return values
 
-        def run(branch: Branch) -> Any:
-            given = branch()
-            own, result = set(map(id, tf.nest.flatten(given))), self.complete([given, traced.structure])[0]
-            items = [item for item in tf.nest.flatten(result) if item is not None]
-            values = []
-            for item, row, like, alignment in zip(items, traced.items, traced.values, traced.plan.alignments):
-                value = promotion.convert(self._leaf(item), like[0].dtype) if id(item) in own else _filler(like[0])
-                shape = alignment.shape_at_one
-                if isinstance(item, bool) and set(shape or ()) <= {1} and self._are_flags(row, like):
-                    value = tf.broadcast_to(value, tf.shape(self.selector))  # so that it has one shape on both paths
-                stretch = shape and value.shape.rank in range(len(shape))
-                values.append(tf.broadcast_to(value, shape) if stretch else value)
-            return _pack(traced.structure, values)
-
-        branches, scalar = [functools.partial(run, branch) for branch in self.branches], only_element(self.selector)
-        return tf.cond(scalar, *branches) if scalar.dtype == tf.bool else tf.switch_case(scalar, branches)
+    def _widen(self, value: tf.Tensor, results: _Results, result: int, branch: int) -> tf.Tensor:
+        """One branch's value, in the shape that selecting by one element gives, as far as that is known."""
+        items, shape = results.items[result], results.plan.alignments[result].shape_at_one
+        if (
+            isinstance(items[branch], bool)
+            and set(shape or ()) <= {1}
+            and self._are_flags(items, results.values[result])
+        ):
+            value = tf.broadcast_to(value, tf.shape(self.selector))
+        return tf.broadcast_to(value, shape) if shape and value.shape.rank in range(len(shape)) else value
 
     def _are_flags(self, items: Sequence[Any], values: Sequence[tf.Tensor]) -> bool:
         """Whether a result is one truth value for each element of the selector, as AutoGraph's own flags are."""
@@ -216,34 +208,63 @@ class Conditional:
         fits = (isinstance(item, bool) or value.shape.rank == rank for item, value in zip(items, values))
         return rank is not None and values[0].dtype == tf.bool and all(fits)
 
-    def _widens(self, traced: _Traced) -> bool:
-        """Whether some branch has fewer axes than the selector."""
-        rank = self.selector.shape.rank
-        ranks = (value.shape.rank for values in traced.values for value in values)
-        return any(own is not None and (rank is None or own < rank) for own in ranks)
-
-    def _check_loop_can_grow(self, traced: _Traced) -> None:
-        """A scalar that a loop carries must stay one, and a predicate of unknown rank is most likely a scalar."""
-        graph: Any = tf.compat.v1.get_default_graph()
-        while graph is not None and not isinstance(graph, _tf.WhileBodyFuncGraph):
-            graph = getattr(graph, "outer_graph", None)
-        scalars = any(alignment.rank == 0 for alignment in traced.plan.alignments)
-        if graph is not None and scalars and self.selector.shape.rank is None:
-            problem = "its scalar results would take on a shape that is unknown, inside a loop"
-            raise Obstacle(problem, "State the shape of the predicate with tf.ensure_shape.")
-
     def _note(self, outcome: Outcome) -> None:
         if session := current_session():
             session.note(wording.RULE, outcome.kind, outcome.message, outcome.advice, self.line)
 
 
+def _rows(results: Sequence[Any]) -> list[tuple[Any, ...]]:
+    try:
+        for other in results[1:]:
+            tf.nest.assert_same_structure(results[0], other, check_types=False)
+    except (ValueError, TypeError) as error:
+        raise _mismatch(results) from error
+    rows = list(zip(*map(tf.nest.flatten, results)))
+    if any(len({item is None for item in row}) > 1 for row in rows):
+        raise _mismatch(results)
+    return rows
+
+
+def _mismatch(results: Sequence[Any]) -> Obstacle:
+    outlines = [tf.nest.map_structure(lambda item: item if item is None else "tensor", x) for x in results]
+    return wording.structures_differ(outlines)
+
+
+def _leaf(item: Any) -> Any:
+    if isinstance(item, tf.Operation | tf.TensorArray | _tf.CompositeTensor):
+        raise wording.not_a_tensor(f"a {type(item).__name__}")
+    if isinstance(item, bool | int | float | complex | str | bytes | np.number | tf.Tensor):
+        return item
+    try:
+        return tf.convert_to_tensor(item)
+    except (TypeError, ValueError):
+        raise wording.not_a_tensor(f"a {type(item).__name__}") from None
+
+
+def _in(recording: Recording, build: Callable[..., Any], *args: Any) -> Any:
+    with recording.graph.as_default():
+        return build(*args)
+
+
+def _count(structure: Any) -> int:
+    return sum(item is not None for item in tf.nest.flatten(structure))
+
+
+def _mixes_ranks(results: _Results) -> bool:
+    rows = (row for result, row in enumerate(results.values) if result not in results.hidden)
+    return any(len({value.shape.rank for value in row} - {None}) > 1 for row in rows)
+
+
+def _tensorflow_refuses(results: _Results) -> bool:
+    """Its branches must agree in type, and under XLA in rank too."""
+    if any(len(set(map(promotion.own_type, row))) > 1 for row in results.items):
+        return True
+    return _mixes_ranks(results) and _tf.control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
 def _filler(like: tf.Tensor) -> tf.Tensor:
     """A value that is never read, in a shape that broadcasts to that of `like`."""
     return tf.zeros([1 if size is None else size for size in like.shape] if like.shape.rank else [], like.dtype)
-
-
-def _select_as(selector: tf.Tensor, items: Sequence[Any], dtype: tf.DType) -> tf.Tensor:
-    return select(selector, [promotion.convert(item, dtype) for item in items])
 
 
 def _pack(structure: Any, values: Sequence[tf.Tensor]) -> Any:

@@ -78,6 +78,11 @@ def loop_variable_grows() -> Obstacle:
     return Obstacle("a value that the loop around it carries, or its break, would take the predicate's shape", advice)
 
 
+def rank_needed() -> Obstacle:
+    advice = f"Give each branch the predicate's shape, as tf.zeros_like(x) does in place of 0.0. {REDUCE_FIRST}"
+    return Obstacle("the code after it needs a shape that would then depend on the number of elements", advice)
+
+
 def structures_differ(outlines: Sequence[object]) -> Obstacle:
     given = " and ".join(str(outline).replace("'tensor'", "tensor") for outline in outlines)
     return Obstacle(f"the branches give {given}", "Let every branch give the same structure.")
@@ -109,7 +114,10 @@ _TRACE_AGAIN = "Trace the Python function under graphfix.optimize, which selects
 
 def shape_assumed(node: Node) -> Obstacle:
     where = f" {describe(node.line)}" if node.line else ""
-    problem = f"its result would take the predicate's shape, and the {node.op}{where} was built for the branches' shape"
+    use = f"the {node.op}{where} was built for"
+    if node.op == "Const":
+        use = f"the constant {node.name!r}{where} may have been computed while tracing from"
+    problem = f"its result would take the predicate's shape, and {use} the branches' shape"
     return Obstacle(problem, _TRACE_AGAIN)
 
 

@@ -68,35 +68,6 @@ def with_tape(loss, weight):
     return tape.gradient(value, weight)
 
 
-def guarded(steep, harmful):
-    """An element that skips the branch is outside the function's domain. Its gradient is right before any rule runs."""
-
-    def slope(x, formula):
-        with tf.GradientTape() as tape:
-            tape.watch(w := tf.constant(1.0))
-            y = formula(x, lambda: w * steep(w * x))
-        return tape.gradient(y, w)
-
-    def case(optimize):
-        step = optimize(
-            lambda x: slope(x, lambda x, fn: tf.cond(x == 0.25, fn, lambda: 0.0)), rules=(), autograph=False
-        )
-        np.testing.assert_allclose(step(tf.constant([0.25, harmful])), slope(0.25, lambda _, fn: fn()), rtol=1e-5)
-
-    return case
-
-
-def skips_a_bad_id(optimize):
-    def slope(ids):
-        table = tf.constant([1.0, 2.0])
-        with tf.GradientTape() as tape:
-            tape.watch(table)
-            y = tf.cond(ids < 2, lambda: tf.gather(table, ids), lambda: 0.0)
-        return tf.convert_to_tensor(tape.gradient(y, table))
-
-    np.testing.assert_array_equal(optimize(slope, autograph=False)(tf.constant([1, 9])), [0, 1])
-
-
 def keeps_traces_apart(optimize):
     inner = tf.function(lambda x: tf.cond(x > 0, lambda: x, lambda: 0), autograph=False)
     optimize(lambda x: inner(x), autograph=False)(tf.constant(X))
@@ -151,7 +122,9 @@ def count_positive(x):
 
 
 def counts_in_a_loop(optimize):
-    assert optimize(count_positive, input_signature=[tf.TensorSpec([None])])(X[1:2]) == 2
+    traces = []
+    step = optimize(lambda x: count_positive(traces.append(x) or x), input_signature=[tf.TensorSpec([None])])
+    assert step(X[1:2]) == 2 and len(traces) == 1
 
 
 def scaled_in_turn(x):
@@ -189,19 +162,6 @@ class Stepper(keras.Model):
         return relu(x)
 
 
-DOMAINS = {
-    "log": (tf.math.log, 0.0),
-    "log1p": (tf.math.log1p, -1.0),
-    "sqrt": (tf.sqrt, -1.0),
-    "rsqrt": (tf.math.rsqrt, 0.0),
-    "reciprocal": (tf.math.reciprocal, 0.0),
-    "_pow": (lambda x: x**1.5, -1.0),
-    "exp": (tf.exp, 200.0),
-    "asin": (tf.asin, 2.0),
-    "acos": (tf.acos, 2.0),
-    "atanh": (tf.atanh, 1.0),
-    "real_div": (lambda x: 1 / (x + 1), -1.0),
-}
 CASES = {
     "make_function_context": keeps_traces_apart,
     "GradientTape.gradient": warns_of_a_cut(with_tape),
@@ -211,8 +171,7 @@ CASES = {
     "indexed_case": gives(lambda x: tf.switch_case(tf.cast(x > 0, tf.int32), [lambda: 0, lambda: x]), RELU),
     "_case_helper": gives(lambda x: tf.case([(x > 0, lambda: x), (x < 0, lambda: 0)], exclusive=True), RELU),
     "while_loop": counts_in_a_loop,
-    "gather": skips_a_bad_id,
-    **{name: guarded(*domain) for name, domain in DOMAINS.items()},
+    "verify_tf_loop_vars": counts_in_a_loop,
     "smart_constant_value": gives(lambda x: keras.ops.cond(tf.constant(X > 0), lambda: x, lambda: 0), RELU),
     "keras switch": gives(lambda x: tf.keras.backend.switch(x < 0, 0, x), RELU),
     "tf_keras switch": gives(lambda x: tf_keras.backend.switch(x < 0, 0, x), RELU),

@@ -83,3 +83,37 @@ def test_what_cannot_be_repaired_is_declined_and_a_stored_flag_is_left_alone(tmp
 
     [remark] = rewritten(Counter(), tmp_path).remarks
     assert remark.outcome == "declined" and "assigns" in remark.message
+
+
+RATES = {
+    "size": lambda hits: tf.reduce_sum(hits) / tf.cast(tf.size(hits), tf.float32),
+    "named size": lambda hits: tf.reduce_sum(hits) / tf.cast(tf.size(hits, name="count"), tf.float32),
+    "shape": lambda hits: tf.reduce_sum(hits) / tf.cast(tf.reduce_prod(tf.shape(hits)), tf.float32),
+    "ones": lambda hits: tf.reduce_sum(hits) / tf.reduce_sum(tf.ones_like(hits)),
+    "python": lambda hits: tf.reduce_sum(hits) / hits.shape.num_elements(),
+    "rank": lambda hits: hits + tf.cast(tf.rank(hits), tf.float32),
+    "zeros": lambda hits: (hits, tf.zeros_like(hits)),
+    "size alone": lambda hits: tf.size(hits),
+    "in a branch": lambda hits: tf.cond(tf.reduce_max(hits) > 0, lambda: tf.size(hits), lambda: 0),
+    "in a call": tf.function(lambda hits: tf.reduce_sum(hits) / tf.cast(tf.size(hits), tf.float32)),
+}
+
+
+def scored(rate, shape):
+    module = tf.Module()
+    hits = tf.function(lambda x: tf.cond(x > 0, lambda: 1.0, lambda: 0.0))
+    module.serve = tf.function(lambda x: rate(hits(x)), input_signature=[tf.TensorSpec(shape)])
+    return module
+
+
+@pytest.mark.parametrize("rate", RATES.values(), ids=RATES)
+def test_a_result_whose_shape_may_have_been_folded_is_declined(tmp_path, rate):
+    found = rewritten(scored(rate, [None]), tmp_path).remarks
+    assert {remark.outcome for remark in found} == {"declined"} and "computed while tracing" in found[0].message
+
+
+@pytest.mark.parametrize("shape", [[None], [None, 3]])
+def test_a_rate_that_takes_its_size_from_the_graph_is_repaired(tmp_path, shape):
+    rewritten(scored(lambda hits: 1 - tf.reduce_mean(hits * tf.ones_like(hits)), shape), tmp_path)
+    x = X if len(shape) == 2 else X[0]
+    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path / "new")).serve(x), np.mean(x <= 0), rtol=1e-6)

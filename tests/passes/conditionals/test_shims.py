@@ -307,7 +307,7 @@ def test_a_long_chain_is_not_traced_exponentially():
 
     got = run(lambda x: tf.case([(x < i, lambda i=i: i) for i in range(-8, 3)], last), X, shape=[None])
     check(got, [-1, 0, 1, 1, 2, -1])
-    assert len(traces) == 2
+    assert len(traces) == 1
 
 
 @pytest.mark.parametrize("shape", [[4], [None]])
