@@ -108,7 +108,7 @@ class Interpreter:
         if node.op == "ReduceDataset":
             state = inputs[1 : 1 + len(node.outputs)]
             return deque(itertools.chain([state], self._scan(node, inputs)), maxlen=1)[0]
-        if not (called := bodies(node)):
+        if not (called := node.graph.module.callees(node) if node.op in CALLS else bodies(node)):
             return self.op(node, inputs, xla)
         if node.op in CALLS:
             return self.run(called[0], inputs, xla or is_compiled(node))
