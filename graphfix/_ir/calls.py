@@ -26,7 +26,7 @@ def bodies(node: Node) -> list[Graph]:
     else:
         return []
     functions = node.graph.module.functions
-    found = [functions[name] for name in names if name in functions]
+    found = [functions[name] for name in names if name in functions and not node.graph.module.is_sealed(name)]
     fits = len(found) == len(names) and all(len(body.args) == len(operands(node)) for body in found)
     return found if fits else []
 

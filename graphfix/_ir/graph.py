@@ -135,6 +135,7 @@ class Graph:
         self.sink = Node(self, "", SINK)
         self.proto: Any = None  # the FunctionDef or GraphDef it was read from
         self.origin: Any = None  # the live AtomicFunction that it equals, until it is changed
+        self.implements = ""  # shared by the functions among which Grappler picks one for the device, as cuDNN's LSTM
         self.changed = False
         self.frames = Frames()
         self._suffixes: dict[str, int] = {}
@@ -300,6 +301,7 @@ class Module:
         self.main = Graph(self, "main")
         self.functions: dict[str, Graph] = {}
         self.exported: set[str] = set()  # functions that are called by name from outside, so keep their signatures
+        self.sealed: set[str] = set()  # functions whose calls must stay as they are; see `is_sealed`
         self.journal: list[Callable[[], object]] = []
         self.loosened: dict[Node, None] = {}  # nodes that lost a use, and so may be dead
         self.rewired: dict[Node, list[Value] | None] = {}  # inputs before the current edit; None for a new node
@@ -319,10 +321,21 @@ class Module:
             self.call_changes += 1
 
     def callees(self, node: Node) -> list[Graph]:
-        return [self.functions[name] for name in (node.op, *function_names(node)) if name in self.functions]
+        """The functions that a node names, and then those that Grappler may put in their place."""
+        named = [self.functions[name] for name in (node.op, *function_names(node)) if name in self.functions]
+        interfaces = {graph.implements for graph in named if graph.implements}
+        others = self.functions.values() if interfaces else ()
+        return named + [graph for graph in others if graph.implements in interfaces and graph not in named]
 
-    def graphs(self) -> list[Graph]:
-        """The graphs that can run, callers first."""
+    def is_sealed(self, name: str) -> bool:
+        """Whether a call of this function is an opaque op to the rules, which neither inline it nor look inside."""
+        return name in self.sealed or (name in self.functions and bool(self.functions[name].implements))
+
+    def graphs(self, with_implementations: bool = False) -> list[Graph]:
+        """The graphs that can run, callers first.
+
+        Implementations of one interface must stay alike, so they and their callees are normally left out.
+        """
         found = dict.fromkeys([self.main, *(self.functions[name] for name in sorted(self.exported))])
         pending = list(found)
         callers: dict[Graph, dict[Node, None]] = {}
@@ -333,6 +346,7 @@ class Module:
         for graph in pending:
             for node in callers.get(graph, ()):
                 fresh = [callee for callee in self.callees(node) if callee not in found]
+                fresh = [callee for callee in fresh if with_implementations or not callee.implements]
                 found.update(dict.fromkeys(fresh))
                 pending.extend(dict.fromkeys(fresh))
         return pending

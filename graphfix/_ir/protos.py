@@ -12,6 +12,7 @@ from graphfix._ir.graph import ARG, UNKNOWN_SHAPE, Graph, Module, Node, Value, l
 from graphfix._ir.ops import op_def, signature_outputs
 
 _SHAPES = "_output_shapes"
+_INTERFACE = "api_implements"
 
 
 def read_graph_def(graph_def: Any, outputs: Iterable[str] = ()) -> Module:
@@ -48,6 +49,7 @@ def read_library(module: Module, function_defs: Iterable[Any]) -> None:
 def read_function(module: Module, proto: Any, signatures: Mapping[str, Any] | None = None) -> Graph:
     graph = Graph(module, proto.signature.name)
     graph.proto = proto
+    graph.implements = proto.attr[_INTERFACE].s.decode(errors="replace") if _INTERFACE in proto.attr else ""
     shapes = list(proto.attr["_input_shapes"].list.shape) if "_input_shapes" in proto.attr else []
     for index, argument in enumerate(proto.signature.input_arg):
         node = Node(graph, argument.name, ARG, proto.arg_attr[index].attr if index in proto.arg_attr else None)
@@ -131,7 +133,7 @@ def write_graph_def(module: Module) -> Any:
         del proto.node[:]
         for node in module.main.ordered():
             _write_node(node, proto.node.add(), nested=False)
-    reachable = set(module.graphs())
+    reachable = set(module.graphs(with_implementations=True))
     del proto.library.function[:]
     for graph in module.functions.values():
         if graph in reachable:
