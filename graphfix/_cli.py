@@ -4,7 +4,6 @@ import argparse
 import importlib
 import json
 import os
-import re
 import signal
 import sys
 import textwrap
@@ -21,11 +20,9 @@ from graphfix._errors import GraphfixError
 from graphfix._files.destination import check_destination, staged
 from graphfix._files.log import read_log, to_report
 from graphfix._files.source import Source, locate, real_path
-from graphfix._log.report import OUTCOMES
+from graphfix._log.remarks import OUTCOMES, printable
 
 CLEAN, FOUND, ERROR = 0, 1, 2
-
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a model's names must not steer a terminal
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -197,7 +194,7 @@ def _write(path: Path, text: str) -> None:
 def _print(text: str, stream: Any = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    text = _UNPRINTABLE.sub("?", text).encode(encoding, "backslashreplace").decode(encoding)
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     try:
         print(text, file=stream, flush=True)
     except BrokenPipeError:  # the reader, such as head, has seen enough

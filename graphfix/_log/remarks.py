@@ -1,8 +1,8 @@
 """The records of which a log is made."""
 
 import linecache
-import math
 import os
+import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +10,10 @@ from typing import Any, SupportsInt
 
 OUTCOMES = ("repaired", "declined", "warning")
 METHODS = ("sparse", "one pass", "dense")
+
+_MOST_ELEMENTS = 2**63  # no tensor has as many
+# Control characters, separators of lines, marks that turn the direction of text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 Drawing = dict[str, Any]  # {"nodes": [{"op", "detail", "name", "role"}, ...], "edges": [[from, to], ...]}
 
@@ -26,7 +30,11 @@ class TableRecord:
 
     @property
     def elements(self) -> int:
-        return math.prod(length or 1 for length in self.shape)
+        """Capped, as multiplying out the shape in a damaged report could take hours."""
+        count = 1
+        for length in self.shape:
+            count = min(count * abs(length or 1), _MOST_ELEMENTS)
+        return count
 
     @property
     def size(self) -> str:
@@ -52,7 +60,7 @@ class Remark:
     table: TableRecord | None = None
 
     def __str__(self) -> str:
-        heading = f"{self.outcome} [{self.rule}]" + (f" at {self.place}" if self.place else "")
+        heading = one_line(f"{self.outcome} [{self.rule}]" + (f" at {self.place}" if self.place else ""))
         return "\n".join([heading, *indented(self.message), *indented(self.advice and f"Advice: {self.advice}")])
 
     @property
@@ -74,9 +82,21 @@ class Remark:
         return data | {name: extra for name, extra in extras.items() if extra}
 
 
+def printable(text: str) -> str:
+    """Names come from the user's model or from a file, and must not steer a terminal."""
+    return _UNPRINTABLE.sub("?", text)
+
+
+def one_line(text: str) -> str:
+    """A name or a path, which must not pass for another line of the log."""
+    return printable(text).replace("\n", "?")
+
+
 def indented(text: str) -> list[str]:
     wrapper = textwrap.TextWrapper(100, "    ", "    ", break_long_words=False, break_on_hyphens=False)
-    return [line for paragraph in text.splitlines() for line in wrapper.wrap(paragraph)]
+    return [
+        line for paragraph in printable(text.replace("\r\n", "\n")).splitlines() for line in wrapper.wrap(paragraph)
+    ]
 
 
 def counted(count: SupportsInt, noun: str) -> str:

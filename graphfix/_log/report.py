@@ -9,7 +9,7 @@ from graphfix._log import page, text
 from graphfix._log.remarks import OUTCOMES as OUTCOMES
 from graphfix._log.remarks import Remark as Remark
 from graphfix._log.remarks import TableRecord as TableRecord
-from graphfix._log.remarks import counted
+from graphfix._log.remarks import counted, printable
 
 FORMAT_VERSION = 1
 
@@ -43,7 +43,7 @@ class Report:
         return self._given_summary or ", ".join(parts) or "nothing to repair"
 
     def __str__(self) -> str:
-        return "\n".join([f"graphfix: {self._summary()}", *text.lines(self.remarks)])
+        return "\n".join([f"graphfix: {printable(self._summary())}", *text.lines(self.remarks)])
 
     __repr__ = __str__
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from graphfix._log.outline import TableGroup, particulars, remark_groups, table_groups
-from graphfix._log.remarks import Remark, indented
+from graphfix._log.remarks import Remark, indented, one_line
 
 _ALL_TABLES = 10  # a model with more shows only the largest few of each group
 _FEW = 3
+_WIDEST = 60  # a column is not widened further for one long name or size
 _MOST_NAMED = 12  # of a group of declines or warnings, each of which may need the user's attention
 
 
@@ -24,12 +25,12 @@ def lines(remarks: Sequence[Remark]) -> Iterator[str]:
 def _summary(groups: Sequence[TableGroup]) -> Iterator[str]:
     most = _ALL_TABLES if sum(len(group.members) for group in groups) <= _ALL_TABLES else _FEW
     shown = [table for group in groups for table, _ in group.members[:most]]
-    names = max((len(table.name or "unnamed") for table in shown), default=0)
-    sizes = max((len(table.size) for table in shown), default=0)
+    names = min(max((len(table.name or "unnamed") for table in shown), default=0), _WIDEST)
+    sizes = min(max((len(table.size) for table in shown), default=0), _WIDEST)
     for group in groups:
         heading, *rest = indented(group.heading)
         yield from (heading.lstrip(), *rest)
         for table, remark in group.members[:most]:
-            yield f"    {table.name or 'unnamed':{names}}  {table.size:>{sizes}}  {remark.place}".rstrip()
+            yield one_line(f"    {table.name or 'unnamed':{names}}  {table.size:>{sizes}}  {remark.place}").rstrip()
         if smaller := [table.size for table, _ in group.members[most:]]:
             yield f"    and {len(smaller):,} more, of {' down to '.join(dict.fromkeys([smaller[0], smaller[-1]]))}"

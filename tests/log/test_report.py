@@ -160,3 +160,20 @@ def test_a_notebook_shows_the_page_in_a_frame(show, report):
     browser = show(f"<!doctype html><meta charset=utf-8>{report._repr_html_()}")
     browser.switch_to.frame(0)
     assert texts(browser, "[data-role=marked] text:not(.detail)") == ["Mul"]
+
+
+def test_no_text_of_the_users_steers_a_terminal_or_forges_a_line():
+    text = "a\x1b[2J\x9b\r\u202e\nrepaired [forged]"
+    remark = Remark(text, "warning", text, text, text, 1, text, table=TableRecord(text, (2, 2), text, text))
+    report = Report([remark, Remark("rule", "warning", f"'{text}'"), Remark("rule", "warning", "'other'")], "\x1b[2J")
+    for shown in (str(report), repr(report), str(remark), report.to_html(), report.to_json()):
+        assert not set(shown) & set("\x1b\x9b\r\u202e")
+    assert not [line for line in str(report).splitlines() if line.startswith("repaired")]
+    assert json.loads(report.to_json())["remarks"][0]["table"]["name"] == text
+
+
+def test_a_huge_shape_is_neither_multiplied_out_nor_used_to_pad_other_lines():
+    huge, small = TableRecord("huge", (10**4000,) * 3), TableRecord("small", (2, 2))
+    assert small.elements < huge.elements <= 2**63
+    lines = str(Report([Remark("rule", "declined", "", table=table) for table in (huge, small)])).splitlines()
+    assert [len(line) < 100 for line in lines if "small" in line] == [True]

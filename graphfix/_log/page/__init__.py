@@ -5,14 +5,14 @@ dagre.min.js is the graph layout library @dagrejs/dagre 3.1.5, under the MIT lic
 
 import base64
 import hashlib
+import html
 import json
 from collections import Counter
 from collections.abc import Sequence
-from html import escape
 from importlib import resources
 
 from graphfix._log.outline import TableGroup, remark_groups, table_groups
-from graphfix._log.remarks import Remark
+from graphfix._log.remarks import Remark, printable
 
 _ROWS_SHOWN = 4  # of a long list of like tables; the others are folded away
 
@@ -24,7 +24,7 @@ def page(summary: str, remarks: Sequence[Remark]) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     headline, _, details = summary.partition("\n")
     filters = f'<nav>{_filter("outcome", remarks)}{_filter("rule", remarks)}<output id="shown"></output></nav>'
-    document = f"""<!doctype html>
+    return f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -45,13 +45,18 @@ def page(summary: str, remarks: Sequence[Remark]) -> str:
 </body>
 </html>
 """
-    return document.encode(errors="replace").decode()  # a file's name may hold bytes that are not UTF-8
 
 
 def frame(document: str, remarks: int) -> str:
     """For a notebook: the page in a frame, so that neither's styles or scripts reach the other."""
+    source = html.escape(document)
     style = f"width: 100%; height: {min(200 + 440 * remarks, 720)}px; border: 0; resize: vertical"
-    return f'<iframe title="graphfix log" sandbox="allow-scripts" style="{style}" srcdoc="{escape(document)}"></iframe>'
+    return f'<iframe title="graphfix log" sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
+
+
+def escape(text: str) -> str:
+    """The page may be printed to a terminal, and a file's name may hold bytes that are not UTF-8."""
+    return html.escape(printable(text))
 
 
 def _asset(name: str) -> str:
