@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from graphfix import _tf
 from graphfix._engine import driver
 from graphfix._errors import GraphfixError
-from graphfix._files import validate
+from graphfix._files import diagnosis, validate
 from graphfix._files.debug_info import attach_traces
 from graphfix._files.destination import staged
 from graphfix._files.inference import infer_shapes
@@ -45,7 +46,16 @@ def read(graph_def: Any, debug_info: Any = None) -> Module:
 
 def repair(module: Module, recipe: Recipe, fetched: Iterable[str], fed: Iterable[str] = ()) -> list[Remark]:
     interface = Interface(module.main, fetched, fed)
-    remarks = driver.run(module, recipe.rules, recipe.options)
+    try:
+        remarks = driver.run(module, recipe.rules, recipe.options)
+    except GraphfixError:
+        raise
+    except Exception:
+        diagnosis.refuse_if_damaged(read(module.main.proto))
+        raise
+    if any(map(diagnosis.is_crash, remarks)):
+        diagnosis.refuse_if_damaged(original := read(module.main.proto))
+        remarks = diagnosis.blame_unknown_ops(original, remarks)
     if module.main.changed:
         interface.restore()
     return [replace(remark, source="") for remark in remarks]  # a file that the graph names is not ours to read
@@ -72,10 +82,16 @@ def _defaults(node: Node) -> dict[str, Any]:
 
 
 def rewrite_bare(graph_def: Any, outputs: Sequence[str] | None, recipe: Recipe) -> tuple[Any, list[Remark]]:
+    rewritten, remarks = _rewrite(graph_def, outputs, recipe)
+    return copy.deepcopy(graph_def) if rewritten is graph_def else rewritten, remarks
+
+
+def _rewrite(graph_def: Any, outputs: Sequence[str] | None, recipe: Recipe) -> tuple[Any, list[Remark]]:
+    """Returns the very same GraphDef if nothing changed."""
     module = read(graph_def)
     remarks = repair(module, recipe, leaves(module.main) if outputs is None else outputs)
     if not is_changed(module):
-        return copy.deepcopy(graph_def), remarks
+        return graph_def, remarks
     _rename_changed_functions(module)
     return write(module), remarks
 
@@ -86,11 +102,14 @@ def rewrite_file(
     graph_def, text = read_message(source, _tf.GraphDef)
     if not graph_def.node:
         raise GraphfixError(f"{quoted(source)} holds no GraphDef with nodes. For a SavedModel, name its folder.")
-    rewritten, remarks = rewrite_bare(graph_def, outputs, recipe)
+    rewritten, remarks = _rewrite(graph_def, outputs, recipe)
     if destination is not None:
-        data = encode(rewritten, {".pb": False, ".pbtxt": True}.get(destination.suffix, text))
+        wants_text = {".pb": False, ".pbtxt": True}.get(destination.suffix, text)
         with staged(destination, overwrite) as path:
-            path.write_bytes(data)
+            if rewritten is graph_def and wants_text == text:
+                shutil.copyfile(source, path)
+            else:
+                path.write_bytes(encode(rewritten, wants_text))
     return remarks
 
 

@@ -18,18 +18,29 @@ def infer_shapes(graph: Graph, versions: Any) -> None:
     bare = [node for node in graph.nodes.values() if node.outputs and node.op != ARG and _unrecorded(node)]
     if not bare:
         return
-    copy = _tf.GraphDef(versions={"producer": versions.producer})
-    names: dict[Value, str] = {}
-    for node in graph.ordered():
-        _copy_node(node, copy, names)
-    scratch = tf.Graph()
     try:
-        with scratch.as_default():
-            tf.graph_util.import_graph_def(copy, name="")
+        scratch, names = _import_copy(graph, versions)
     except (ValueError, TypeError, tf.errors.OpError):
         return
     for value in (value for node in bare for value in node.outputs if value in names):
         value.shape = scratch.get_tensor_by_name(names[value]).shape
+
+
+def check_types_and_shapes(graph: Graph, versions: Any) -> None:
+    """Raises what TensorFlow does if an op does not fit its inputs, or the shapes that the file records for it."""
+    _import_copy(graph, versions, with_recorded_shapes=True)
+
+
+def _import_copy(graph: Graph, versions: Any, with_recorded_shapes: bool = False) -> tuple[tf.Graph, dict[Value, str]]:
+    copy = _tf.GraphDef(versions={"producer": versions.producer})
+    names: dict[Value, str] = {}
+    for node in graph.ordered():
+        _copy_node(node, copy, names)
+        if with_recorded_shapes and _can_infer(node, names):
+            copy.node[-1].attr["_output_shapes"].list.shape.extend(value.shape.as_proto() for value in node.outputs)
+    with tf.Graph().as_default() as scratch:
+        tf.graph_util.import_graph_def(copy, name="")
+    return scratch, names
 
 
 def _unrecorded(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Rewrites one MetaGraphDef, and keeps all that it says about its graph true."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._files import graph_def, validate
+from graphfix._files.aliases import count_calls, forgone
 from graphfix._files.captured import CapturedTensors
 from graphfix._files.contexts import CONTEXTS, update_contexts
 from graphfix._files.interface import leaves, resolve
@@ -16,12 +18,44 @@ from graphfix._ir.ops import op_def
 from graphfix._log.report import Remark
 from graphfix._tracing.rewrite import Recipe
 
+_REVISION = "graphfix/revision_"
+
 
 def rewrite_meta_graph(meta: Any, debug_info: Any, outputs: Sequence[str], recipe: Recipe) -> tuple[bool, list[Remark]]:
     """Rewrites in place. Returns whether anything changed, and the log."""
-    module = graph_def.read(meta.graph_def, debug_info)
+    aliases, sealed = meta.meta_info_def.function_aliases, set[str]()
+    possible: list[Remark] = []
+    while True:  # each round seals more functions, and most models need one
+        module = graph_def.read(meta.graph_def, debug_info)
+        module.exported.update(module.functions.keys() & {*meta.object_graph_def.concrete_functions, *aliases})
+        module.sealed.update(sealed)
+        calls = count_calls(module, aliases)
+        traced, captured = _stated_shapes(meta, module), CapturedTensors(module, meta.object_graph_def)
+        remarks = _repair(meta, module, outputs, recipe)
+        bypassed = set(calls - count_calls(module, aliases)) - sealed
+        if not bypassed:
+            break
+        possible, sealed = possible or remarks, sealed | bypassed
+    remarks += forgone(possible, remarks, (aliases[name] for name in sealed))
+    if not graph_def.is_changed(module):
+        return False, remarks
+    captured.restore()
+    for (stated, old), (_, new) in zip(traced, _stated_shapes(meta, module)):
+        if not new.is_subtype_of(old):  # an elementwise conditional may have another shape than was traced
+            stated.CopyFrom(new.as_proto())
+    if module.main.changed:
+        update_contexts(meta, module.main)
+    meta.graph_def.CopyFrom(graph_def.write(module))
+    if any(graph.changed for graph in module.graphs() if graph is not module.main):
+        _mark_revision(meta.graph_def)
+    if meta.meta_info_def.stripped_default_attrs:
+        _tf.meta_graph.strip_graph_default_valued_attrs(meta)
+    _list_new_ops(meta)
+    return True, remarks
+
+
+def _repair(meta: Any, module: Module, outputs: Sequence[str], recipe: Recipe) -> list[Remark]:
     main, objects = module.main, meta.object_graph_def
-    module.exported.update(name for name in objects.concrete_functions if name in module.functions)
     signatures = meta.signature_def.values()
     fed = [name for signature in signatures for info in signature.inputs.values() for name in _names(info)]
     fetched = [name for signature in signatures for info in signature.outputs.values() for name in _names(info)]
@@ -32,22 +66,14 @@ def rewrite_meta_graph(meta: Any, debug_info: Any, outputs: Sequence[str], recip
     fetched += [meta.saver_def.save_tensor_name, meta.saver_def.restore_op_name, *_collected_names(meta)]
     fetched += [node.constant.operation for node in objects.nodes]
     fed, fetched = ([name for name in names if resolve(main, name) is not None] for names in (fed, fetched))
+    return graph_def.repair(module, recipe, [*fetched, *outputs, *leaves(main)], fed)
 
-    traced, captured = _stated_shapes(meta, module), CapturedTensors(module, objects)
-    remarks = graph_def.repair(module, recipe, [*fetched, *outputs, *leaves(main)], fed)
-    if not graph_def.is_changed(module):
-        return False, remarks
-    captured.restore()
-    for (stated, old), (_, new) in zip(traced, _stated_shapes(meta, module)):
-        if not new.is_subtype_of(old):  # an elementwise conditional may have another shape than was traced
-            stated.CopyFrom(new.as_proto())
-    if main.changed:
-        update_contexts(meta, main)
-    meta.graph_def.CopyFrom(graph_def.write(module))
-    if meta.meta_info_def.stripped_default_attrs:
-        _tf.meta_graph.strip_graph_default_valued_attrs(meta)
-    _list_new_ops(meta)
-    return True, remarks
+
+def _mark_revision(graph: Any) -> None:
+    """TensorFlow's fingerprint leaves out a program's functions, so a node of the main graph is named after them."""
+    digest = hashlib.sha256(graph.library.SerializeToString(deterministic=True)).hexdigest()[:16]
+    marks = (node for node in graph.node if node.op == "NoOp" and node.name.startswith(_REVISION))
+    (next(marks, None) or graph.node.add(op="NoOp")).name = _REVISION + digest
 
 
 def assets(meta: Any) -> list[Any]:

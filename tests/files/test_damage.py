@@ -8,11 +8,12 @@ import signal
 
 import pytest
 import tensorflow as tf
-from exported import export, read_model, run_graph, v1
+from exported import export, read_model, run_graph, use_rules, v1
 from google.protobuf import text_format
 
 import graphfix
 from graphfix import _cli, _tf
+from graphfix._engine.rules import Promise, rule
 from graphfix._log.report import Remark, Report
 
 MUTANTS = int(os.environ.get("GRAPHFIX_MUTANTS", 40))
@@ -89,9 +90,9 @@ def survives(capsys):
         signal.alarm(20)
         status = _cli.run(_cli.parse(["graphfix", *map(str, arguments)]))
         signal.alarm(0)
-        err = capsys.readouterr().err
+        out, err = capsys.readouterr()
         assert status == 0 or (status == 2 and err.count("\n") == 1), (seed, err)
-        assert "report this" not in err and "Out of memory" not in err, (seed, err)
+        assert "report this" not in " ".join((out + err).split()) and "Out of memory" not in err, (seed, err)
         return status
 
     limits, handler = resource.getrlimit(resource.RLIMIT_AS), signal.signal(signal.SIGALRM, too_slow)
@@ -163,3 +164,47 @@ def test_a_chain_50_000_ops_deep():
     tail = [node for node in rewritten.node if not node.name.startswith("n")]
     next(node for node in tail if node.name == "last").input[0] = "x"
     assert run_graph(_tf.GraphDef(node=tail), "y:0", {"x:0": [0, 200]}).tolist() == [-200, 0]
+
+
+def wrong_device(nodes):
+    nodes["Softmax"].device = "/duvice:CPU:0"
+
+
+def wrong_rank(nodes):
+    nodes["Softmax"].attr["_output_shapes"].list.shape[0].dim.add(size=4)
+
+
+def negative_size(nodes):
+    nodes["x"].attr["_output_shapes"].list.shape[0].dim[0].size = -(2**52)
+
+
+def log_softmax():
+    with tf.Graph().as_default() as graph:
+        tf.math.log(tf.nn.softmax(v1.placeholder(tf.float32, [3, 2], "x")))
+    return graph.as_graph_def(add_shapes=True)
+
+
+@rule("fragile", on="Log", promise=Promise.SAME_VALUES)
+def fragile(node, context):
+    raise KeyError("crash")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [(wrong_device, "duvice"), (wrong_rank, "TensorFlow rejects"), (negative_size, "negative size")],
+)
+def test_damage_that_crashes_a_rule_is_refused(damage, words, monkeypatch):
+    use_rules(monkeypatch, fragile)
+    graph_def = log_softmax()
+    damage({node.name: node for node in graph_def.node})
+    with pytest.raises(ValueError, match=f"malformed.*{words}"):
+        graphfix.rewrite_graph_def(graph_def, ["Log"])
+
+
+@pytest.mark.parametrize(("op", "words"), [("Softmax", "report this as a bug"), ("Softmay", "not know: 'Softmay'")])
+def test_a_crash_on_a_sound_graph_is_a_bug_unless_an_op_is_unknown(op, words, monkeypatch):
+    use_rules(monkeypatch, fragile)
+    graph_def = log_softmax()
+    graph_def.node[1].op = op
+    [remark] = graphfix.rewrite_graph_def(graph_def, ["Log"])[1].remarks
+    assert words in remark.advice

@@ -270,3 +270,12 @@ def test_a_file_is_read_by_its_contents_and_written_in_kind(tmp_path, name, text
     rewritten = parse(data) if text else _tf.GraphDef.FromString(data)
     assert "Neg" not in ops_of(rewritten)
     assert run_graph(rewritten, "y:0", {"x:0": [1]}).tolist() == [-1]
+
+
+def test_a_text_graph_with_nothing_to_repair_keeps_its_spelling(tmp_path):
+    text = b"# a comment\r\nnode { name: 'x' op: 'Placeholder' attr { key: 'dtype' value { type: 1 } } }"
+    (tmp_path / "old").write_bytes(text)
+    for name in ("same", "same.pbtxt", "binary.pb"):
+        graphfix.rewrite_saved_model(tmp_path / "old", tmp_path / name)
+    assert (tmp_path / "same").read_bytes() == (tmp_path / "same.pbtxt").read_bytes() == text
+    assert _tf.GraphDef.FromString((tmp_path / "binary.pb").read_bytes()).node[0].name == "x"

@@ -228,3 +228,43 @@ def test_no_code_of_the_model_is_run(tmp_path):
     graphfix.rewrite_saved_model(export_v1(tmp_path / "old", build), tmp_path / "new")
     assert not (tmp_path / "proof").exists()
     np.testing.assert_array_equal(serve_v1(tmp_path / "new")["y"], [-1, -1, -1])
+
+
+def aliased(path, head, rest):
+    module, head = tf.Module(), tf.function(head)
+    module.serve = tf.function(lambda x: rest(head(x)), input_signature=[tf.TensorSpec([1])])
+    return export(module, path, function_aliases={"head": head})
+
+
+def calls_of_aliases(path):
+    meta = read_model(path).meta_graphs[0]
+    nodes = [node for function in meta.graph_def.library.function for node in function.node_def]
+    return [
+        node.name
+        for node in nodes
+        if "f" in node.attr and node.attr["f"].func.name in meta.meta_info_def.function_aliases
+    ]
+
+
+@pytest.mark.parametrize(
+    ("head", "rest", "outcome", "want"),
+    [
+        (tf.sigmoid, tf.math.log, "declined", -float("inf")),
+        (lambda x: tf.math.log(tf.sigmoid(x)), tf.identity, "repaired", -200),
+    ],
+    ids=["across its call", "inside it"],
+)
+def test_a_function_with_an_alias_is_still_called(head, rest, outcome, want, tmp_path, monkeypatch):
+    monkeypatch.undo()  # the real rules
+    old, new = aliased(tmp_path / "old", lambda x: head(x), rest), tmp_path / "new"
+    [remark] = graphfix.rewrite_saved_model(old, new).remarks
+    assert remark.outcome == outcome and ("'head'" in remark.message) == (outcome == "declined")
+    assert len(calls_of_aliases(new)) == len(calls_of_aliases(old)) == 1
+    loaded = tf.saved_model.load(str(new), options=tf.saved_model.LoadOptions(experimental_load_function_aliases=True))
+    assert list(loaded.function_aliases) == ["head"] and loaded.serve([-200.0]) == want
+
+
+def test_a_change_inside_a_function_changes_the_programs_fingerprint(model, tmp_path):
+    graphfix.rewrite_saved_model(model, tmp_path / "new")
+    old, new = (tf.saved_model.experimental.read_fingerprint(str(path)) for path in (model, tmp_path / "new"))
+    assert new.graph_def_program_hash != old.graph_def_program_hash and new.singleprint() != old.singleprint()
