@@ -48,8 +48,6 @@ def _problem(node: Node) -> str | None:
         tf.DeviceSpec.from_string(node.device)
     except ValueError:
         return f"has the device {node.device!r}"
-    if any(size < -1 for value in node.outputs for size in _sizes(value)):
-        return "has a negative size"
     for name in function_names(node):
         if name not in node.graph.module.functions and op_def(name) is None:
             return f"calls the function {name!r}, which is missing"
@@ -62,10 +60,6 @@ def _problem(node: Node) -> str | None:
     if not all(_agree(body.results, node.outputs, shapes=len(giving) == 1) for body in giving):
         return "expects results that its function does not give"
     return None
-
-
-def _sizes(value: Value) -> list[int]:
-    return [size for size in value.shape.as_list() if size is not None] if value.shape.rank else []
 
 
 def _agree(first: Sequence[Value], second: Sequence[Value], shapes: bool = True) -> bool:

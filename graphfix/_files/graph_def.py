@@ -36,6 +36,7 @@ def read(graph_def: Any, debug_info: Any = None) -> Module:
                 node.attrs = _defaults(node) | node.attrs
             graph.frames.survey(graph)
             infer_shapes(graph, graph_def.versions)
+            validate.check_sizes(graph)
         attach_traces(module, graph_def.debug_info if debug_info is None else debug_info)
     except GraphfixError:
         raise

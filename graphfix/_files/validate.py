@@ -91,6 +91,13 @@ def _check_node(node: Any, signature: Any) -> int:
     return sum(map(count, signature.output_arg))
 
 
+def check_sizes(graph: Graph) -> None:
+    """A file writes an unknown size as -1, so one flipped bit makes it another negative number."""
+    for node in graph.nodes.values():
+        if any(size is not None and size < 0 for value in node.outputs if value.shape.rank for size in value.shape):
+            raise malformed(f"the node {node.name!r} in {graph.name!r} has a negative size")
+
+
 def callees_first(module: Module) -> list[Graph]:
     """Every graph of the module, after those that it calls. Refuses cycles and deep nesting."""
     import networkx as nx  # only files need it, and loading it would hold up a training run's first step
