@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._log.report import Remark
 from graphfix._source import Line
 from graphfix._tracing.shims import current_session
 from graphfix.passes.conditionals import wording
@@ -34,23 +35,31 @@ def is_reshaping() -> bool:
 
 def keeping_shapes(body: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*given: Any) -> Any:
-        results = body(*given)
+        session = current_session()
+        assert session is not None
+        logged, results = len(session.remarks), body(*given)
         before, after = tf.nest.flatten(given), tf.nest.flatten(results)
         if not is_reshaping() or len(before) != len(after):
             return results
-        line = getattr(tf.compat.v1.get_default_graph(), _MARK)
-        return tf.nest.pack_sequence_as(results, [_kept(old, new, line) for old, new in zip(before, after)])
+        line, obstacle = getattr(tf.compat.v1.get_default_graph(), _MARK), wording.loop_variable_grows()
+        changed = [position for position, pair in enumerate(zip(before, after)) if _may_keep_shape(*pair)]
+        for position in changed:
+            after[position] = shaped_like(after[position], before[position], obstacle.error(line))
+        if any(before[position].shape.is_fully_defined() for position in changed):  # the loop takes no larger batch
+            session.remarks[logged:] = [remark for remark in session.remarks[logged:] if not _is_selection(remark)]
+            declined = obstacle.declined()
+            session.note(wording.RULE, declined.kind, declined.message, declined.advice, line)
+        return tf.nest.pack_sequence_as(results, after)
 
     return wrapped
 
 
-def _kept(old: Any, new: Any, line: Line | None) -> Any:
+def _may_keep_shape(old: Any, new: Any) -> bool:
+    """Whether a value has lost its static shape, though a run with one element would keep it."""
     if not (isinstance(old, tf.Tensor) and isinstance(new, tf.Tensor)) or new.shape.is_subtype_of(old.shape):
-        return new
-    if new.shape.rank is not None and not (old.shape.num_elements() == 1 and may_be_one(new.shape)):
-        return new  # no run could keep the shape, and TensorFlow says so
-    obstacle = wording.loop_variable_grows()
-    if old.shape.is_fully_defined() and (session := current_session()):
-        declined = obstacle.declined()
-        session.note(wording.RULE, declined.kind, declined.message, declined.advice, line)
-    return shaped_like(new, old, obstacle.error(line))
+        return False
+    return new.shape.rank is None or (old.shape.num_elements() == 1 and may_be_one(new.shape))
+
+
+def _is_selection(remark: Remark) -> bool:
+    return remark.rule == wording.RULE and remark.outcome == "repaired"

@@ -132,6 +132,7 @@ def _if_statement(
         set_state(start)
         branch()
         state = get_state()[:nouts]
+        set_state(start)
         flags = [value for name, value in zip(names, state) if name.startswith(_RETURNED)]
         returned[branch] = any(flag is True or (branch is orelse and _negates(cond, flag)) for flag in flags)
         return state

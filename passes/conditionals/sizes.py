@@ -80,9 +80,13 @@ class ExactSizes(Analysis[Layout]):
             for axis, (stated, found) in enumerate(zip(shape, derived))
         )
 
+    def source(self, value: Value) -> Value | None:
+        """A value that has the same shape."""
+        return self.facts.source(value)
+
     def _derive(self, value: Value) -> _Steps:
         node = value.node
-        if (source := self.facts.source(value)) is not None:
+        if (source := self.source(value)) is not None:
             return (yield source)
         if node.op in BROADCASTING:
             layouts = []
@@ -187,11 +191,11 @@ class Sizes(ExactSizes):
     Where such a conditional has one element when run, the true shape may be a smaller one that broadcasts to this.
     """
 
-    def _derive(self, value: Value) -> _Steps:
-        if (position := elementwise_path(value.node)) is not None:
-            selected = skip(bodies(value.node)[position].results[value.index])
-            return (yield selected.node.inputs[0] if selected.op == "PlaceholderWithDefault" else selected)
-        return (yield from super()._derive(value))
+    def source(self, value: Value) -> Value | None:
+        if (position := elementwise_path(value.node)) is None:
+            return super().source(value)
+        selected = skip(bodies(value.node)[position].results[value.index])
+        return selected.node.inputs[0] if selected.op == "PlaceholderWithDefault" else selected
 
 
 def elementwise_path(node: Node) -> int | None:

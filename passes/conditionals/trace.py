@@ -16,6 +16,7 @@ from graphfix._tf import private
 from graphfix._tracing.mirror import current_mirror
 from graphfix._tracing.shims import current_line, current_session
 from graphfix.passes.conditionals import batches, loops, promotion, wording
+from graphfix.passes.conditionals.containers import Containers
 from graphfix.passes.conditionals.plan import Plan, make_plan, may_be_one
 from graphfix.passes.conditionals.recording import Branch, Recording
 from graphfix.passes.conditionals.select import by_size, guarded, line_up, narrow, only_element, select, take_one
@@ -80,8 +81,11 @@ class Conditional:
             with contextlib.suppress(TypeError, ValueError):  # what only a larger batch allows, a batch of one must
                 return self.stock(self.selector if self.selector.dtype == tf.bool else only_element(self.selector))
             self.is_elementwise = True
+        containers = Containers(self.branches)
         recordings = [Recording(branch) for branch in self.branches]
         try:
+            if containers.moved_a_tensor([recording.graph for recording in recordings]):
+                raise wording.container_changed()
             results = self._results(recordings)
             widened = self._widened(results)
         except Obstacle as obstacle:

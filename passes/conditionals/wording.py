@@ -68,6 +68,11 @@ def side_effect(node: Node) -> Obstacle:
     return Obstacle(f"a branch {deed}{where}".rstrip(","), f"{instead} {REDUCE_FIRST}")
 
 
+def container_changed() -> Obstacle:
+    advice = f"Assign the tensor to a name in each branch, and put that in the list or dict afterwards. {REDUCE_FIRST}"
+    return Obstacle("a branch changes which tensors a Python list or dict holds, and would do so for all", advice)
+
+
 def not_a_tensor(what: str) -> Obstacle:
     advice = f"Let the branches give dense tensors, and build the rest afterwards. {REDUCE_FIRST}"
     return Obstacle(f"a branch gives {what}, which cannot be selected element by element", advice)

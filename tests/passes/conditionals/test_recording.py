@@ -56,6 +56,45 @@ def test_a_tensor_that_escapes_its_branch_is_out_of_scope(fn, shape):
         graphfix.optimize(fn, input_signature=[tf.TensorSpec(shape)])(X)
 
 
+class Fined(keras.layers.Layer):
+    def call(self, x):
+        fine = tf.reduce_sum(x)
+        if x > 1:
+            self.add_loss(fine)
+        return x
+
+
+def swaps_last(x, other):
+    layers = [x]
+    if x > 1:
+        layers[-1] = other
+    return layers[-1]
+
+
+def swaps_in_a_tensor(x):
+    return swaps_last(x, -x)
+
+
+def swaps_in_a_number(x):
+    return swaps_last(x, 0.0)
+
+
+@pytest.mark.parametrize("fn", [swaps_in_a_tensor, swaps_in_a_number, Fined()])
+def test_a_list_that_would_change_for_every_element_is_refused(fn):
+    with pytest.raises(ValueError, match="which tensors a Python list or dict holds"):
+        graphfix.optimize(lambda x: fn(x))(tf.constant(X))
+
+
+def test_with_one_element_such_a_list_changes_as_under_tf_function():
+    ours, stock = (
+        decorate(swaps_in_a_tensor, input_signature=[tf.TensorSpec([None])])
+        for decorate in (graphfix.optimize, tf.function)
+    )
+    check(ours(X[:1]), stock(X[:1]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="which tensors a Python list or dict holds"):
+        ours(X)
+
+
 def test_an_item_that_autograph_tracks_is_selected():
     def replaces(x):
         layers, named = [x], {"y": x}
