@@ -1,6 +1,7 @@
 """Decides whether a conditional can be elementwise, and which axes its predicate stands for."""
 
 import enum
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,12 +13,21 @@ from graphfix._analysis.op_kinds import BROADCASTING, INTEGER_DIVISIONS, REDUCTI
 from graphfix._engine.rules import Outcome, Repaired, Warned
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
-from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.ops import IDENTITIES, SHAPES
 from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.effects import side_effects
 from graphfix.passes.conditionals.guards import Guard, find_guards
-from graphfix.passes.conditionals.sizes import ExactSizes, Layout, Size, Sizes, broadcast, elementwise_path, related
+from graphfix.passes.conditionals.sizes import (
+    ExactSizes,
+    Layout,
+    Size,
+    Sizes,
+    before_narrowing,
+    broadcast,
+    elementwise_path,
+    related,
+)
 
 # With these, no one can tell whether a branch that was not taken has run.
 _NEVER_FAIL = (
@@ -175,11 +185,22 @@ def _fit(own: tuple[Size, ...], axes: tuple[Size, ...]) -> bool | None:
 def _never_fails(node: Node) -> bool:
     if (position := elementwise_path(node)) is not None:  # its other path does no more than this one
         return all(map(_never_fails, bodies(node)[position].nodes.values()))
+    if node.op == "Slice" and any(before_narrowing(user.output) for user in node.output.users if user.op == "Reshape"):
+        return True
+    if node.op in ("ConcatV2", "StridedSlice") and _holds_sizes(node.inputs[0]):
+        return True
     if functions := bodies(node):
         return "While" not in node.op and all(_never_fails(n) for body in functions for n in body.nodes.values())
     if node.op in INTEGER_DIVISIONS and node.output.dtype is not None and node.output.dtype.is_integer:
         return node.inputs[1].op == "Const"
-    return node.op in _NEVER_FAIL or (node.op == "StridedSlice" and node.inputs[0].op == "Shape")
+    return node.op in _NEVER_FAIL
+
+
+def _holds_sizes(value: Value) -> bool:
+    """Whether it is a shape, or is put together from shapes and constants."""
+    sources = walk([value], lambda part: [] if part.op in SHAPES else part.node.inputs)
+    is_vector = value.dtype is not None and value.dtype.is_integer and value.shape.rank == 1
+    return is_vector and value.op != "Const" and all(part.node.inputs or part.op == "Const" for part in sources)
 
 
 def _keeps_shape(selector: Value, values: Sequence[Value], facts: Facts) -> bool:
@@ -192,10 +213,16 @@ def _keeps_shape(selector: Value, values: Sequence[Value], facts: Facts) -> bool
 
 
 def _can_narrow(selector: Value, values: Sequence[Value], facts: Facts) -> bool:
-    """Whether selecting by one element is sure to work, and to give at least one copy of the branch's value."""
+    """Whether selecting by one element works, and leaves a copy of the branch's value to cut out."""
     own = facts[ExactSizes](selector)
     shapes = [_at_one(facts[Sizes](value), own) for value in values]
-    return all(shape is not None and all(isinstance(size, int) and size for size in shape) for shape in shapes)
+    ranked = [shape for shape in shapes if shape is not None]
+    if len(ranked) < len(shapes):
+        return False
+    columns = [set(column) - {1} for column in itertools.zip_longest(*map(reversed, ranked), fillvalue=1)]
+    # A size that is open may be 0, and then leaves nothing of a scalar beside it.
+    may_be_empty = any(not isinstance(size, int) or not size for column in columns for size in column)
+    return all(len(column) <= 1 for column in columns) and not (may_be_empty and len(set(map(len, ranked))) > 1)
 
 
 def _at_one(layout: Layout, own: Layout) -> tuple[Size, ...] | None:

@@ -110,15 +110,25 @@ def _for_any(branch: Callable[[], list[tf.Tensor]], shapes: Sequence[Sequence[tf
 
 
 def narrow(selector: tf.Tensor, selected: tf.Tensor, values: Sequence[tf.Tensor]) -> tf.Tensor:
-    """What `select` gave; but where one element has broadcast its branch's value, that value in its own shape."""
+    """What `select` gave; but where one element has broadcast its branch's value, that value in its own shape.
 
-    def corner(sizes: tf.Tensor) -> list[tf.Tensor]:
-        padded = tf.concat([tf.ones([tf.rank(selected) - tf.size(sizes)], tf.int32), sizes], 0)
-        return [tf.reshape(tf.slice(selected, 0 * padded, padded), sizes)]
+    TFLite has no Case, and XLA needs one shape from both sides of an If. So with more elements each side is `selected`.
+    """
+    is_one, full = tf.equal(tf.size(selector), 1), tf.raw_ops.Shape(input=selected)
 
-    shapes = [[value.shape for value in values]]
-    corners = [functools.partial(corner, tf.shape(value)) for value in values]
-    return by_size(selector, lambda: take_one(selector, corners, shapes), lambda: [selected], shapes)[0]
+    def corner(value: tf.Tensor) -> tf.Tensor:
+        missing = tf.size(full) - tf.rank(value)
+        sizes = tf.where(is_one, tf.concat([tf.ones([missing], tf.int32), tf.shape(value)], 0), full)
+        return tf.reshape(tf.slice(selected, 0 * full, sizes), sizes[missing * tf.cast(is_one, tf.int32) :])
+
+    result = corner(values[-1])
+    if not all(value.shape.is_fully_defined() and value.shape == values[0].shape for value in values):
+        for branch in reversed(range(len(values) - 1)):
+            sides = (functools.partial(tf.identity, side) for side in (corner(values[branch]), result))
+            result = tf.cond(takes(only_element(selector), branch, len(values)), *sides)
+    shapes = [selected.shape, *(value.shape for value in values)]
+    result.set_shape(functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes))
+    return result
 
 
 def shaped_like(value: tf.Tensor, like: tf.Tensor, error: GraphfixError) -> tf.Tensor:

@@ -122,6 +122,8 @@ class _Repair:
             operand = self.edit.emit(guarded, selector, guard.node.inputs[1], guard, len(calls.bodies(node)), like=node)
             self.edit.set_input(guard.node, 1, operand)
         reshaped = [old for result, old in enumerate(results) if may_split and result in plan.reshaped]
+        if self.context.facts.sites.under_xla(node.graph):  # it cannot compile branches that differ in rank
+            reshaped = [old for old in reshaped if len({value.shape.rank for value in results[old]}) == 1]
         lined_up = {
             old: replace_by_select(old, selector, values, alignment, self.context, keeps_one=old in reshaped)
             for (old, values), alignment in zip(results.items(), plan.alignments)

@@ -8,9 +8,9 @@ import tensorflow as tf
 from graphfix._analysis.base import Analysis
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.op_kinds import BROADCASTING, REDUCTIONS
-from graphfix._ir.calls import bodies
+from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import CASES, skip
+from graphfix._ir.ops import CASES, IFS, skip
 
 Symbols = frozenset[tuple[Value, int | None]]  # the broadcast of these axes, or of these whole shapes
 Size = int | Symbols
@@ -193,9 +193,26 @@ class Sizes(ExactSizes):
 
     def source(self, value: Value) -> Value | None:
         if (position := elementwise_path(value.node)) is None:
-            return super().source(value)
+            return before_narrowing(value) or super().source(value)
         selected = skip(bodies(value.node)[position].results[value.index])
         return selected.node.inputs[0] if selected.op == "PlaceholderWithDefault" else selected
+
+
+def before_narrowing(value: Value) -> Value | None:
+    """The selection from which `narrow` cuts this value."""
+    if value.op in IFS and (sides := bodies(value.node)):
+        passed = [(side.args, skip(side.results[value.index]).node) for side in sides]
+        if any(result not in args for args, result in passed):
+            return None
+        found = {before_narrowing(skip(operands(value.node)[args.index(result)])) for args, result in passed}
+        return found.pop() if len(found) == 1 else None
+    if value.op != "Reshape" or value.node.inputs[0].op != "Slice":
+        return None
+    selected, _, sizes = value.node.inputs[0].node.inputs
+    if sizes.op != "SelectV2":
+        return None
+    full = sizes.node.inputs[2]
+    return selected if full.op == "Shape" and full.node.inputs[0] is selected else None
 
 
 def elementwise_path(node: Node) -> int | None:

@@ -117,3 +117,17 @@ def test_a_rate_that_takes_its_size_from_the_graph_is_repaired(tmp_path, shape):
     rewritten(scored(lambda hits: 1 - tf.reduce_mean(hits * tf.ones_like(hits)), shape), tmp_path)
     x = X if len(shape) == 2 else X[0]
     np.testing.assert_allclose(tf.saved_model.load(str(tmp_path / "new")).serve(x), np.mean(x <= 0), rtol=1e-6)
+
+
+def test_a_result_whose_shape_goes_by_the_size_converts_to_tflite_and_compiles(tmp_path):
+    def serve(x, y):
+        return tf.cond(x > 0, lambda: x, lambda: 0.0) + tf.cond(x > 0, lambda: x, lambda: y)
+
+    module = tf.Module()
+    module.serve = tf.function(serve, input_signature=[tf.TensorSpec([None])] * 2)
+    rewritten(module, tmp_path)
+    converted = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "new")).convert()
+    lite, loaded = tf.lite.Interpreter(model_content=converted), tf.saved_model.load(str(tmp_path / "new"))
+    x, y = X
+    np.testing.assert_array_equal(lite.get_signature_runner()(x=x, y=y)["output_0"], np.where(x > 0, 2 * x, y))
+    np.testing.assert_array_equal(tf.function(loaded.serve, jit_compile=True)(x, y), np.where(x > 0, 2 * x, y))
