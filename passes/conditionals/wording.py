@@ -68,6 +68,11 @@ def side_effect(node: Node) -> Obstacle:
     return Obstacle(f"a branch {deed}{where}".rstrip(","), f"{instead} {REDUCE_FIRST}")
 
 
+def container_changed() -> Obstacle:
+    advice = f"Assign the tensor to a name in each branch, and put that in the list or dict afterwards. {REDUCE_FIRST}"
+    return Obstacle("a branch changes which tensors a Python list or dict holds, and would do so for all", advice)
+
+
 def not_a_tensor(what: str) -> Obstacle:
     advice = f"Let the branches give dense tensors, and build the rest afterwards. {REDUCE_FIRST}"
     return Obstacle(f"a branch gives {what}, which cannot be selected element by element", advice)
@@ -76,6 +81,11 @@ def not_a_tensor(what: str) -> Obstacle:
 def loop_variable_grows() -> Obstacle:
     advice = f"Start each value that the loop carries with the predicate's shape, and do not break. {REDUCE_FIRST}"
     return Obstacle("a value that the loop around it carries, or its break, would take the predicate's shape", advice)
+
+
+def rank_needed() -> Obstacle:
+    advice = f"Give each branch the predicate's shape, as tf.zeros_like(x) does in place of 0.0. {REDUCE_FIRST}"
+    return Obstacle("the code after it needs a shape that would then depend on the number of elements", advice)
 
 
 def structures_differ(outlines: Sequence[object]) -> Obstacle:
@@ -109,7 +119,10 @@ _TRACE_AGAIN = "Trace the Python function under graphfix.optimize, which selects
 
 def shape_assumed(node: Node) -> Obstacle:
     where = f" {describe(node.line)}" if node.line else ""
-    problem = f"its result would take the predicate's shape, and the {node.op}{where} was built for the branches' shape"
+    use = f"the {node.op}{where} was built for"
+    if node.op == "Const":
+        use = f"the constant {node.name!r}{where} may have been computed while tracing from"
+    problem = f"its result would take the predicate's shape, and {use} the branches' shape"
     return Obstacle(problem, _TRACE_AGAIN)
 
 
