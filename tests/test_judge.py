@@ -61,6 +61,8 @@ SPOILT = {
     "a vector that is always 0": ("d = x - x; d * rsqrt(sum(d * d))", [1, 2], [], "value", NAN, 1, 0),
     "on a branch cut": ("atan2(x * log(x), w)", [0], [-1], "value", NAN, 0, np.pi),
     "rounded exponents": ("(x ** (1 / 2.2)) ** 2.2", [0], [], "slope", NAN, 0, 1),
+    "terms that cancel": ("s = 1 + erf(x); s * w / s", [-11], [1], "slope", NAN, 1e-3, 1e-6),
+    "digits of a limit": ("x * x / x", [0], [], "slope", NAN, 1.00001, 1),
     "far tail": ("log(1 - tanh(x) ** 2)", [200], [], "value", -INF, -398.7, -398.6137),
 }
 
@@ -99,7 +101,7 @@ def test_each_dtype_has_its_own_rounding():
 
 def test_stocks_own_error_is_not_graphfixs():
     case = "log(1 + exp(x))", [-30], [], "value"
-    assert outcome(*case, 0, np.exp(-30)) == "no farther"
+    assert outcome(*case, 0, np.exp(-30)) == "corrected"
     assert outcome(*case, 0, 1e-4) == "harm"
     assert outcome("where(above(w, 0), log(w), 0) + 1 - cos(x)", [1e-5], [0], "value", NAN, 0) == "repaired"
 

@@ -43,6 +43,7 @@ class Exact:
 
     def __init__(self, precision, seed=0):
         self.precision, self.seed, self._constants = precision, seed, {}
+        self.is_on_a_ray = False  # on the way to a limit, numbers leave the dtype's range by the judge's own doing
 
     def constant(self, x):
         if x not in self._constants:
@@ -90,7 +91,8 @@ class InputsMove(Exact):
         return value if abs(value) <= 4 and mp.isint(value) else self._moved(value)
 
     def result(self, value, is_linear=False, gap=0):
-        if value and mp.isfinite(value) and not self.precision.tiny <= abs(value) <= self.precision.largest:
+        is_in_range = not value or self.precision.tiny <= abs(value) <= self.precision.largest
+        if not is_in_range and mp.isfinite(value) and not self.is_on_a_ray:
             # The dtype can hold this number only as its logarithm, so that is what is rounded.
             return self._moved(value, min(abs(mp.mag(value)), 0.1 / self.precision.eps) / ULPS)
         return self._moved(value) if self._is_rounded(is_linear, gap) else value
@@ -105,14 +107,18 @@ class InputsMove(Exact):
         return values + (shifts + shifts.T) * (max(map(abs, values.flat)) / 2)
 
 
-class EveryOpMoves(InputsMove):
-    """So does the result of every op, and every term of a derivative: the rounding of the formula as it is written."""
-
-    def _is_rounded(self, is_linear, gap):
-        return True
+class TermsMove(InputsMove):
+    """So does every term that a derivative sums."""
 
     def term(self, value):
         return value + value * self.rng.choice(self.shifts)
+
+
+class EveryOpMoves(TermsMove):
+    """So does the result of every op. This is the rounding of the formula as it is written."""
+
+    def _is_rounded(self, is_linear, gap):
+        return True
 
     def slopes(self, name, value, slope, bend):
         """Backpropagation takes two slopes from the rounded result. In float64, that of tanh is taken from x."""

@@ -113,7 +113,7 @@ class Truth:
         return mp.isfinite(a) and abs(a - b) <= precision.eps * (abs(a) + precision.tiny) / 100
 
     def _evaluate(self, ray, conventions, noise, digits, guesses_again=False):
-        point = self.point
+        point, noise.is_on_a_ray = self.point, bool(ray)
         choices = self.run(None, conventions).tape.choices if ray else ()  # a mask stays as it is at the point
         with mp.workdps(digits), np.errstate(all="ignore"):
             tape = Tape(noise, conventions, choices, bool(ray) and not conventions, guesses_again)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .functions import NAN, ZERO, mp
-from .rounding import ULPS, EveryOpMoves, InFloats, InputsMove
+from .rounding import ULPS, EveryOpMoves, InFloats, InputsMove, TermsMove
 from .truth import Truth, Undecided
 
 _SAMPLES = 8  # evaluations under each kind of noise; they stop as soon as one explains the error
@@ -90,7 +90,12 @@ class Referee:
         if not math.isfinite(stock):
             is_right = any(self.is_near(r, element, ours) or self._is_as_written(r, element, ours) for r in readings)
             return "repaired" if is_right else None
-        return "no farther" if any(self._is_no_farther(r, element, stock, ours) for r in readings) else None
+        for reading in readings:
+            if self._is_no_farther(reading, element, stock, ours):
+                true = reading.result(element)
+                is_corrected = abs(stock - true) > 100 * (abs(ours - true) + self._last_digits(true))
+                return "corrected" if is_corrected else "no farther"
+        return None
 
     def _is_usable(self, reading, element, stock):
         """Whether stock's number is better than a NaN: it is off by less than half of the largest related result."""
@@ -119,9 +124,11 @@ class Referee:
         if excess <= 0:
             return True
         most, terms, inputs = 4 * ULPS * self.precision.eps * max(1, self._scale(reading, element)), ZERO, ZERO
-        for a, b in zip(*(self._moves(reading.run, noise, element) for noise in (EveryOpMoves, InputsMove))):
-            terms = max(terms, min(a, most) if mp.isfinite(a) else most)
-            inputs = max(inputs, b if mp.isfinite(b) else ZERO)
+        # A difference that has cancelled to noise no longer has large slopes, so the terms are also moved alone.
+        noises = InputsMove, TermsMove, EveryOpMoves
+        for moved, *summed in zip(*(self._moves(reading.run, noise, element) for noise in noises)):
+            inputs = max(inputs, moved if mp.isfinite(moved) else ZERO)
+            terms = max(terms, *(min(move, most) if mp.isfinite(move) else most for move in summed))
             if terms + inputs >= excess:
                 return True
         return False
