@@ -16,7 +16,13 @@ from graphfix._ir.paths import REACH, components, finds, postorder, walk
 from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
 from graphfix.passes.gradients.analysis.gates import comparison_in, is_alarm, is_block
 from graphfix.passes.gradients.analysis.growth import saturates
-from graphfix.passes.gradients.analysis.masks import Zeros, is_safe_divisor, picks_by_mask, select_zeros
+from graphfix.passes.gradients.analysis.masks import (
+    Zeros,
+    guards_steep_norm,
+    is_safe_divisor,
+    picks_by_mask,
+    select_zeros,
+)
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.promises import is_promised, is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
@@ -152,6 +158,8 @@ def _wanted(facts: Facts, node: Node) -> Hazard:
     """The hazards that an op can hide from the loss."""
     if facts[Provenance].is_backward(node) and node.op not in kinds.SELECTS | {"MulNoNan"}:
         return Hazard.NONE  # the slices and clamps in a gradient formula are no masks
+    if guards_steep_norm(facts, node):
+        return Hazard.NONE
     if node.op in _MASKS:
         if (
             kinds.is_reshape(node)

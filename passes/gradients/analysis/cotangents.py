@@ -15,7 +15,7 @@ from graphfix._ir.ops import CALLS, WHILES
 from graphfix.passes.gradients.analysis.gates import gated, is_alarm
 from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
-from graphfix.passes.gradients.analysis.masks import Zeros, picks_by_mask, select_zeros
+from graphfix.passes.gradients.analysis.masks import Zeros, guards_steep_norm, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import is_weight
@@ -149,7 +149,7 @@ def has_true_zeros(facts: Facts, step: Step) -> bool:
     That holds for a weight, a clamp and a saturated function. It does not for the square in `sqrt(x) ** 2`.
     """
     forward, provenance = step.forward, facts[Provenance]
-    if not forward.alive:
+    if not forward.alive or guards_steep_norm(facts, forward):
         return False
     if forward.op == "Mul":
         position = int(provenance.origin(forward.inputs[1]) is provenance.origin(step.factor))

@@ -21,7 +21,7 @@ class Lengths(Analysis[tuple[Length, ...] | None]):
         if shape.rank is None:
             return None
         own = tuple(frozenset({(value, axis)}) if n is None else n for axis, n in enumerate(shape.as_list()))
-        found = None
+        found: tuple[Length, ...] | None = None
         if shape.is_fully_defined():
             return own
         if node.op in kinds.BROADCASTING | {"Identity", "StopGradient"}:

@@ -16,6 +16,7 @@ from graphfix.passes.gradients.analysis.makers import Maker, Makers
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
+from graphfix.passes.gradients.analysis.underflow import Underflows
 
 _HUGE = 1e3  # a Select that fills with more than this is masking scores before a softmax
 _PIECES = kinds.DIFFERENTIABLE | {"EnsureShape"}
@@ -33,6 +34,8 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
     """How a forward Select leaves out its input at a position. Dropout, pieces and series are no masks."""
     predicate, other = select.inputs[0], select.inputs[3 - position]
     test, fill = facts.root(predicate).node, abs(facts[Ranges](other))
+    if guards_steep_norm(facts, select):
+        return Zeros.CHANCE
     if facts[Forms].is_fixed(select.inputs[position]) or is_promised(select):
         return Zeros.DROPPED
     while (test.op == "LogicalNot" or kinds.is_reshape(test)) and _shares_data(facts, select.inputs[position], other):
@@ -49,6 +52,20 @@ def is_norm_test(facts: Facts, predicate: Value) -> bool:
     """Whether the predicate picks out the places where a norm is 0."""
     test = comparison_in(facts.root(predicate))
     return test.op == "Equal" and bool(facts[Forms](test.inputs[0]).bases)
+
+
+def guards_steep_norm(facts: Facts, node: Node) -> bool:
+    """Whether the op is part of the guard that tf.norm has at the origin, and the vector's slope there is infinite.
+
+    The guard is then no mask: `tf.norm(sqrt(x))` really has an infinite slope at 0.
+    """
+    if node.op in kinds.SELECTS and is_norm_test(facts, node.inputs[0]):
+        energy = comparison_in(facts.root(node.inputs[0])).inputs[0]
+    elif node.op == "Maximum" and any(user.op == "Equal" for user in node.inputs[0].users):
+        energy = node.inputs[0]
+    else:
+        return False
+    return bool(facts[Forms](energy).bases) and facts[Underflows](energy).steep
 
 
 def _tests_what_it_passes(facts: Facts, select: Node, position: int) -> bool:

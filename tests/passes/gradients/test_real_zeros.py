@@ -182,8 +182,9 @@ def test_a_direction_that_has_a_limit_is_not_zero():
 
 
 @pytest.mark.parametrize("tape", ["inside", "outside"])
-def test_the_norm_of_a_root_keeps_its_infinite_slope(tape):
-    assert not np.isfinite(run(Case(lambda v: norm(tf.sin(v**0.5)), [0.0], None), conventions, tape)[1]).any()
+@pytest.mark.parametrize("length", [norm, tf.norm])
+def test_the_norm_of_a_root_keeps_its_infinite_slope(length, tape):
+    assert not np.isfinite(run(Case(lambda v: length(tf.sin(v**0.5)), [0.0], None), conventions, tape)[1]).any()
 
 
 @pytest.mark.parametrize("place", ["call", "branch"])
