@@ -17,7 +17,7 @@ from .functions import NAN, ZERO, mp
 from .rounding import ULPS, EveryOpMoves, InFloats, InputsMove, TermsMove
 from .truth import Truth, Undecided
 
-_SAMPLES = 8  # evaluations under each kind of noise; they stop as soon as one explains the error
+_SAMPLES = 8  # evaluations under each kind of noise; four times as many are tried before a harm is reported
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Referee:
 
     def _moves(self, run, noise, element):
         """How far the element moves in each sample of the noise, or NaN."""
-        for seed in range(_SAMPLES):
+        for seed in range(_SAMPLES * self.truth.care**2):
             key = run.args, noise, seed
             if key not in self._samples:
                 self._samples[key] = run(noise(self.precision, seed)).results
