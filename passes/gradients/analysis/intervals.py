@@ -7,11 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 INF = math.inf
+TINIEST = math.ulp(0.0)  # stands for an end that underflowed, since the range [0, 0] means a real zero
 
 
 @dataclass(frozen=True)
 class Range:
-    """Inputs count as finite, and sums and products as not overflowing: `inf` and `nan` say what an op may make."""
+    """Holds both what a kernel gives and the real number that this stands for. `inf` and `nan` say what an op may make.
+
+    An open end is no warning: inputs count as finite, and their sums and products as neither overflowing nor
+    underflowing. A range that starts at 0 is taken to hold +0 and not -0.
+    """
 
     low: float = -INF
     high: float = INF
@@ -42,18 +47,20 @@ class Range:
         return replace(self, low=max(0.0, self.low, -self.high), high=max(-self.low, self.high))
 
     def __add__(self, other: "Range") -> "Range":
-        low, high = _defined(self.low + other.low, -INF), _defined(self.high + other.high, INF)
+        low, high = _sum(self.low, other.low, -INF), _sum(self.high, other.high, INF)
         one_sided = min(self.low, other.low) >= 0 or max(self.high, other.high) <= 0
         cancel = self.inf and other.inf and not one_sided
-        return made_of([self, other], low, high, nonzero=one_sided and not (self.zero and other.zero), nan=cancel)
+        found = made_of([self, other], low, high, nonzero=one_sided and not (self.zero and other.zero), nan=cancel)
+        return replace(found, inf=True) if _overflows(found, self, other) else found
 
     def __mul__(self, other: "Range") -> "Range":
-        corners = [_defined(a * b, 0.0) for a in (self.low, self.high) for b in (other.low, other.high)]
+        corners = [_product(a, b) for a in (self.low, self.high) for b in (other.low, other.high)]
         lost = (self.inf and other.zero) or (other.inf and self.zero)
-        return made_of([self, other], min(corners), max(corners), nonzero=not (self.zero or other.zero), nan=lost)
+        found = made_of([self, other], min(corners), max(corners), nonzero=not (self.zero or other.zero), nan=lost)
+        return replace(found, inf=True) if _overflows(found, self, other) else found
 
     def reciprocal(self) -> "Range":
-        if self.high <= 0 and self.low < 0:
+        if self.high <= 0 and self.low < 0 and not self.zero:
             return -(-self).reciprocal()
         low, high = (1 / self.high if self.high else INF, 1 / self.low if self.low else INF)
         low, high = (low, high) if self.low >= 0 else (-INF, INF)
@@ -61,12 +68,23 @@ class Range:
 
     def rising(self, function: Callable[[float], float], low: float = -INF, high: float = INF) -> "Range":
         """Through a rising function that is defined from `low` to `high`."""
+        if self.high < low or self.low > high:
+            return replace(self, low=-INF, high=INF, nonzero=False, nan=True)
         with np.errstate(all="ignore"):
             ends = [float(function(min(max(end, low), high))) for end in (self.low, self.high)]
         poles = any(math.isinf(end) and math.isfinite(edge) for end, edge in zip(ends, (low, high)))
         outside = self.low < low or self.high > high
         unbounded = self.inf and any(map(math.isinf, ends))
         return replace(self, low=ends[0], high=ends[1], nonzero=False, inf=poles or unbounded, nan=self.nan or outside)
+
+    def rounded(self, kind: type, tiny: float) -> "Range":
+        """Widened by what rounding to a NumPy type does to the ends. A kernel may flush a number below `tiny` to 0."""
+        with np.errstate(all="ignore"):
+            low, high = (0.0 if abs(end) < tiny else float(kind(end)) for end in (self.low, self.high))
+        overflows = math.isinf(low) != math.isinf(self.low) or math.isinf(high) != math.isinf(self.high)
+        underflows = 0 < abs(self).low < tiny
+        widened = replace(self, low=min(low, self.low), high=max(high, self.high))
+        return replace(widened, nonzero=self.nonzero and not underflows, inf=self.inf or overflows)
 
 
 def exactly(values: np.ndarray | float) -> Range:
@@ -94,5 +112,22 @@ def either(parts: list[Range]) -> Range:
     return made_of(parts, low, high, nonzero=not any(part.zero for part in parts))
 
 
-def _defined(number: float, otherwise: float) -> float:
-    return otherwise if math.isnan(number) else number
+def _overflows(result: Range, *operands: Range) -> bool:
+    """Whether finite ends gave an infinite one, which must not pass for an open end."""
+    if math.isfinite(result.low) and math.isfinite(result.high):
+        return False
+    return all(math.isfinite(x.low) and math.isfinite(x.high) for x in operands)
+
+
+def _sum(a: float, b: float, outwards: float) -> float:
+    """Rounded towards one infinity, so that a small term is still there after a large one is taken away again."""
+    total = a + b
+    if not math.isfinite(total):
+        return outwards if math.isnan(total) else total
+    return math.nextafter(total, outwards) if math.fsum([a, b, -total]) * math.copysign(1, outwards) > 0 else total
+
+
+def _product(a: float, b: float) -> float:
+    if not a or not b:
+        return 0.0
+    return a * b or math.copysign(TINIEST, a * b)

@@ -1,5 +1,6 @@
 """Value ranges: whether a value may be zero, negative, infinite or NaN."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -14,17 +15,18 @@ from graphfix._analysis.base import Analysis
 from graphfix._analysis.constants import Constants, stored
 from graphfix._analysis.links import same, sources
 from graphfix._ir.graph import ARG, Node, Value
-from graphfix.passes.gradients.analysis.intervals import INF, Range, either, exactly, made_of
+from graphfix._ir.paths import RanOut, bounded, walk
+from graphfix.passes.gradients.analysis.intervals import INF, TINIEST, Range, either, exactly, made_of
 from graphfix.passes.gradients.analysis.promises import is_promised, promised
 
-_ONE = exactly(1.0)
 _INPUTS = frozenset({ARG, "Placeholder", "ReadVariableOp", "VariableV2", "IteratorGetNext"})
 _CHOOSING = kinds.MOVES | kinds.JOINS | kinds.EXTREMES | {"Fill"}
 _SUMMING = kinds.SUMS | kinds.SEGMENT_SUMS
 _OF_THE_FIRST = kinds.MOVES | _SUMMING | kinds.EXTREMES | {"EuclideanNorm"}
 _LARGEST = {tf.float16: 65504.0, tf.float64: 1.79e308}  # bfloat16 has the range of float32
+_SMALLEST = {tf.float16: 2.0**-24, tf.float64: 2.0**-1022}  # only float16 keeps its subnormal numbers
+_ROUNDS_DOWN = kinds.DIVISIONS | kinds.RECIPROCALS | {"Cast", "Mean", "SegmentMean", "Pow"}  # on integers
 _SIDES = {"Greater": (1, True), "GreaterEqual": (1, False), "Less": (-1, True), "LessEqual": (-1, False)}
-_DEEPEST_PREDICATE = 4
 _LARGEST_EPSILON = 0.01
 _LARGEST_TABLE = 1 << 20  # the most elements of a stored tensor that are read to find its range
 
@@ -33,8 +35,11 @@ def _bounded(low: float, high: float) -> Callable[[Range], Range]:
     return lambda x: replace(x, low=low, high=high, nonzero=False, inf=False)
 
 
-def _sigmoid(x: float) -> float:
-    return 0.0 if x < -8 else 1.0 if x > 8 else 1 / (1 + math.exp(-x))  # float16 saturates soon after
+def _sigmoid(x: Range) -> Range:
+    """Soon after -8 and 8 it saturates in float16. That may only widen the range."""
+    low = 0.0 if x.low < -8 else 1 / (1 + math.exp(-min(x.low, 8)))
+    high = 1.0 if x.high > 8 else 1 / (1 + math.exp(-max(x.high, -8)))
+    return _bounded(low, high)(x)
 
 
 def _maximum(x: Range, y: Range) -> Range:
@@ -52,36 +57,62 @@ def _log(x: Range) -> Range:
     return replace(x.rising(np.log, low=0), inf=x.zero or x.inf)
 
 
+def _log1p(x: Range) -> Range:
+    return replace(x.rising(np.log1p, low=-1), inf=x.includes(-1) or x.inf)
+
+
+def _unless_zero(gate: Range, other: Range) -> Range:
+    """A product that is 0 wherever the gate is, whatever the other factor holds."""
+    return replace(gate * other, nan=gate.nan or other.nan or (gate.inf and other.zero))
+
+
+def _divide_no_nan(x: Range, y: Range) -> Range:
+    inverse = replace(y.reciprocal(), inf=False)
+    return x * (either([inverse, exactly(0.0)]) if y.zero else inverse)
+
+
+def _log_gamma(x: Range) -> Range:
+    if x.low <= 0:
+        return replace(made_of([x]), inf=x.inf or x.low < 0 or x.zero)
+    return made_of([x], high=max(1 - math.log(x.low), x.high * math.log(x.high)))
+
+
+def _digamma(x: Range) -> Range:
+    poles = x.low < 0 or x.zero
+    return replace(made_of([x], nan=poles), inf=x.inf or poles)
+
+
 _SIMPLE: dict[str, Callable[..., Range]] = {
     **dict.fromkeys((*kinds.ADDS, "BiasAdd", "AddN"), lambda *terms: functools.reduce(operator.add, terms)),
     **dict.fromkeys(kinds.DIVISIONS, lambda x, y: x * y.reciprocal()),
     **dict.fromkeys(kinds.RECIPROCALS, Range.reciprocal),
-    **dict.fromkeys(("Tanh", "Erf", "Softsign", "Sign"), _bounded(-1, 1)),
-    **dict.fromkeys(("Sin", "Cos"), lambda x: replace(_bounded(-1, 1)(x), nan=x.spoilt)),
+    **dict.fromkeys(("Tanh", "Erf", "Sign"), _bounded(-1, 1)),
+    **dict.fromkeys(("Sin", "Cos", "Softsign"), lambda x: replace(_bounded(-1, 1)(x), nan=x.spoilt)),
     **dict.fromkeys(("Asin", "Acos"), lambda x: replace(_bounded(-2, 4)(x), nan=x.nan or abs(x).high > 1)),
     **dict.fromkeys(("Abs", "ComplexAbs"), abs),
     "Sub": lambda x, y: x + -y,
     "Mul": operator.mul,
-    "MulNoNan": lambda x, y: replace(x * y, nan=x.nan or y.nan),
-    "DivNoNan": lambda x, y: x * replace(y.reciprocal(), inf=False, nonzero=False, low=0 if y.low >= 0 else -INF),
+    "MulNoNan": lambda x, y: _unless_zero(y, x),
+    "DivNoNan": _divide_no_nan,
     "Neg": operator.neg,
     "Square": lambda x: abs(x) * abs(x),
     "SquaredDifference": lambda x, y: abs(x + -y) * abs(x + -y),
     "Sqrt": _root,
     "Rsqrt": lambda x: _root(x).reciprocal(),
     "Log": _log,
-    "Log1p": lambda x: _log(x + _ONE),
-    "Xlogy": lambda x, y: replace(x * _log(y), nan=x.nan or _log(y).nan),
+    "Log1p": _log1p,
+    "Xlogy": lambda x, y: _unless_zero(x, _log(y)),
     "Xdivy": lambda x, y: x * y.reciprocal(),
     "Atan": _bounded(-2, 2),
     "Atanh": lambda x: x.rising(np.arctanh, -1, 1),
     "Acosh": lambda x: x.rising(np.arccosh, low=1),
-    "Erfinv": lambda x: x.rising(np.arctanh, -1, 1) * Range(0, 1, nonzero=True),
+    "Erfinv": lambda x: replace(x.rising(np.arctanh, -1, 1) * Range(0, 1, nonzero=True), nonzero=False),
     "Ndtri": lambda x: replace(x.rising(lambda p: np.arctanh(2 * p - 1), 0, 1), low=-INF, high=INF),
-    **dict.fromkeys(("Lgamma", "Digamma"), lambda x: replace(made_of([x]), inf=x.inf or x.low < 0 or x.zero)),
+    "Lgamma": _log_gamma,
+    "Digamma": _digamma,
     **dict.fromkeys(kinds.SPECIAL, lambda *parts: replace(made_of(parts), inf=True, nan=True)),
-    "Xlog1py": lambda x, y: _SIMPLE["Xlogy"](x, y + _ONE),
-    "Sigmoid": lambda x: _bounded(_sigmoid(x.low), _sigmoid(x.high))(x),
+    "Xlog1py": lambda x, y: _unless_zero(x, _log1p(y)),
+    "Sigmoid": _sigmoid,
     "Softplus": lambda x: made_of([x], max(0.0, x.low), max(0.0, x.high) + 1, nonzero=x.low > -8),
     "Softmax": lambda x: replace(_bounded(0, 1)(x), nan=x.spoilt, raw=False),
     "LogSoftmax": lambda x: made_of([x], high=0, nan=x.inf),
@@ -108,11 +139,11 @@ class Ranges(Analysis[Range]):
         copied = sources(self.facts, value)
         for operand in copied or _operands(node):
             parts.append((yield operand))
-        found = either(parts) if copied else promised(node, self._compute(node, parts, dtype), parts)
+        found = either(parts) if copied else promised(node, _held(self._compute(node, parts, dtype), dtype), parts)
         if dtype.is_complex:
             return replace(made_of([found]), nonzero=not found.zero and op in kinds.COPIES)
         if not dtype.is_floating:
-            return Range(found.low, found.high, found.nonzero and op != "Cast")
+            return Range(found.low, found.high, found.nonzero and op not in _ROUNDS_DOWN)
         tested = found.raw and any(is_nan_test(user) for user, _ in value.uses)  # then it is expected to hold some
         return replace(found, nan=True, inf=True) if tested else found
 
@@ -122,6 +153,8 @@ class Ranges(Analysis[Range]):
             return _SIMPLE["Square"](parts[0])
         if op == "Rsqrt" and self._is_stored_variance(node.inputs[0]):
             return Range(0, INF, nonzero=True)
+        if op == "Erf" and dtype == tf.float64:  # this kernel gives NaN where the square of its input overflows
+            return replace(_SIMPLE[op](parts[0]), nan=_SIMPLE["Square"](parts[0]).spoilt)
         if op in _SIMPLE and len(parts) == len(node.inputs):
             return _SIMPLE[op](*parts)
         if op in kinds.SELECTS:
@@ -131,46 +164,53 @@ class Ranges(Analysis[Range]):
             return either([*parts, exactly(0.0)] if op == "MatrixBandPart" else parts)
         if op in _SUMMING:
             total = parts[0] if op == "Mean" else parts[0] * Range(1, INF)
-            total = replace(total, nonzero=total.nonzero and (total.low >= 0 or total.high <= 0))
+            one_sided = total.low >= 0 or total.high <= 0
+            total = replace(total, nonzero=total.nonzero and one_sided, nan=total.nan or (total.inf and not one_sided))
             return total if op in kinds.SUMS else either([total, exactly(0.0)])
         if op in kinds.CONTRACTIONS:
-            spoilt = any(part.spoilt and not part.mixed for part in parts)
-            return Range(0 if all(part.low >= 0 for part in parts) else -INF, nan=spoilt, mixed=spoilt)
+            sizes = [Range(0, abs(part).high) for part in parts]
+            overflows = _held(functools.reduce(operator.mul, sizes), dtype).inf
+            spoilt = overflows or any(part.spoilt and not part.mixed for part in parts)
+            return Range(0 if all(part.low >= 0 for part in parts) else -INF, inf=overflows, nan=spoilt, mixed=spoilt)
         if op in ("Exp", "Expm1", "Cosh", "Sinh"):
             grown = _exponential(parts[0] if op.startswith("Exp") else abs(parts[0]), dtype)
-            return grown if op == "Exp" else grown + -_ONE if op == "Expm1" else made_of([grown])
+            return grown if op == "Exp" else _less_one(grown, parts[0]) if op == "Expm1" else made_of([grown])
         if op == "Pow":
             return _power(parts[0], parts[1], self.facts[Constants](node.inputs[1]), dtype)
         if op == "Cast":
-            tiny = dtype == tf.float16 and 0 < abs(parts[0]).low < 6e-8
-            return either([parts[0], exactly(0.0)]) if tiny else parts[0]
+            return parts[0]
         if op in ("ZerosLike", "OnesLike"):
             return exactly(float(op == "OnesLike"))
         if op == "OneHot":
             return either(parts)
-        if op in ("Shape", "Size", "Prod") and dtype.is_integer:
+        if op in ("Shape", "Size") or (op == "Prod" and dtype.is_integer and parts[0].low >= 1):
             return Range(1, INF)  # an empty tensor has no element to spoil
         if op.endswith("CandidateSampler") and dtype.is_floating:
             return Range(0, INF, nonzero=True)  # how often a class is expected to be drawn
         if op == "EuclideanNorm":
-            return made_of(parts, low=0)
+            return made_of([_held(_SIMPLE["Square"](parts[0]), dtype)], low=0)
         if op.startswith(("RandomUniform", "StatelessRandomUniform")) and dtype.is_floating:
             return Range(0, 1)
         return Range(raw=True) if op in _INPUTS else made_of(parts)
 
-    def given(self, value: Value, known: Range, predicate: Value, holds: bool, depth: int = 0) -> Range:
+    def given(self, value: Value, known: Range, predicate: Value, holds: bool) -> Range:
         """The range of a value at the places where a predicate holds, or where it does not."""
-        test = self.facts.root(predicate).node
-        if depth > _DEEPEST_PREDICATE:
-            return known
-        if value.op == "Neg":
-            return -self.given(value.node.inputs[0], -known, predicate, holds, depth + 1)
-        if test.op == "LogicalNot":
-            return self.given(value, known, test.inputs[0], not holds, depth + 1)
-        if test.op == ("LogicalAnd" if holds else "LogicalOr"):
-            for part in test.inputs:
-                known = self.given(value, known, part, holds, depth + 1)
-            return known
+        negated = False
+        while value.op == "Neg":
+            value, known, negated = value.node.inputs[0], -known, not negated
+        with contextlib.suppress(RanOut):  # each test only narrows the range, so any of them may be left out
+            for test, outcome in bounded(walk([(self.facts.root(predicate).node, holds)], self._implied)):
+                known = self._narrowed(value, known, test, outcome)
+        return -known if negated else known
+
+    def _implied(self, fact: tuple[Node, bool]) -> list[tuple[Node, bool]]:
+        """The tests whose outcome follows from the outcome of a logical op."""
+        test, holds = fact
+        if test.op not in ("LogicalNot", "LogicalAnd" if holds else "LogicalOr"):
+            return []
+        return [(self.facts.root(part).node, holds != (test.op == "LogicalNot")) for part in test.inputs]
+
+    def _narrowed(self, value: Value, known: Range, test: Node, holds: bool) -> Range:
         if test.op == ("IsFinite" if holds else "IsNan") and same(self.facts, test.inputs[0], value):
             return replace(known, nan=False, inf=known.inf and not holds and not known.raw, raw=False)
         for index, subject in enumerate(test.inputs if test.op in kinds.COMPARISONS else ()):
@@ -208,7 +248,9 @@ def _operands(node: Node) -> list[Value]:
     op, inputs = node.op, node.inputs
     if op in kinds.SELECTS or op == "Fill":
         return inputs[1:]
-    if op in _OF_THE_FIRST:
+    if op in kinds.DIAGONALS and len(inputs) == 3 and inputs[1].shape.num_elements() != 1:
+        return inputs[::2]  # the shorter ones among several diagonals are padded
+    if op in _OF_THE_FIRST or (op == "Prod" and inputs[0].dtype.is_integer):  # type: ignore[union-attr]
         return inputs[:1]
     if op in kinds.OVERWRITES:
         return [value for value in inputs if value.dtype == node.output.dtype]
@@ -218,19 +260,41 @@ def _operands(node: Node) -> list[Value]:
     return inputs if known or op in ("ReciprocalGrad", "RsqrtGrad") else []
 
 
+def _held(x: Range, dtype: tf.DType) -> Range:
+    """What becomes of real numbers in a tensor of this type."""
+    if dtype.is_floating:
+        return x.rounded(dtype.as_numpy_dtype, _SMALLEST.get(dtype, 2.0**-126))
+    if not dtype.is_integer:
+        return x
+    low, high = float(np.floor(x.low)), float(np.ceil(x.high))
+    wraps = any(math.isfinite(end) and not dtype.min <= end <= dtype.max for end in (low, high))
+    return Range() if wraps else replace(x, low=low, high=high)
+
+
 def _exponential(x: Range, dtype: tf.DType) -> Range:
     limit = math.log(_LARGEST.get(dtype, 3.4e38))
-    low, high = (0.0 if end < -limit else INF if end > limit else math.exp(end) for end in (x.low, x.high))
-    return replace(x, low=min(low, math.exp(limit)), high=high, nonzero=False, inf=high == INF)
+    low = 0.0 if x.low < -limit else math.exp(min(x.low, limit))
+    high = INF if x.high > limit else max(math.exp(x.high), TINIEST)
+    return replace(x, low=low, high=high, nonzero=False, inf=high == INF)
+
+
+def _less_one(grown: Range, x: Range) -> Range:
+    """expm1(x), given exp(x). Subtracting 1 from the ends would turn a small x into 0."""
+    high = INF if grown.inf else math.expm1(x.high)
+    return replace(grown, low=min(math.expm1(min(x.low, 700)), grown.low), high=high)
 
 
 def _power(base: Range, power: Range, known: np.ndarray | None, dtype: tf.DType) -> Range:
     whole = known is not None and not (known % 1).any()
-    even = known is not None and not (known % 2).any()
-    grows = known is None and _exponential(power * _log(abs(base)), dtype).inf and not base.zero
-    low = 0 if even or not whole or base.low >= 0 else -INF
-    found = made_of([base, power], low, nonzero=not base.zero and known is not None, nan=base.low < 0 and not whole)
-    return replace(found, inf=found.inf or grows or (base.zero and power.low < 0))
+    never_odd = known is not None and not (known % 2 == 1).any()
+    size = _exponential(power * _log(abs(base)), dtype)
+    # Like a product, a constant power of a value with an open end counts as neither overflowing nor underflowing.
+    ends = [end for end in (abs(base).low, abs(base).high) if 0 < end < INF]
+    if known is not None:
+        size = _exponential(power * _log(exactly(np.array(ends or [1.0]))), dtype)
+    nonzero = known is not None and not base.zero and size.low > 0 and not (base.inf and power.low < 0)
+    found = made_of([base, power], 0 if never_odd or base.low >= 0 else -INF, INF, nonzero, base.low < 0 and not whole)
+    return replace(found, inf=found.inf or size.inf or (base.zero and power.low < 0))
 
 
 def _compared(known: Range, op: str, bound: float, holds: bool, mirrored: bool) -> Range:
