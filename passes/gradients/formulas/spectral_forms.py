@@ -16,7 +16,7 @@ from graphfix._ir.graph import Node, Value
 from graphfix.passes.gradients.formulas.axes import AxisMap, axis_map, contraction, long_axes
 from graphfix.passes.gradients.formulas.magnitudes import power_of
 from graphfix.passes.gradients.formulas.region import is_plain
-from graphfix.passes.gradients.formulas.terms import ONE, Term, Terms
+from graphfix.passes.gradients.formulas.terms import GROUP, ONE, Term, Terms
 
 DECOMPOSITIONS = frozenset({"SelfAdjointEigV2", "Svd"})
 SPECTRAL = -1  # the axis of the eigenvalues. Those before it run over a batch of matrices.
@@ -24,6 +24,16 @@ SPECTRAL = -1  # the axis of the eigenvalues. Those before it run over a batch o
 _ONE_INPUT = kinds.RESHAPES | kinds.SUMS | {"Identity", "Neg", "StridedSlice", "Conj"}
 _PRODUCTS = kinds.CONTRACTIONS | kinds.DIVISIONS | {"Mul"}
 OPS = _ONE_INPUT | _PRODUCTS | {"Square", "Pow"}
+
+
+class Literal(Terms):
+    """Keeps each product whole, as the user wrote it. Multiplied out, `(s / scale)**4` could overflow on the way."""
+
+    def transfer(self, value: Value) -> Generator[Value, Term | None, Term | None]:
+        term = yield from super().transfer(value)
+        if term is None or (term.only and term.coefficient == 1):
+            return term
+        return self.apply(GROUP, term)
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class SpectralForms(Analysis[Form | None]):
         return found and replace(found, carriers=(left, right))
 
     def _product(self, value: Value, position: int, form: Form) -> Form | None:
-        node, terms = value.node, self.facts[Terms]
+        node, terms = value.node, self.facts[Literal]
         other, labels = node.inputs[1 - position], _labels(node, position, form)
         if other.shape.rank is None:
             return None
