@@ -1,143 +1,78 @@
 """Proves the range of a formula in real numbers, where intervals cannot: a cosine, a variance, a haversine."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-import numpy as np
-
-from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.constants import Constants
-from graphfix._ir.graph import Node, Value
-from graphfix.passes.gradients.formulas.axes import axis_map, contraction, long_axes, named_axes
-from graphfix.passes.gradients.formulas.terms import GROUP, HALF, ONE, SUM, Atom, Term, Terms, leaves
-
-# Atoms that sum over their axes. Their data is what they would give for a tensor of ones, if that is known.
-TOTAL, MEAN = "total", "mean"
-_SUMMED = 10**6  # an axis number from here on stands for "the first summed axis", and so on
-_MOST_WAVES = 64
-
-
-class Indexed(Terms):
-    """Also reads sums and matrix products. A summed axis gets a positive number, one that no inner sum uses."""
-
-    def reads(self, node: Node) -> bool:
-        return node.op in kinds.SUMS | kinds.CONTRACTIONS | kinds.DIAGONALS | {"Tile", "BroadcastTo"} or super().reads(
-            node
-        )
-
-    def combine(self, value: Value, parts: list[Term]) -> Term | None:
-        node, operand = value.node, value.node.inputs[0]
-        data = [part for part, x in zip(parts, node.inputs) if x.dtype == value.dtype]
-        if operand.shape.rank is None or any(a.data.shape.rank is None for part in data for a in leaves(part)):
-            return None
-        if node.op in kinds.DIAGONALS:
-            offset = self.facts[Constants](node.inputs[1]) if len(node.inputs) > 1 else 0
-            is_main = offset is not None and not np.any(offset) and (node.op != "DiagPart" or operand.shape.rank == 2)
-            return self.moved(parts[0], {axis: min(axis + 1, -1) for axis in long_axes(operand)}) if is_main else None
-        if product := contraction(node):
-            summed = {label: _SUMMED + index for index, label in enumerate(product.summed)}
-            moved = [
-                self.moved(part, product.axes(i) | {product.axis(i, x): summed[x] for x in labels if x in summed})
-                for i, (part, labels) in enumerate(zip(parts, product.operands))
-            ]
-            return self._total(TOTAL, math.prod(moved, start=ONE), len(summed), None)
-        kept = axis_map(self.facts, value)
-        if kept is None or node.op in kinds.RESHAPES | {"StridedSlice"}:
-            return None
-        if node.op not in kinds.SUMS:
-            return parts[0] if parts[0].free <= kept.keys() else None
-        axes = [axis for axis in long_axes(operand) if axis in (named_axes(self.facts, operand, node.inputs[1]) or ())]
-        body = self.moved(parts[0], kept | {axis: _SUMMED + index for index, axis in enumerate(axes)})
-        sizes = [operand.shape[axis] for axis in axes]
-        count = None if None in sizes else math.prod(sizes)
-        if node.op == "Mean" and count:
-            body *= Fraction(1, count)
-        return self._total(MEAN if node.op == "Mean" and not count else TOTAL, body, len(axes), count)
-
-    def _total(self, kind: str, body: Term, axes: int, count: int | None) -> Term | None:
-        summed = range(_SUMMED, _SUMMED + axes)
-        inner = body.part([atom for atom in body.atoms if not atom.free.isdisjoint(summed)])
-        if not axes or not inner.free.issuperset(summed):
-            return None if axes else body
-        first = 1 + max(
-            (axis for own in inner.atoms for atom in own.inside() for axis in atom.axes if axis < _SUMMED), default=0
-        )
-        bound = tuple(range(max(first, 1), max(first, 1) + axes))
-        moved = self.moved(inner, dict(zip(summed, bound)))
-        atom = self.atom(kind, [moved.bare], 1 if kind == MEAN else count, bound)
-        return body / inner * Term.of(atom) * moved.coefficient
-
-    def summand(self, atom: Atom) -> Term:
-        """What a sum adds up, with its axes numbered so that those of different sums can be compared."""
-        return self.moved(atom.args[0], {axis: _SUMMED + index for index, axis in enumerate(atom.axes)})
+from graphfix.passes.gradients.formulas import gaps
+from graphfix.passes.gradients.formulas.gaps import NO_GAP, Gap, Guard
+from graphfix.passes.gradients.formulas.indexed import MEAN, TOTAL, Indexed, addends
+from graphfix.passes.gradients.formulas.terms import GROUP, HALF, ONE, SUM, Atom, Term
+from graphfix.passes.gradients.formulas.waves import ends_of_waves
 
 
 @dataclass(frozen=True)
 class Bound:
     """An end is tight if only the shape of the whole formula keeps the value inside, so that rounding may not.
 
-    At a tight end the formula has an extreme, so its true gradient there is 0.
+    A tight end has a gap, which is the distance from it. There the formula has an extreme, so its true gradient is 0.
     """
 
     low: float = -math.inf
     high: float = math.inf
-    tight_low: bool = False
-    tight_high: bool = False
+    low_gap: Gap | None = None
+    high_gap: Gap | None = None
+
+    @property
+    def tight_low(self) -> bool:
+        return self.low_gap is not None
+
+    @property
+    def tight_high(self) -> bool:
+        return self.high_gap is not None
 
     def __mul__(self, scale: Fraction | float) -> "Bound":
         if scale < 0:
-            return Bound(-self.high, -self.low, self.tight_high, self.tight_low) * -scale
-        return replace(self, low=_rounded(self.low * scale), high=_rounded(self.high * scale))
+            return Bound(-self.high, -self.low, self.high_gap, self.low_gap) * -scale
+        ends = _rounded(self.low * scale), _rounded(self.high * scale)
+        return Bound(*ends, gaps.scaled(self.low_gap, scale), gaps.scaled(self.high_gap, scale))
 
     def __add__(self, other: "Bound") -> "Bound":
-        tight = self.tight_low and other.tight_low, self.tight_high and other.tight_high
-        return Bound(_rounded(self.low) + _rounded(other.low), _rounded(self.high) + _rounded(other.high), *tight)
+        ends = _rounded(self.low) + _rounded(other.low), _rounded(self.high) + _rounded(other.high)
+        return Bound(*ends, gaps.added(self.low_gap, other.low_gap), gaps.added(self.high_gap, other.high_gap))
 
     def __abs__(self) -> "Bound":
         if self.low >= 0 or self.high <= 0:
             return self if self.low >= 0 else self * -1
-        ends = (-self.low, self.tight_low), (self.high, self.tight_high)
-        return Bound(0, max(ends)[0], False, max(ends)[1])
+        if -self.low > self.high:
+            return abs(self * -1)
+        if self.high_gap is None:
+            return Bound(0, self.high)
+        if self.high > -self.low:
+            return Bound(0, self.high, None, gaps.Limited(self.high_gap, self.high))
+        return Bound(0, self.high, None, self.low_gap and gaps.nearer(self.high_gap, self.low_gap))
+
+    def __pow__(self, power: Fraction) -> "Bound":
+        """For a range that is not negative, and a positive power."""
+        low_gap = gaps.Raised(self.low_gap, self.low, 1, power) if self.low_gap and power > 1 else None
+        high_gap = gaps.Raised(self.high_gap, self.high, -1, power) if self.high_gap and self.high else None
+        return Bound(self.low ** float(power), self.high ** float(power), low_gap, high_gap)
 
     def at_least(self, floor: float) -> "Bound":
-        return (
-            self
-            if floor <= self.low
-            else Bound(floor, max(floor, self.high), False, self.tight_high and floor < self.high)
-        )
-
-
-def addends(term: Term) -> dict[Term, Fraction]:
-    """The term with its nested sums opened: the coefficient of each product of atoms."""
-    found: dict[Term, Fraction] = defaultdict(Fraction)
-    if (atom := term.only) is None or atom.kind != SUM:
-        return {term.bare: term.coefficient}
-    for part in (*atom.args, Term(atom.data)):
-        for product, coefficient in addends(part).items():
-            found[product] += coefficient * term.coefficient
-    return {product: coefficient for product, coefficient in found.items() if coefficient}
-
-
-def _multiplied_out(terms: dict[Term, Fraction]) -> dict[Term, Fraction]:
-    """Opens one sum in each product, as in `cos(a) * (1 - cos(b))`."""
-    found: dict[Term, Fraction] = defaultdict(Fraction)
-    for product, coefficient in terms.items():
-        inner = next((Term.of(atom) for atom, power in product.factors if atom.kind == SUM and power == 1), ONE)
-        for part, own in addends(inner).items():
-            found[product / inner * part] += coefficient * own
-    return found
+        if floor <= self.low:
+            return self
+        gap = gaps.Limited(self.high_gap, self.high - floor) if self.high_gap and floor < self.high else None
+        return Bound(floor, max(floor, self.high), None, gap)
 
 
 class Bounds:
-    def __init__(self, facts: Facts) -> None:
-        self.terms = facts[Indexed]
+    def __init__(self, facts: Facts, terms: Indexed | None = None) -> None:
+        self.terms = terms or facts[Indexed]
 
     def __call__(self, term: Term) -> Bound:
         if not term.factors:
-            return Bound(float(term.coefficient), float(term.coefficient), True, True)
+            return Bound(float(term.coefficient), float(term.coefficient), NO_GAP, NO_GAP)
         if cosine := self._cosine(term):
             return cosine
         (atom, power), *others = term.factors
@@ -147,11 +82,7 @@ class Bounds:
         inner = abs(inner) if power % 2 == 0 else inner
         if inner.low < 0 and power != 1:
             return Bound()
-        if power != 1:
-            inner = Bound(
-                inner.low ** float(power), inner.high ** float(power), inner.tight_low and power > 1, inner.tight_high
-            )
-        return inner * term.coefficient
+        return (inner if power == 1 else inner**power) * term.coefficient
 
     def _of_atom(self, atom: Atom) -> Bound:
         parts = sorted(atom.args, key=lambda term: not term.factors)
@@ -165,41 +96,48 @@ class Bounds:
             sign = 1 if atom.kind == "Maximum" else -1
             return (self(parts[0]) * sign).at_least(float(parts[1].coefficient * sign)) * sign
         if atom.kind in (TOTAL, MEAN) and (count := atom.data):
-            return self(parts[0]) * count
+            inner = self(parts[0])
+            summed = (gap and gaps.Summed(gap, atom) for gap in (inner.low_gap, inner.high_gap))
+            return Bound(_rounded(inner.low * count), _rounded(inner.high * count), *summed)
         if atom.kind in (GROUP, "Sqrt", "Relu", "Abs"):
             inner = self(parts[0])
             if atom.kind == "Sqrt":
-                return Bound(0, math.sqrt(inner.high), False, inner.tight_high) if inner.low >= 0 else Bound()
+                return inner**HALF if inner.low >= 0 else Bound()
             return inner.at_least(0) if atom.kind == "Relu" else abs(inner) if atom.kind == "Abs" else inner
         return Bound()
 
-    def _without_guards(self, term: Term) -> Term:
-        """The term less the epsilons and limits that can only make its norms' share smaller."""
-        found = Term(term.coefficient)
+    def _without_guards(self, term: Term) -> tuple[Term, list[Guard]]:
+        """The term less the epsilons and limits that can only make its norms' share smaller, and those."""
+        found, guards = Term(term.coefficient), []
         for atom, power in term.factors:
             inner, *others = sorted(atom.args, key=lambda arg: not arg.factors) or [Term.of(atom)]
             limited = atom.kind == ("Minimum" if power > 0 else "Maximum") and not others[0].factors
             padded = atom.kind == SUM and not others and atom.data > 0 and power < 0
-            if (limited and others[0].coefficient > 0) or padded or atom.kind == GROUP:
-                found *= self._without_guards(inner**power) if inner.coefficient > 0 else Term.of(atom) ** power
+            if ((limited and others[0].coefficient > 0) or padded or atom.kind == GROUP) and inner.coefficient > 0:
+                bare, nested = self._without_guards(inner**power)
+                found *= bare
+                guards += nested if atom.kind == GROUP else [Guard(atom, inner, power), *nested]
             else:
                 found *= Term.of(atom) ** power
-        return found
+        return found, guards
 
     def _cosine(self, term: Term) -> Bound | None:
         """Cauchy and Schwarz: a sum of products is at most the product of the two norms."""
         if len(term.factors) < 2 or not any(atom.kind in (TOTAL, MEAN) for atom in term.atoms):
             return None
-        term = self._without_guards(term)
+        term, guards = self._without_guards(term)
         above = [(atom, power) for atom, power in term.factors if power > 0]
         if len(above) != 1 or above[0][1] not in (1, 2) or any(atom.kind != above[0][0].kind for atom in term.atoms):
             return None
         (dot, times), norms = above[0], [(atom, power) for atom, power in term.factors if power < 0]
         if dot.kind not in (TOTAL, MEAN) or [power for _, power in norms] != [-times / 2] * 2:
             return None
-        if not self._is_cross_term(*(self.terms.summand(atom) for atom in (dot, norms[0][0], norms[1][0]))):
+        cross, first, second = (self.terms.summand(atom) for atom in (dot, norms[0][0], norms[1][0]))
+        if not self._is_cross_term(cross, first, second):
             return None
-        return (Bound(-1, 1, True, True) if times == 1 else Bound(0, 1, False, True)) * _rounded(term.coefficient)
+        own = tuple(replace(guard, power=guard.power / times) for guard in guards)
+        cosine = Bound(-1, 1, *(gaps.Cosine(first**HALF, second**HALF, side, own) for side in (-1, 1)))
+        return (cosine if times == 1 else abs(cosine) ** times) * _rounded(term.coefficient)
 
     def _is_cross_term(self, cross: Term, first: Term, second: Term) -> bool:
         """Whether the three are `a * b`, `a**2` and `b**2`."""
@@ -221,67 +159,37 @@ class Bounds:
 
     def _square(self, terms: dict[Term, Fraction]) -> Bound | None:
         """A square that was multiplied out, and perhaps summed."""
-        if self.variance(terms):
-            return Bound(0, math.inf, True)
+        if variance := self.variance(terms):
+            total, scale = variance
+            return Bound(0, math.inf, gaps.Spread(self.terms.summand(total), total.kind)) * scale
         if len(terms) == 2:  # |a|**2 * |b|**2 - (a . b)**2, which is a sine squared times the first term
             (dot, taken), (norms, scale) = sorted(terms.items(), key=lambda item: item[1])
             cosine = self._cosine(dot / norms * (-taken / scale)) if scale > 0 > taken else None
-            if cosine and cosine.high == 1 and all(dot.power(atom) <= 0 < power for atom, power in norms.factors):
-                return Bound(0, math.inf, True)
+            are_norms = all(dot.power(atom) <= 0 < power for atom, power in norms.factors)
+            if cosine and cosine.high == 1 and cosine.high_gap and are_norms and self._is_square(norms):
+                return Bound(0, math.inf, gaps.Scaled(cosine.high_gap, norms * scale))
         kinds_met = {product.only.kind if product.only else None for product in terms}
         summed = kinds_met in ({TOTAL}, {MEAN})
         parts = [(self.terms.summand(p.atoms[0]) if summed else p, c) for p, c in terms.items()]
         for index, (cross, scale) in enumerate(parts if len(parts) == 3 else ()):
             (first, a), (second, b) = parts[:index] + parts[index + 1 :]
             if a > 0 and b > 0 and _rounded(scale**2 / (4 * a * b)) == 1 and self._is_cross_term(cross, first, second):
-                return Bound(0, math.inf, True)
+                kind = kinds_met.pop() if summed else None
+                return Bound(0, math.inf, gaps.Squares(first**HALF, second**HALF * (-scale / (2 * a)), kind)) * a
         return None
 
-    def _waves(self, terms: dict[Term, Fraction]) -> Bound | None:
-        """A polynomial in sines and cosines, as a sum of waves: it stays within their amplitudes of its mean.
+    def _is_square(self, term: Term) -> bool:
+        """Whether each factor is a square, a root or a sum of squares, so that the product cannot be negative."""
+        return all(
+            power % 2 != 1 or atom in self.terms.norms or (atom.kind in (TOTAL, MEAN) and self._is_square(atom.args[0]))
+            for atom, power in term.factors
+        )
 
-        It is linear in some factor, so it is enough to look at the two ends of that factor's range.
-        """
-        if any(atom.kind not in ("Sin", "Cos", SUM) for product in terms for atom in product.atoms):
-            return None
-        terms = _multiplied_out(terms)
-        factors = dict.fromkeys(factor for product in terms for factor in product.factors)
-        if len(terms) < 2 or any(atom.kind not in ("Sin", "Cos") or power not in (1, 2) for atom, power in factors):
-            return None
-        found = []
-        for free in (None, *factors):
-            ends = [_spectrum(terms, free, end) for end in ((0, 1) if free and free[1] == 2 else (-1, 1))]
-            if all(waves is not None for waves in ends):
-                spans = [
-                    (waves.pop(frozenset(), 0).real, sum(map(abs, waves.values())))
-                    for waves in ends
-                    if waves is not None
-                ]
-                found.append((min(mean - size for mean, size in spans), max(mean + size for mean, size in spans)))
-        return Bound(max(low for low, _ in found), min(high for _, high in found), True, True) if found else None
+    def _waves(self, terms: dict[Term, Fraction]) -> Bound | None:
+        ends = ends_of_waves(self.terms, terms)
+        return ends and Bound(ends[0].value, ends[1].value, ends[0].gap, ends[1].gap)
 
 
 def _rounded(number: Fraction | float) -> float:
     """Constants that were rounded one by one, such as two roots of 1 / n, may still be meant to cancel."""
     return float(f"{float(number):.14g}")
-
-
-def _spectrum(
-    terms: dict[Term, Fraction], free: tuple[Atom, Fraction] | None, end: int
-) -> dict[frozenset, complex] | None:
-    """The coefficient of `exp(i * angle)` for each angle, with the factor `free` held at `end`."""
-    total: dict[frozenset, complex] = defaultdict(complex)
-    for product, coefficient in terms.items():
-        waves = [(dict[Term, Fraction](), complex(coefficient) * (end if free in product.factors else 1))]
-        for atom in (atom for atom, power in product.factors if (atom, power) != free for _ in range(int(power))):
-            angle = addends(atom.args[0])
-            waves = [
-                ({key: Fraction(own.get(key, 0) + sign * angle.get(key, 0)) for key in own | angle}, size * half)
-                for own, size in waves
-                for sign, half in ((1, 0.5 if atom.kind == "Cos" else -0.5j), (-1, 0.5 if atom.kind == "Cos" else 0.5j))
-            ]
-            if len(waves) > _MOST_WAVES:
-                return None
-        for own, size in waves:
-            total[frozenset(item for item in own.items() if item[1])] += size
-    return total

@@ -1,31 +1,39 @@
-"""Rounding past a range: a root or an angle whose input is provably inside its domain, though not in floats."""
+"""Rounding past a range: a root or an angle whose input is provably inside its domain, though not in floats.
 
-import itertools
+Near the edge of the domain the input has lost its digits, and a clamp would not bring them back. There the op is
+computed from the input's gap: its distance from the edge, in a form in which nothing cancels.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+from dataclasses import dataclass, field
 
+import numpy as np
 import tensorflow as tf
 
-from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, named_repair, rule
-from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import ancestors, descendants
-from graphfix.passes.gradients.analysis.promises import FINITE, NONZERO
+from graphfix._ir.graph import Node
+from graphfix.passes.gradients.analysis.promises import FINITE, NONZERO, RESTATED, is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
-from graphfix.passes.gradients.formulas.axes import long_axes
-from graphfix.passes.gradients.formulas.bounds import Bound, Bounds, Indexed, addends
+from graphfix.passes.gradients.analysis.reach import Reach
+from graphfix.passes.gradients.formulas.bounds import Bounds
+from graphfix.passes.gradients.formulas.distances import UNKNOWN, ZERO, Measured, cancelling_share
+from graphfix.passes.gradients.formulas.gaps import Gap, nearer
+from graphfix.passes.gradients.formulas.indexed import Indexed
 from graphfix.passes.gradients.formulas.magnitudes import power_of
+from graphfix.passes.gradients.formulas.meter import Meter
+from graphfix.passes.gradients.formulas.operands import formula_of, shortest_reading
 from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, restate
-from graphfix.passes.gradients.formulas.tensors import Tensors, arrange, call, opened_region, with_rank
-from graphfix.passes.gradients.formulas.terms import ONE
+from graphfix.passes.gradients.formulas.shortcut import Shortcut
+from graphfix.passes.gradients.formulas.tensors import call, opened_region, with_rank
+from graphfix.passes.gradients.formulas.terms import HALF
+from graphfix.passes.gradients.formulas.variances import centred, find_variance
 from graphfix.passes.gradients.gradient_edits import FORMULAS
 
 _ANGLES = frozenset({"Acos", "Asin"})
 _OPS = _ANGLES | {"Sqrt", "Rsqrt", "Pow", "Log"}
-_SLACK = 1 / 16  # of a bounded range: a value that is farther out was not put there by rounding
-_NEAREST = 12
+_WIDEST_MARGIN = 1 / 256  # of a bounded range: rounding does not cross a wider one
 
 _FAULT = "The input of this op is inside its domain in real numbers, but can round to the edge of it or past it."
 _ADVICE = "Compute the difference first and square it, as in tf.norm(a - b), or take the angle with atan2."
@@ -38,133 +46,121 @@ expanded_distance = named_repair(
 )
 
 
-def within_range(
-    function: Callable[[tf.Tensor], tf.Tensor],
-    x: tf.Tensor,
-    edges: Sequence[tuple[float, int]],
-    inside: float,
-    slack: float,
-) -> tf.Tensor:
-    """The function of x, which is taken to be at an edge if it is at most `slack` past it. There its gradient is 0.
+@dataclass(frozen=True)
+class _Edge:
+    """An end of the input's real range, which rounding can take to the edge of the op's domain or past it."""
 
-    Each edge comes with the side that is outside: -1 for below. `inside` is a point where the slope is finite.
-    """
-    reached = [
-        (x >= edge) & (x < edge + slack) if side > 0 else (x <= edge) & (x > edge - slack) for edge, side in edges
-    ]
-    with tf.name_scope(NONZERO if inside else FINITE):
-        result = function(
-            tf.where(reached[0] | reached[-1] if reached[1:] else reached[0], tf.constant(inside, x.dtype), x)
-        )
-    for (edge, _), there in zip(edges, reached):
-        result = tf.where(there, function(tf.constant(edge, x.dtype)), result)
-    return result
+    side: int  # -1 for the low end, 1 for the high one, and 0 for whichever is nearer
+    margin: float  # how far the end is inside the domain
+    gap: Gap = field(compare=False)
 
 
-@rule("rounded-range", on=_OPS, promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS)
+# Users come first: in asin(sqrt(h)), the proof for the arcsine is lost once the root is restated.
+@rule("rounded-range", on=_OPS, promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS, users_first=True)
 def rounded_range(node: Node, context: Context) -> Outcome | None:
-    """Keep a cosine, a variance or a haversine inside the range that it has in real numbers. No epsilon is added."""
+    """Near the end of its range, compute a cosine, a distance or a haversine from differences. No epsilon is added."""
     facts = context.facts
-    if not _edges(facts, node) or not is_formula(facts, node):
+    terms = shortest_reading(facts, node, functools.partial(_edge, facts, node)) if _is_at_risk(facts, node) else None
+    if terms is None or (edge := _edge(facts, node, terms)) is None or not is_formula(facts, node):
         return None
-    is_square = math.isinf(_bound(facts, node).high)
+    is_square = math.isinf(Bounds(facts, terms)(terms.term(node.inputs[0])).high)
     name = expanded_distance.name if is_square else None
     if is_square and not facts.is_on(expanded_distance.name):
         return None
-    if is_square and _centre_variance(node, context):
+    variance = find_variance(facts, terms, node.inputs[0]) if is_square else None
+    # Without an epsilon, a variance in float16 may underflow before its root is taken. Its gap does not.
+    if variance and (edge.margin or variance.value.dtype != tf.float16):
+        region = opened_region(facts, terms, variance.value)
+        restate(context, region, functools.partial(centred, region, variance), _FAULT, _ADVICE)
         message = "This variance was a difference of raw moments, which can round below 0."
         return Repaired(f"{message} It is now the mean square about the mean.", rule=name)
-    # In asin(sqrt(h)), the proof for the arcsine is lost once the root is guarded.
-    later = itertools.islice(descendants([node.output], lambda user: user.op in kinds.ELEMENTWISE), _NEAREST)
-    for each in [value.node for value in later if value.op in _OPS and is_formula(facts, value.node)][::-1]:
-        if edges := _edges(facts, each):
-            _clamp(each, edges, context)
-    return Repaired(
-        f"{_FAULT} It is now held to its range, with gradient 0 at the edge; no epsilon was added.", rule=name
-    )
+    region = Region(facts, node.output, set(formula_of(terms, node)).__contains__)
+    restate(context, region, functools.partial(_build, facts, region, terms, edge), _FAULT, _ADVICE)
+    return Repaired(f"{_FAULT} Near the edge it is now computed from differences; no epsilon was added.", rule=name)
 
 
-def _bound(facts: Facts, node: Node) -> Bound:
-    return facts[Bounds](facts[Indexed].term(node.inputs[0]))
+def _is_at_risk(facts: Facts, node: Node) -> bool:
+    if not node.output.dtype.is_floating or is_promised(node):  # type: ignore[union-attr]
+        return False
+    known = facts[Ranges](node.inputs[0])
+    if node.op in _ANGLES:
+        return known.low <= -1 or known.high >= 1
+    return (known.low < 0 or known.zero) and (node.op != "Pow" or (power_of(facts, node) or 0) % 1 != 0)
 
 
-def _edges(facts: Facts, node: Node) -> list[tuple[float, int]]:
-    """The ends of the input's real range that rounding can take to the edge of the op's domain."""
-    power, known = power_of(facts, node), facts[Ranges](node.inputs[0])
-    domain = {-1: -1.0, 1: 1.0} if node.op in _ANGLES else {-1: 0.0}
-    reachable = [side for side, edge in domain.items() if (known.low <= edge if side < 0 else known.high >= edge)]
-    is_root = power is not None and power % 1 != 0
-    if not reachable or not node.output.dtype.is_floating or (node.op == "Pow" and not is_root):  # type: ignore[union-attr]
-        return []
-    if node.op not in _ANGLES and (not known.zero or not _is_clamped(node.inputs[0])) and known.low >= 0:
-        return []
-    bound, found = _bound(facts, node), []
-    for side in reachable:
-        end, tight = (bound.low, bound.tight_low) if side < 0 else (bound.high, bound.tight_high)
-        margin = (domain[side] - end) * side
-        is_pole = not margin and node.op not in _ANGLES and (power or 0) <= 0
-        if tight and 0 <= margin <= _SLACK**2 * (bound.high - bound.low) and bound.low < bound.high and not is_pole:
-            found.append((end, side))
-    return found
+def _edge(facts: Facts, node: Node, terms: Indexed) -> _Edge | None:
+    known, bound = facts[Ranges](node.inputs[0]), Bounds(facts, terms)(terms.term(node.inputs[0]))
+    if node.op in _ANGLES:
+        ends = [(-1, bound.low + 1, bound.low_gap if known.low <= -1 else None)]
+        ends += [(1, 1 - bound.high, bound.high_gap if known.high >= 1 else None)]
+    else:
+        is_pole = not bound.low and (power_of(facts, node) or 0) <= 0
+        ends = [] if is_pole else [(-1, bound.low, bound.low_gap)]
+    widest = _WIDEST_MARGIN * (bound.high - bound.low)
+    edges = [_Edge(side, margin, gap) for side, margin, gap in ends if gap and widest and 0 <= margin <= widest]
+    if len(edges) == 2 and edges[0].margin == edges[1].margin:
+        return _Edge(0, edges[0].margin, nearer(edges[1].gap, edges[0].gap))
+    return min(edges, key=lambda edge: edge.margin, default=None)
 
 
-def _is_clamped(value: Value) -> bool:
-    """Whether the user's own clamp may be what keeps the value from being negative. A sum of squares needs none."""
-    near = itertools.islice(ancestors([value], lambda node: node.op not in ("Square", "Abs")), _NEAREST)
-    return any(x.op in kinds.CLAMPS for x in near)
+def _build(facts: Facts, region: Region, terms: Indexed, edge: _Edge, written: Written) -> Shortcut:
+    node, meter = region.result.node, Meter(region, written, terms)
+    x, *others = map(written, node.inputs)
+    share = max(cancelling_share(each.output.dtype) for each in region.nodes)
+
+    def as_written(operand: tf.Tensor) -> tf.Tensor:
+        with tf.name_scope(f"{RESTATED}/{FINITE if node.op in _ANGLES else NONZERO}"):
+            return call(node.op, operand, *others)
+
+    with tf.name_scope(f"{RESTATED}/{NONZERO}"):  # the meter guards its own divisions, so no other rule need
+        distance, size = meter.plain(node.inputs[0]), edge.gap.size(meter)
+        if node.op in _ANGLES:
+            distance, size = 1 - (distance * edge.side if edge.side else tf.abs(distance)), tf.maximum(size, 1)
+        limit = meter.finite(size) * share
+        meter.near, meter.deep = distance <= limit, distance <= limit * share
+        gap, known = edge.gap.measure(meter), edge.gap.always_zero(meter)
+
+    def repaired(used: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+        with tf.name_scope(f"{RESTATED}/{FINITE}"):
+            used, value = (with_rank(part, x.shape.rank) for part in (used, value))
+            if node.op == "Acos":
+                value = tf.where(x > 0, value, math.pi - value)
+            elif node.op == "Asin":
+                value = tf.where(x > 0, math.pi / 2 - value, value - math.pi / 2)
+            rest = as_written(tf.where(used, tf.constant(0.5, x.dtype), x))
+            return tf.where(used, tf.cast(value, x.dtype), rest)
+
+    with tf.name_scope(f"{RESTATED}/{FINITE}"):
+        general = repaired(*_from_gap(facts, node, edge, gap))
+        if known is None:
+            return Shortcut(general, ~meter.near, lambda: as_written(x))
+        # A matrix of all pairs always has its diagonal at the edge, and must not lose its shortcut by that.
+        known &= meter.near
+        at_edge = _from_distance(facts, node, meter.number(edge.margin))
+        return Shortcut(general, ~meter.near | known, lambda: repaired(known, at_edge))
 
 
-def _clamp(node: Node, edges: list[tuple[float, int]], context: Context) -> None:
-    bound = _bound(context.facts, node)
-    region = Region(context.facts, node.output, lambda value: False)
-
-    def build(written: Written) -> tf.Tensor:
-        x, *others = map(written, node.inputs)
-        slack = _SLACK * (bound.high - bound.low)
-        return within_range(lambda y: call(node.op, y, *others), x, edges, 0 if node.op in _ANGLES else 1, slack)
-
-    restate(context, region, build, _FAULT, _ADVICE)
+def _from_distance(facts: Facts, node: Node, distance: tf.Tensor) -> tf.Tensor:
+    """The op, given how far its input is from the edge of the domain. An angle is counted from that edge."""
+    if node.op in _ANGLES:
+        return 2 * tf.asin(tf.sqrt(distance / 2))
+    return distance ** float(power_of(facts, node) or 0) if node.op == "Pow" else call(node.op, distance)
 
 
-def _centre_variance(node: Node, context: Context) -> bool:
-    """Clamping is not enough for a variance, since the digits that cancel are also lost when it stays above 0."""
-    facts, terms = context.facts, context.facts[Indexed]
-    near = [x for x in itertools.islice(ancestors(node.inputs[:1]), 4 * _NEAREST) if terms.is_opened(x)]
-    for value in (x for x in reversed(near) if x.op == "Sub" or x.op in kinds.ADDS):
-        parts = addends(terms.term(value))
-        constant = parts.pop(ONE, 0)
-        if (found := facts[Bounds].variance(parts)) is None:
-            continue
-        atom, scale = found
-        region = opened_region(facts, terms, value)
-        for total in (each for each in region.nodes if each.op in kinds.SUMS):
-            own = terms.term(total.output)
-            axes = dict(zip(long_axes(total.output), long_axes(value)))
-            same_shape = len(long_axes(total.output)) == len(long_axes(value))
-            if same_shape and (own := terms.moved(own, axes)).only is atom:
-                # The op's input is c times the atom's summand, so on the squares it gives c**2 * share of their sum.
-                share = Fraction(1, atom.data) if total.op == "Mean" else 1
-                factor = scale * share / own.coefficient**2
-                restate(context, region, _centred(region, total, float(factor), float(constant)), _FAULT, _ADVICE)
-                return True
-    return False
-
-
-def _centred(region: Region, total: Node, factor: float, constant: float) -> Callable[[Written], tf.Tensor]:
-    def build(written: Written) -> tf.Tensor:
-        x, axes = map(Tensors(region, written).plain, total.inputs)
-        mean = tf.reduce_mean(x, axes, keepdims=True)
-        mean += tf.stop_gradient(tf.reduce_mean(x - mean, axes, keepdims=True))  # the rounding error of that sum
-        if total.op == "Mean":  # a standard score divides the same error by the deviation, so all users get this mean
-            own = mean if total.attr("keep_dims", False) else tf.reduce_mean(mean, axes)
-            written.tensors[region.name(total.output)] = tf.cast(own, total.output.dtype)
-        x -= mean
-        reduce = tf.reduce_mean if total.op == "Mean" else tf.reduce_sum
-        squares = reduce(tf.square(x), axes, total.attr("keep_dims", False))
-        variance = squares if factor == 1 else squares * factor
-        variance = arrange(
-            variance + constant if constant else variance, long_axes(total.output), long_axes(region.result)
-        )
-        return with_rank(variance, region.result.shape.rank)
-
-    return build
+def _from_gap(facts: Facts, node: Node, edge: _Edge, gap: Measured) -> tuple[tf.Tensor, tf.Tensor]:
+    """Where the op can be computed from the gap, and what it gives there."""
+    distance, power = gap.value + edge.margin if edge.margin else gap.value, power_of(facts, node)
+    zero, one = tf.zeros([], distance.dtype), tf.ones([], distance.dtype)
+    is_apart = (gap.state < UNKNOWN) & (distance > np.finfo(distance.dtype.as_numpy_dtype).tiny)
+    is_apart &= distance < (1 if node.op in _ANGLES else math.inf)
+    with tf.name_scope(NONZERO):
+        value = _from_distance(facts, node, tf.where(is_apart, distance, one))
+    if edge.margin:
+        return is_apart, value
+    is_tip, at_tip = tf.equal(gap.state, ZERO), zero
+    if power is not None and power < HALF:  # below the root of a square, the slope is really infinite
+        at_tip = tf.where(is_tip, tf.where(is_tip, distance, one) ** float(power), zero)
+    elif facts[Reach].is_exposed(node):
+        # The slope is 0 by convention. What follows may have a curvature there, so that must be NaN and not 0.
+        at_tip = tf.where(is_tip, tf.where(is_tip, distance, one) ** 1.5, zero)
+    return is_apart | (gap.state <= ZERO), tf.where(is_apart, value, at_tip)

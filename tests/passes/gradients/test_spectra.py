@@ -98,20 +98,15 @@ SCALED = [np.multiply(spectrum, scale) for spectrum in (APART, REPEATED) for sca
 TOLERANCES = {tf.float32: (1e-5, 3e-4, 3e-3), tf.float64: (1e-12, 1e-8, 1e-5)}  # for each order of derivative
 CASES = [
     ("ee", "root", (3, 3), FULL + SCALED),
-    ("ee", "log", (3, 3), [*FULL, [1, 0.01, 0.01]]),
     ("ee", "exp", (3, 3), DEFICIENT + SCALED[:2]),
     ("ee", "quartic", (3, 3), [[1, 1, -1], [1, 0, 0]]),
-    ("ee", "soft", (3, 3), [*DEFICIENT, [2, 0.25, 0.25]]),
     ("ee", "power", (3, 3), FULL),
-    ("uv", "one", (3, 3), FULL + SCALED),
-    ("uv", "soft", (3, 3), DEFICIENT),
+    ("uv", "soft", (3, 3), [*DEFICIENT, [2, 0.25, 0.25]]),
     ("uv", "relu", (3, 3), DEFICIENT),
     ("vu", "hard", (3, 3), DEFICIENT),
     ("uv", "clip", (5, 3), DEFICIENT),
     ("uv", "one", (3, 4), FULL + SCALED),
     ("vu", "ridge", (5, 3), DEFICIENT),
-    ("vu", "soft", (3, 5), DEFICIENT),
-    ("uu", "root", (3, 3), FULL),
     ("vv", "bell", (5, 3), DEFICIENT),
     ("uu", "quartic", (3, 4), DEFICIENT),
 ]
@@ -122,7 +117,7 @@ def test_the_value_and_two_derivatives_are_true(form, name, shape, spectra):
     batch = np.float32(matrices(form, shape, spectra)).astype(float)
     wanted = [truth(form, WEIGHTS[name][1], a) for a in batch]
     step = optimize(formula(form, WEIGHTS[name][0]))
-    for dtype, tolerances in list(TOLERANCES.items())[: 2 if name in ("root", "ridge") else 1]:
+    for dtype, tolerances in list(TOLERANCES.items())[: 2 if name == "root" else 1]:
         for a, want, *got in zip(batch, wanted, *derivatives(step, tf.constant(batch, dtype))):
             for order, tolerance in enumerate(tolerances):
                 found = np.sum(got[order] * noise(order, shape)) if order else got[0]

@@ -1,0 +1,68 @@
+"""A variance from raw moments, `mean(x*x) - mean(x)**2`, is computed about the mean instead.
+
+That form is nowhere less accurate, and the rules for norms and standard scores know it.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import tensorflow as tf
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.base import Facts
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import ancestors
+from graphfix.passes.gradients.formulas.axes import long_axes
+from graphfix.passes.gradients.formulas.bounds import Bounds
+from graphfix.passes.gradients.formulas.indexed import Indexed, addends
+from graphfix.passes.gradients.formulas.region import Region, Written
+from graphfix.passes.gradients.formulas.tensors import Tensors, arrange, with_rank
+from graphfix.passes.gradients.formulas.terms import ONE
+
+
+@dataclass(frozen=True)
+class Variance:
+    """`value` is `factor * total((x - mean(x))**2) + constant`, where `total` is the user's own sum or mean of x."""
+
+    value: Value
+    total: Node
+    factor: float
+    constant: float
+
+
+def find_variance(facts: Facts, terms: Indexed, start: Value) -> Variance | None:
+    """A variance from which the value is made."""
+
+    def behind(value: Value) -> list[Value]:
+        return [x for x in ancestors([value], lambda node: terms.is_opened(node.output)) if terms.is_opened(x)]
+
+    for value in (x for x in reversed(behind(start)) if x.op == "Sub" or x.op in kinds.ADDS):
+        parts = addends(terms.term(value))
+        constant = parts.pop(ONE, 0)
+        if (found := Bounds(facts, terms).variance(parts)) is None:
+            continue
+        atom, scale = found
+        for total in (x for x in behind(value) if x.op in kinds.SUMS and len(long_axes(x)) == len(long_axes(value))):
+            own = terms.moved(terms.term(total), dict(zip(long_axes(total), long_axes(value))))
+            if own.only is atom:
+                # The op's input is c times the atom's summand, so on the squares it gives c**2 * share of their sum.
+                share = Fraction(1, atom.data) if total.op == "Mean" else 1
+                return Variance(value, total.node, float(scale * share / own.coefficient**2), float(constant))
+    return None
+
+
+def centred(region: Region, variance: Variance, written: Written) -> tf.Tensor:
+    """The new form of the variance. The other users of the user's mean get a more accurate one."""
+    total = variance.total
+    x, axes = map(Tensors(region, written).plain, total.inputs)
+    keeps = total.attr("keep_dims", False)
+    mean = tf.reduce_mean(x, axes, keepdims=True)
+    error = tf.stop_gradient(tf.reduce_mean(x - mean, axes, keepdims=True))
+    mean += tf.where(tf.math.is_finite(error), error, tf.zeros([], x.dtype))
+    if total.op == "Mean":  # a standard score would divide the rounding error of its own mean by the deviation
+        own = mean if keeps else tf.reduce_mean(mean, axes)
+        written.tensors[region.name(total.output)] = tf.cast(own, total.output.dtype)
+    squares = (tf.reduce_mean if total.op == "Mean" else tf.reduce_sum)(tf.square(x - mean), axes, keeps)
+    squares = squares if variance.factor == 1 else squares * variance.factor
+    squares = squares + variance.constant if variance.constant else squares
+    return with_rank(arrange(squares, long_axes(total.output), long_axes(variance.value)), variance.value.shape.rank)
