@@ -240,7 +240,8 @@ class Ranges(Analysis[Range]):
 def is_nan_test(node: Node) -> bool:
     """Whether the op is a test for NaN or infinity in the user's code. A repair tests whatever may come."""
     with_itself = node.op in ("Equal", "NotEqual") and node.inputs[0] is node.inputs[1]
-    return (with_itself or node.op in kinds.FINITENESS_TESTS) and "graphfix/" not in node.name
+    is_own = "graphfix/" in node.name or is_promised(node)  # a copy in a branch keeps only its promise
+    return (with_itself or node.op in kinds.FINITENESS_TESTS) and not is_own
 
 
 def _operands(node: Node) -> list[Value]:

@@ -1,5 +1,6 @@
 """Where a distance or a cosine begins: at the user's own vectors, and not in the layers that made them."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Generator
 
@@ -40,11 +41,13 @@ def formula_of(terms: Indexed, node: Node) -> list[Value]:
 
 def shortest_reading(facts: Facts, node: Node, prove: Callable[[Indexed], object]) -> Indexed | None:
     """Terms for the op's input that stop as early as the proof allows. None if `prove` finds nothing."""
-    terms = facts[Indexed]
-    if not (proof := prove(terms)):  # behind many layers, the term may only have been too large
-        terms = Cut(facts, _up_to_layers(facts, node))
-        if not terms.values or not (proof := prove(terms)):
-            return None
+    # Behind many layers, a whole term is too large. In a distance of normalised vectors, their norms are in the way.
+    shorter = (_up_to(facts, node, ops) for ops in (_MIXES, _MIXES | _PRODUCTS))
+    readings = itertools.chain([facts[Indexed]], (Cut(facts, values) for values in shorter if values))
+    terms = next((each for each in readings if prove(each)), None)
+    if terms is None:
+        return None
+    proof = prove(terms)
     names, remaining = facts[Names], formula_of(terms, node)
     terms = Cut(facts, set(remaining))  # an earlier repair may have replaced what the shared terms speak of
     # An operand is read twice, as in a norm and in a product, or else it is the angle of a wave.
@@ -58,8 +61,8 @@ def shortest_reading(facts: Facts, node: Node, prove: Callable[[Indexed], object
     return None if _repeats_a_layer(terms.term(node.inputs[0])) else terms
 
 
-def _up_to_layers(facts: Facts, node: Node) -> set[Value]:
-    """The values behind an op, up to those that mix two tensors and are then multiplied and summed, as layers are.
+def _up_to(facts: Facts, node: Node, ops: Collection[str]) -> set[Value]:
+    """The values behind an op, up to its layers: what `ops` make of two tensors, and is then multiplied and summed.
 
     Empty if there is no such value, or if the walk runs out.
     """
@@ -68,7 +71,7 @@ def _up_to_layers(facts: Facts, node: Node) -> set[Value]:
     def earlier(item: tuple[Value, bool, bool]) -> list[tuple[Value, bool, bool]]:
         value, is_summed, is_multiplied = item
         tensors = [x for x in value.node.inputs if x.dtype == value.dtype and scalar(facts, x) is None]
-        mixes = len(tensors) > 1 and value.op in _MIXES and not same(facts, tensors[0], tensors[1])
+        mixes = len(tensors) > 1 and value.op in ops and not same(facts, tensors[0], tensors[1])
         if is_multiplied and (mixes or value.op == "Relu"):
             layers.add(value)
         if value in layers or not reads(value.node):

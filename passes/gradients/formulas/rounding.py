@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
+from graphfix._analysis.provenance import Provenance
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, named_repair, rule
-from graphfix._ir.graph import Node
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.ops import SHAPES
 from graphfix.passes.gradients.analysis.promises import FINITE, NONZERO, RESTATED, is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
@@ -28,7 +31,7 @@ from graphfix.passes.gradients.formulas.region import Region, Written, is_formul
 from graphfix.passes.gradients.formulas.shortcut import Shortcut
 from graphfix.passes.gradients.formulas.tensors import call, opened_region, with_rank
 from graphfix.passes.gradients.formulas.terms import HALF
-from graphfix.passes.gradients.formulas.variances import centred, find_variance
+from graphfix.passes.gradients.formulas.variances import Variance, centred, correct_mean, find_variance
 from graphfix.passes.gradients.gradient_edits import FORMULAS
 
 _ANGLES = frozenset({"Acos", "Asin"})
@@ -68,14 +71,14 @@ def rounded_range(node: Node, context: Context) -> Outcome | None:
     if is_square and not facts.is_on(expanded_distance.name):
         return None
     variance = find_variance(facts, terms, node.inputs[0]) if is_square else None
-    # Without an epsilon, a variance in float16 may underflow before its root is taken. Its gap does not.
-    if variance and (edge.margin or variance.value.dtype != tf.float16):
+    # A variance may underflow, and its root must not then pass for 0. Beside an epsilon or in a divisor it cannot.
+    if variance and (edge.margin or _only_divides(facts, node.output)):
         region = opened_region(facts, terms, variance.value)
         restate(context, region, functools.partial(centred, region, variance), _FAULT, _ADVICE)
         message = "This variance was a difference of raw moments, which can round below 0."
         return Repaired(f"{message} It is now the mean square about the mean.", rule=name)
     region = Region(facts, node.output, set(formula_of(terms, node)).__contains__)
-    restate(context, region, functools.partial(_build, facts, region, terms, edge), _FAULT, _ADVICE)
+    restate(context, region, functools.partial(_build, facts, region, terms, edge, variance), _FAULT, _ADVICE)
     return Repaired(f"{_FAULT} Near the edge it is now computed from differences; no epsilon was added.", rule=name)
 
 
@@ -86,6 +89,15 @@ def _is_at_risk(facts: Facts, node: Node) -> bool:
     if node.op in _ANGLES:
         return known.low <= -1 or known.high >= 1
     return (known.low < 0 or known.zero) and (node.op != "Pow" or (power_of(facts, node) or 0) % 1 != 0)
+
+
+def _forward_users(facts: Facts, value: Value) -> list[Node]:
+    return [user for user in value.users if user.op not in SHAPES and not facts[Provenance].is_backward(user)]
+
+
+def _only_divides(facts: Facts, value: Value) -> bool:
+    users = _forward_users(facts, value)
+    return bool(users) and all(user.op in kinds.DIVISIONS and user.inputs[0] is not value for user in users)
 
 
 def _edge(facts: Facts, node: Node, terms: Indexed) -> _Edge | None:
@@ -103,7 +115,11 @@ def _edge(facts: Facts, node: Node, terms: Indexed) -> _Edge | None:
     return min(edges, key=lambda edge: edge.margin, default=None)
 
 
-def _build(facts: Facts, region: Region, terms: Indexed, edge: _Edge, written: Written) -> Shortcut:
+def _build(
+    facts: Facts, region: Region, terms: Indexed, edge: _Edge, variance: Variance | None, written: Written
+) -> Shortcut:
+    if variance and not set(_forward_users(facts, variance.total.output)).issubset(region.nodes):
+        correct_mean(region, variance, written)
     node, meter = region.result.node, Meter(region, written, terms)
     x, *others = map(written, node.inputs)
     share = max(cancelling_share(each.output.dtype) for each in region.nodes)

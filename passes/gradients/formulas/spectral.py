@@ -156,7 +156,7 @@ def _starts(facts: Facts, region: Region, form: Form, written: Written) -> list[
     matrix, outputs = written(node.inputs[0]), [written(value) for value in node.outputs]
     fixed = [tf.stop_gradient(tensor) for tensor in outputs]
     sides = [value.index for value in form.vectors]
-    changes = Eigenvectors(*fixed) if node.op != "Svd" else SingularVectors(*fixed, sides)
+    changes = Eigenvectors(*fixed) if node.op != "Svd" else SingularVectors(fixed[0], fixed[1], fixed[2], sides)
     weights = _Weights(facts, region, written, form)
     with tf.name_scope(FINITE):
         table = changes.differences(weights.jet(fixed[0], tf.stop_gradient))

@@ -1,6 +1,6 @@
 """A variance from raw moments, `mean(x*x) - mean(x)**2`, is computed about the mean instead.
 
-That form is nowhere less accurate, and the rules for norms and standard scores know it.
+Short of an underflow, that form is nowhere less accurate, and the rule for standard scores knows it.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import ancestors
-from graphfix.passes.gradients.formulas.axes import long_axes
+from graphfix.passes.gradients.formulas.axes import long_axes, named_axes
 from graphfix.passes.gradients.formulas.bounds import Bounds
 from graphfix.passes.gradients.formulas.indexed import Indexed, addends
 from graphfix.passes.gradients.formulas.region import Region, Written
@@ -28,6 +28,7 @@ class Variance:
     total: Node
     factor: float
     constant: float
+    is_leading: bool  # the summed axes come first, so the mean lines up with x even without them
 
 
 def find_variance(facts: Facts, terms: Indexed, start: Value) -> Variance | None:
@@ -47,21 +48,32 @@ def find_variance(facts: Facts, terms: Indexed, start: Value) -> Variance | None
             if own.only is atom:
                 # The op's input is c times the atom's summand, so on the squares it gives c**2 * share of their sum.
                 share = Fraction(1, atom.data) if total.op == "Mean" else 1
-                return Variance(value, total.node, float(scale * share / own.coefficient**2), float(constant))
+                x, axes = total.node.inputs
+                is_leading = max(summed := named_axes(facts, x, axes) or [0]) + x.shape.rank < len(summed)
+                return Variance(
+                    value, total.node, float(scale * share / own.coefficient**2), float(constant), is_leading
+                )
     return None
 
 
-def centred(region: Region, variance: Variance, written: Written) -> tf.Tensor:
-    """The new form of the variance. The other users of the user's mean get a more accurate one."""
+def correct_mean(region: Region, variance: Variance, written: Written) -> tuple[tf.Tensor, tf.Tensor]:
+    """x and its mean. All users of the user's mean get this one, as a standard score would magnify its rounding."""
     total = variance.total
     x, axes = map(Tensors(region, written).plain, total.inputs)
-    keeps = total.attr("keep_dims", False)
     mean = tf.reduce_mean(x, axes, keepdims=True)
     error = tf.stop_gradient(tf.reduce_mean(x - mean, axes, keepdims=True))
     mean += tf.where(tf.math.is_finite(error), error, tf.zeros([], x.dtype))
-    if total.op == "Mean":  # a standard score would divide the rounding error of its own mean by the deviation
-        own = mean if keeps else tf.reduce_mean(mean, axes)
+    if total.op == "Mean":
+        own = mean if total.attr("keep_dims", False) else tf.reduce_mean(mean, axes)
         written.tensors[region.name(total.output)] = tf.cast(own, total.output.dtype)
+        mean = own if variance.is_leading else mean  # `x - mean` is then known for the user's own numerator
+    return x, mean
+
+
+def centred(region: Region, variance: Variance, written: Written) -> tf.Tensor:
+    """The new form of the variance."""
+    total, (x, mean) = variance.total, correct_mean(region, variance, written)
+    axes, keeps = written(total.inputs[1]), total.attr("keep_dims", False)
     squares = (tf.reduce_mean if total.op == "Mean" else tf.reduce_sum)(tf.square(x - mean), axes, keeps)
     squares = squares if variance.factor == 1 else squares * variance.factor
     squares = squares + variance.constant if variance.constant else squares

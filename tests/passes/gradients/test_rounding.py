@@ -348,3 +348,27 @@ def test_a_variance_over_an_open_batch(dtype, epsilon):
     tolerance = {tf.float16: 2e-3, tf.bfloat16: 2e-2, tf.float32: 1e-5}[dtype]
     np.testing.assert_allclose(np.float64(mean), exact.mean(0), rtol=tolerance)
     np.testing.assert_allclose(np.float64(deviation), [*np.sqrt(exact[:, :4].var(0) + epsilon), np.nan], rtol=tolerance)
+
+
+def test_a_variance_that_underflows_is_no_zero():
+    x = tf.constant(1e-14 * (1 + 1e-6 * noise(0, 3, 16)), tf.float32)
+    deviation, stock = (decorate(lambda x: moments(x)[1])(x) for decorate in (optimize, function))
+    assert np.isnan(stock).any()
+    np.testing.assert_array_equal(deviation, stock)
+
+
+@pytest.mark.parametrize("epsilon", [0, 1e-5])
+def test_the_standard_score_of_a_constant_is_zero(epsilon):
+    def score(x):
+        mean, deviation = moments(x)
+        return (x - mean) / (deviation + epsilon if epsilon else deviation)
+
+    x = np.float32([[128.2] * 7, [1, 2, 3, 4, 5, 6, 8]]).T
+    want = (x[:, 1] - x[:, 1].mean()) / (x[:, 1].std() + epsilon)
+    np.testing.assert_allclose(optimize(score)(x), np.transpose([0 * want, want]), rtol=1e-5)
+
+
+def test_the_distances_of_normalised_vectors():
+    step = optimize(lambda x: (y := tf.math.l2_normalize(x, 1), tf.sqrt(expanded(y, y))))
+    points, distances = step(clusters(6))
+    np.testing.assert_allclose(distances, paired(distance)(*[tf.cast(points, tf.float64)] * 2), rtol=1e-4)
