@@ -144,7 +144,9 @@ def _build(
             elif node.op == "Asin":
                 value = tf.where(x > 0, math.pi / 2 - value, value - math.pi / 2)
             rest = as_written(tf.where(used, tf.constant(0.5, x.dtype), x))
-            return tf.where(used, tf.cast(value, x.dtype), rest)
+            weight = tf.cast(used, x.dtype)  # both sides are finite where they are not wanted
+            with tf.name_scope(NONZERO if edge.margin and power_of(facts, node) else FINITE):
+                return tf.cast(value, x.dtype) * weight + rest * (1 - weight)
 
     with tf.name_scope(f"{RESTATED}/{FINITE}"):
         general = repaired(*_from_gap(facts, node, edge, gap))
@@ -153,7 +155,9 @@ def _build(
         # A matrix of all pairs always has its diagonal at the edge, and must not lose its shortcut by that.
         known &= meter.near
         at_edge = _from_distance(facts, node, meter.number(edge.margin))
-        return Shortcut(general, ~meter.near | known, lambda: repaired(known, at_edge))
+        return Shortcut(
+            general, ~meter.near | known, lambda: repaired(known, tf.where(known, at_edge, meter.number(0)))
+        )
 
 
 def _from_distance(facts: Facts, node: Node, distance: tf.Tensor) -> tf.Tensor:
