@@ -7,7 +7,7 @@ from fractions import Fraction
 from graphfix._analysis.base import Facts
 from graphfix.passes.gradients.formulas import gaps
 from graphfix.passes.gradients.formulas.gaps import NO_GAP, Gap, Guard
-from graphfix.passes.gradients.formulas.indexed import MEAN, TOTAL, Indexed, addends
+from graphfix.passes.gradients.formulas.indexed import MEAN, SUMMED, TOTAL, Indexed, addends
 from graphfix.passes.gradients.formulas.terms import GROUP, HALF, ONE, SUM, Atom, Term
 from graphfix.passes.gradients.formulas.waves import ends_of_waves
 
@@ -160,8 +160,8 @@ class Bounds:
     def _square(self, terms: dict[Term, Fraction]) -> Bound | None:
         """A square that was multiplied out, and perhaps summed."""
         if variance := self.variance(terms):
-            total, scale = variance
-            return Bound(0, math.inf, gaps.Spread(self.terms.summand(total), total.kind)) * scale
+            (total, scale), summand = variance, self.terms.summand(variance[0])
+            return Bound(0, math.inf, gaps.Spread(self._unshifted(summand), total.kind, summand)) * scale
         if len(terms) == 2:  # |a|**2 * |b|**2 - (a . b)**2, which is a sine squared times the first term
             (dot, taken), (norms, scale) = sorted(terms.items(), key=lambda item: item[1])
             cosine = self._cosine(dot / norms * (-taken / scale)) if scale > 0 > taken else None
@@ -177,6 +177,13 @@ class Bounds:
                 kind = kinds_met.pop() if summed else None
                 return Bound(0, math.inf, gaps.Squares(first**HALF, second**HALF * (-scale / (2 * a)), kind)) * a
         return None
+
+    def _unshifted(self, summand: Term) -> Term:
+        """Without the addends that are the same along the summed axes, which have no part in a variance."""
+        if (atom := summand.only) is None or atom.kind != SUM:
+            return summand
+        varying = [self._unshifted(part) for part in atom.args if max(part.free, default=0) >= SUMMED]
+        return self.terms.add(varying) * summand.coefficient
 
     def _is_square(self, term: Term) -> bool:
         """Whether each factor is a square, a root or a sum of squares, so that the product cannot be negative."""

@@ -50,16 +50,26 @@ def facing(x: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
 
 
 def chord(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """`a / |a| - b / |b|`, which is exactly 0 for parallel vectors, however their norms round."""
+    """`a / |a| - b / |b|`. As it stands that has accurate derivatives, so only its value is computed otherwise."""
+    plain = _unit(a / peak(a)) - _unit(b / peak(b))
+    return plain - tf.stop_gradient(plain) + tf.stop_gradient(_accurate_chord(a, b))
+
+
+def _accurate_chord(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """It is exactly 0 for parallel vectors, however their norms round."""
     size, other = peak(a), peak(b)
-    # Vectors of about one size are subtracted before they are scaled, which is exact.
-    is_alike = (tf.abs(size - other) < other / 16) & ~_column(_is_zero(a / size - b / other))
-    size, alike = tf.where(is_alike, other, size), tf.cast(is_alike, a.dtype)
     x, y = a / size, b / other
-    step = (a * alike - b * alike) / other + (x - y) * (1 - alike)
+    # Vectors of about one size are subtracted before they are scaled, which is exact.
+    is_alike = (tf.abs(size - other) < other / 16) & ~_column(_is_zero(x - y))
+    step = tf.where(is_alike, (a - b) / other, x - y)
+    x = y + step
     x_norm, y_norm = tf.sqrt(_dot(x, x)), tf.sqrt(_dot(y, y))
     growth = _dot(step, x + y) / (x_norm + y_norm)
     return (step - y * (growth / y_norm)) / x_norm
+
+
+def _unit(x: tf.Tensor) -> tf.Tensor:
+    return x * tf.math.rsqrt(tf.reduce_sum(tf.square(x), -1, keepdims=True))
 
 
 @dataclass(frozen=True)
@@ -83,7 +93,7 @@ class Metric:
         Only with `twice` does a distance of 0 have its second derivative.
         """
         keys = [x / peak(x) for x in (a, b)] if self.is_angular else [a, b]
-        a, b = (x * tf.math.rsqrt(_dot(x, x)) for x in keys) if self.is_angular else keys
+        a, b = map(_unit, keys) if self.is_angular else keys
         is_equal, signs = self._equal(keys[0], keys[1], near)
         first, is_first = self._about_centres(a, b, near, ~is_equal)
         second, is_second = self._about_centres(a, b, deep & ~is_first, ~is_equal)

@@ -52,6 +52,7 @@ class Spread(Gap):
 
     a: Term
     kind: str
+    shifted: Term  # what the user squares: a, plus something that is the same along the summed axes
 
     def measure(self, meter: Meter) -> Measured:
         a = meter.finite(meter.vectors(self.a))
@@ -60,7 +61,7 @@ class Spread(Gap):
         return replace(found, value=found.value / tf.cast(tf.shape(a)[-1], a.dtype)) if self.kind == MEAN else found
 
     def size(self, meter: Meter) -> tf.Tensor:
-        return reduced(self.kind, tf.square(meter.vectors(self.a)), 1)
+        return reduced(self.kind, tf.square(meter.vectors(self.shifted)), 1)
 
 
 @dataclass(frozen=True)

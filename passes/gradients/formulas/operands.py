@@ -9,9 +9,11 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.links import same
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import RanOut, bounded, postorder, walk
+from graphfix.passes.gradients.formulas.axes import long_axes
 from graphfix.passes.gradients.formulas.indexed import MEAN, TOTAL, Indexed
 from graphfix.passes.gradients.formulas.region import Names, scalar
 from graphfix.passes.gradients.formulas.terms import Atom, Term, is_guard_part, leaves
+from graphfix.passes.gradients.formulas.variances import find_variance
 
 _PRODUCTS = kinds.CONTRACTIONS | kinds.DIVISIONS | {"Mul", "Square", "Pow"}
 _MIXES = kinds.ADDS | kinds.CONTRACTIONS | {"AddN", "Sub", "Maximum", "Minimum"}
@@ -52,13 +54,25 @@ def shortest_reading(facts: Facts, node: Node, prove: Callable[[Indexed], object
     terms = Cut(facts, set(remaining))  # an earlier repair may have replaced what the shared terms speak of
     # An operand is read twice, as in a norm and in a product, or else it is the angle of a wave.
     readers = Counter(names(x) for value in remaining for x in value.node.inputs)
+    is_spread, operands = find_variance(facts, terms, node.inputs[0]) is not None, set[Value]()
     for value in remaining[1:]:
         is_operand = readers[names(value)] > 1 or any(user.op in ("Sin", "Cos") for user in value.users)
-        if is_operand and value in remaining:
+        if not (is_operand or value in operands) or value not in remaining:
+            continue
+        if is_spread and _shifts_or_scales(facts, value):  # that would round away a small spread
+            operands.update(value.node.inputs)
+        else:
             trial = Cut(facts, {x for x in remaining if names(x) is not names(value)})
             if prove(trial) == proof:
                 terms, remaining = trial, formula_of(trial, node)
     return None if _repeats_a_layer(terms.term(node.inputs[0])) else terms
+
+
+def _shifts_or_scales(facts: Facts, value: Value) -> bool:
+    inputs = value.node.inputs
+    if value.op in kinds.ADDS or value.op == "Sub":
+        return value.shape.rank is not None and any(long_axes(x) != long_axes(value) for x in inputs)
+    return (value.op == "Mul" or value.op in kinds.DIVISIONS) and any(scalar(facts, x) is not None for x in inputs)
 
 
 def _up_to(facts: Facts, node: Node, ops: Collection[str]) -> set[Value]:

@@ -372,3 +372,9 @@ def test_the_distances_of_normalised_vectors():
     step = optimize(lambda x: (y := tf.math.l2_normalize(x, 1), tf.sqrt(expanded(y, y))))
     points, distances = step(clusters(6))
     np.testing.assert_allclose(distances, paired(distance)(*[tf.cast(points, tf.float64)] * 2), rtol=1e-4)
+
+
+def test_a_shift_does_not_round_a_spread_away():
+    x = tf.constant([[1.0, 5], [1.00001, 5], [1.00002, 5]])
+    deviation = optimize(lambda x, shift: moments(x / 3 + shift)[1])(x, tf.constant([1000.0, 7]))
+    np.testing.assert_allclose(deviation, np.float64(x).std(0) / 3, rtol=1e-5)
