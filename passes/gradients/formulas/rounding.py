@@ -144,7 +144,10 @@ def _build(
             elif node.op == "Asin":
                 value = tf.where(x > 0, math.pi / 2 - value, value - math.pi / 2)
             rest = as_written(tf.where(used, tf.constant(0.5, x.dtype), x))
-            weight = tf.cast(used, x.dtype)  # both sides are finite where they are not wanted
+            if facts[Ranges](node.inputs[0]).spoilt:  # the rule for zero weights would guard a product
+                return tf.where(used, tf.cast(value, x.dtype), rest)
+            # Inside a branch, the gradient of a select passes for that of a mask. Both sides are finite where unwanted.
+            weight = tf.cast(used, x.dtype)
             with tf.name_scope(NONZERO if edge.margin and power_of(facts, node) else FINITE):
                 return tf.cast(value, x.dtype) * weight + rest * (1 - weight)
 
