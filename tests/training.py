@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from unittest import mock
 
 import keras
@@ -11,7 +12,8 @@ from support import remarks
 
 import graphfix
 from graphfix import _tf
-from graphfix._runtime import deferral, flushing
+from graphfix._runtime import deferral, flushing, xla
+from graphfix._runtime.store import HANDLE
 from graphfix._runtime.watch import watching
 from graphfix._tracing.on_demand import forms_of
 from graphfix.passes.sparse import costs
@@ -159,4 +161,9 @@ def adam():
 
 def stored(handle):
     """What the variable holds, by a read that no hook can catch."""
-    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32).numpy()
+    return xla.run(_reader(), handle.device, handle)[0].numpy()
+
+
+@functools.cache
+def _reader():
+    return xla.traced(lambda handle: tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32), HANDLE)

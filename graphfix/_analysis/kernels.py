@@ -12,6 +12,7 @@ from graphfix._engine.options import Options
 from graphfix._errors import GraphfixError
 from graphfix._ir.graph import Node
 from graphfix._ir.ops import op_def
+from graphfix._tf.eager import eagerly
 
 
 class Target(enum.Enum):
@@ -94,6 +95,6 @@ def _knows_gpu() -> bool:
 @functools.cache
 def _xla_backends() -> list[str]:
     """XLA registers its kernels when it first compiles something."""
-    with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording(), tf.device("CPU:0"):
+    with eagerly(), tf.device("CPU:0"):
         tf.function(lambda: tf.constant(0), jit_compile=True, autograph=False)()
     return [backend for backend in ("XLA_CPU_JIT", "XLA_GPU_JIT") if _registered("MatMul", backend)]

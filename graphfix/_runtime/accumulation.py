@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphfix import _tf
 from graphfix._runtime import flushing, xla
 from graphfix._runtime.store import HANDLE, Table, once_all_are_ready
 from graphfix._runtime.watch import Watch
+from graphfix._tf.eager import eagerly
 
 IDENTITY = "accumulation"
 
@@ -48,7 +48,7 @@ class Accumulation(Watch):
             scan = _scanning(table.dtype, tuple(table.shape[1:]))
             pieces = flushing.pieces(table.shape[0], table.shape[1:].num_elements())
             ids = np.concatenate([xla.run(scan, table.handle.device, table.handle, *piece)[0] for piece in pieces])
-            with tf.init_scope(), _tf.context.eager_mode():
+            with eagerly():
                 self.list_only(tf.constant(ids))
             self._is_listed = True
 

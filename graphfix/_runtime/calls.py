@@ -5,9 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphfix._runtime import hooks
+from absl import logging
+
+from graphfix._runtime import escapes, hooks
 from graphfix._runtime.waiting import function_may_wait
-from graphfix._runtime.watch import Watch, locked, long_visit, make_plain, watching
+from graphfix._runtime.watch import Watch, locked, long_visit, make_plain, undisturbed, watching
+
+_ALIASED = "graphfix: a step was given an argument through which it may read its own table, so that call is dense."
 
 
 @dataclass(eq=False)
@@ -30,18 +34,25 @@ class WatchedCall:
             hooks.acquire(watch)
             weakref.finalize(self, hooks.release, watch).atexit = False
 
+    def accepts(self, arguments: Sequence[Any]) -> bool:
+        """False if a table also arrives as an argument, or in a dataset. The ops that take those were not rewritten."""
+        keys = list(map(id, arguments))
+        is_repeated = sum(map(self._handles.__contains__, keys)) != len(self._handles)
+        if is_repeated or any(watch.carriers and not watch.carriers.keys().isdisjoint(keys) for watch in self.watches):
+            logging.log_first_n(logging.WARNING, _ALIASED, 1)
+            return False
+        return True
+
     def __call__(self, arguments: Sequence[Any]) -> Any:
         own, token = self.watches, object()
         others = [watch for watch in watching(arguments) if watch not in own]
-        # A variable that also arrives as an argument is used by ops that were not rewritten.
-        aliased = sum(id(tensor) in self._handles for tensor in arguments) != len(self._handles)
 
-        def exposed() -> list[Watch]:
-            return [watch for watch in own if aliased or watch.is_exposed]
+        def flush_exposed() -> None:
+            make_plain([watch for watch in own if watch.is_exposed], None)
 
         def begin() -> None:
             make_plain(others, arguments)
-            make_plain(exposed(), None)
+            flush_exposed()
             for watch, steps in own.items():
                 watch.before_call(steps)
                 watch.running[token] = steps
@@ -49,13 +60,18 @@ class WatchedCall:
         def run() -> Any:
             try:
                 locked([*own, *others], begin) if self._may_wait else begin()
-                return hooks.call_unhooked(self.function, arguments)
+                results = hooks.call_unhooked(self.function, arguments)
+                if others:
+                    escapes.follow_call(others, self.function, results)
+                return results
             finally:
                 locked(own, end) if self._may_wait else end()
 
         def end() -> None:
             for watch in own:
                 watch.after_call(token)
-            make_plain(exposed(), None)
+            flush_exposed()
 
-        return long_visit(others, run) if self._may_wait else locked([*own, *others], run)
+        # A handler that wrote a table between `begin` and the graph would void what `begin` prepared.
+        results = undisturbed(lambda: long_visit(others, run)) if self._may_wait else locked([*own, *others], run)
+        return self.function.function_type.pack_output(results)

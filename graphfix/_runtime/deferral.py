@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from graphfix import _tf
 from graphfix._log.progress import announced
 from graphfix._runtime import flushing, squares, xla
 from graphfix._runtime.history import Layout
 from graphfix._runtime.store import RowKind, Store, Table
 from graphfix._runtime.watch import Watch
+from graphfix._tf.eager import eagerly
 
 ELEMENTS_THAT_REPAY_COMPILING = 2**24  # flushed so far
 
@@ -25,7 +25,7 @@ class Setup:
     layout: Layout
     on_gpu: bool
     may_compile: bool
-    summed: tuple[int, ...] = ()  # the tables whose sum of squares the step needs
+    summed: tuple[tuple[int, int], ...] = ()  # each table and variable whose sum of squares the step needs
 
 
 class Deferral(Watch):
@@ -37,8 +37,10 @@ class Deferral(Watch):
         self.history = Table.new("history", np.repeat(layout.blank, layout.entries, 0), device)
         # The steps so far, the steps up to the last flush, and how many may pass between flushes.
         self.clock = Table.new("clock", np.array([0.0, 0.0, layout.span]), device)
-        blank = np.zeros([layout.size] * 2)
-        self.products = {self.stores[index]: Table.new("products", blank, device) for index in setup.summed}
+        self.summed: dict[Store, list[int]] = {}
+        for table, variable in setup.summed:
+            self.summed.setdefault(self.stores[table], []).append(variable)
+        self.products = {store: Table.new("products", squares.blank(layout.size), device) for store in self.summed}
         self.size_counts: dict[tuple[Store, ...], Table] = {}  # how often each size of batch has been met
         self._behind: set[Store] = set()
         self._unsummed = set(self.products)
@@ -90,7 +92,7 @@ class Deferral(Watch):
             self.has_stepped = False
         if self._behind.isdisjoint(stores):
             return
-        with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording(), tf.device(None):
+        with eagerly(), tf.device(None):
             entries, now = self.history.read(), np.float32(self._steps % self.setup.layout.entries)
             with announced("catching up idle rows") if self._is_large else contextlib.nullcontext():
                 for store in filter(self._behind.__contains__, stores):
@@ -114,12 +116,12 @@ class Deferral(Watch):
         return sum(math.inf if steps is None else steps for steps in self.running.values())
 
     def _read_clock(self) -> list[float]:
-        with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording():
+        with eagerly():
             return self.clock.read().numpy().tolist()
 
     def _set_limit(self, limit: int) -> None:
         if limit != self._limit:
-            with tf.init_scope(), _tf.context.eager_mode():
+            with eagerly():
                 self.clock.assign(np.array([*self._read_clock()[:2], limit]))
             self._limit = limit
 

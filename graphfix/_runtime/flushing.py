@@ -106,7 +106,7 @@ def _flush_whole(store: Store, entries: tf.Tensor, now: tf.Tensor) -> None:
 
 def _restamped(store: Store, stamps: tf.Tensor, now: tf.Tensor) -> tf.Tensor:
     """A row that the step in progress has just stored keeps its stamp, which is one ahead."""
-    return tf.where(stamps == (now + 1) % store.kind.layout.entries, stamps, now)
+    return tf.where(tf.equal(stamps, (now + 1) % store.kind.layout.entries), stamps, now)
 
 
 def _flush_rows(store: Store, entries: tf.Tensor, now: tf.Tensor, ids: tf.Tensor, compiled: bool) -> None:
@@ -131,7 +131,8 @@ def _scanning(kind: RowKind) -> Any:
     def graphfix_scan(now: tf.Tensor, start: tf.Tensor, stop: tf.Tensor, *handles: tf.Tensor) -> tf.Tensor:
         store, ids = Store.of_handles(kind, handles), tf.range(start, stop)
         stamps = store.stamps.gather(ids)
-        moved = is_not_zero(store.tables[index].gather(ids) for index in kind.layout.movers) & (stamps != now)
+        moved = is_not_zero(store.tables[index].gather(ids) for index in kind.layout.movers)
+        moved &= tf.not_equal(stamps, now)
         store.stamps.scatter(ids, tf.where(moved, stamps, now))
         return start + tf.where(moved)[:, 0]
 

@@ -1,56 +1,126 @@
-"""Finds the Python objects through which a table can be read. A graph does not list them."""
+"""Finds the objects through which a table can be read, among those made before any hook was there to see it."""
 
 import gc
 import itertools
 import weakref
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._ir.paths import walk
+from graphfix._runtime.escapes import can_carry
 from graphfix._tf import private
 
 
+@dataclass
+class Readers:
+    """Of one variable."""
+
+    variables: list[weakref.ref[Any]] = field(default_factory=list)
+    carriers: list[Any] = field(default_factory=list)  # tensors that may hold its handle: copies, and datasets
+    is_streamed: bool = False  # an open iterator reads it
+    may_be_streamed: bool = False  # an iterator is open, and what it reads cannot be seen
+
+
 class HeapScan:
-    """One pass over the heap. Everything is filed under the id of a variable's handle."""
+    """One pass over the heap.
+
+    A dataset's tensor does not tell what it captured; only the Python objects that made it do. One that has lost them,
+    by being returned from a function or put into another dataset, is *opaque*. It may read any older variable.
+    """
 
     def __init__(self) -> None:
-        self.variables: dict[int, list[Any]] = defaultdict(list)  # weak references
-        self.pipelines: dict[int, list[Any]] = defaultdict(list)  # the tensors of the datasets that capture it
-        self.streamed: set[int] = set()  # an iterator that may come from such a dataset is open
-        roots = _tf.resource_variable_ops.BaseResourceVariable, _tf.DatasetV2, tf.data.Iterator
-        families = {kind: index for index, root in enumerate(roots) for kind in walk([root], type.__subclasses__)}
-        found: list[list[Any]] = [[] for _ in roots]
-        heap = gc.get_objects()
-        for item in itertools.compress(heap, map(families.__contains__, map(type, heap))):  # with no Python loop
-            found[families[type(item)]].append(item)
-
-        variables, datasets, iterators = found
+        variables, datasets, iterators, multi_device, workers, tensors = _instances(
+            _tf.resource_variable_ops.BaseResourceVariable,
+            _tf.DatasetV2,
+            tf.data.Iterator,
+            _tf.OwnedMultiDeviceIterator,
+            _tf.WorkerIterator,
+            _tf.ops.EagerTensor,
+        )
+        self._variables: dict[int, list[weakref.ref[Any]]] = defaultdict(list)  # by the id of their handle
         for variable in variables:
-            if (handle := vars(variable).get(private.handle.name)) is not None:
-                self.variables[id(handle)].append(weakref.ref(variable))
-        open_specs = [private.iterator_spec.get(iterator) for iterator in iterators]
+            self._variables[id(vars(variable).get(private.handle.name))].append(weakref.ref(variable))
+        self._tensors = {id(tensor): tensor for tensor in tensors if can_carry(tensor)}
+        self._descriptions: dict[int, str] = {}
+
+        self._made_from: dict[int, list[int]] = defaultdict(list)  # the datasets that each tensor went into
+        transparent = set()
         for dataset in datasets:
-            if (tensor := eager_tensor_of(dataset)) is None:
-                continue
-            for handle in self.variables.keys() & map(id, captures_of(dataset)):
-                self.pipelines[handle].append(tensor)
-                if dataset.element_spec in open_specs:  # an iterator does not remember its dataset
-                    self.streamed.add(handle)
+            if (tensor := _tensor_of(dataset)) is not None and not isinstance(dataset, _tf.VariantDataset):
+                transparent.add(id(tensor))
+                for source in _sources(dataset):
+                    self._made_from[id(source)].append(id(tensor))
+        variants = (key for key, tensor in self._tensors.items() if tensor.dtype == tf.variant)
+        self._opaque = [key for key in variants if key not in transparent and "Dataset" in self._describe(key)]
+
+        # Several Python objects can stand for one iterator, and only the first of them knows the dataset.
+        pairs = [(iterator, iterator) for iterator in (*iterators, *multi_device)]
+        pairs += [(private.worker_iterator.get(worker), worker) for worker in workers]
+        self._iterated: dict[int, Any] = {}  # for the resource of each iterator: its dataset's tensor, or None
+        for iterator, owner in pairs:
+            resource = private.iterator_resource.get(iterator, private.multi_device_resource.get(iterator))
+            if id(resource) in self._tensors and self._iterated.get(id(resource)) is None:
+                self._iterated[id(resource)] = _tensor_of(private.iterated_dataset.get(owner))
+
+    def readers(self, handle: Any) -> Readers:
+        def is_newer(key: int) -> bool:
+            return private.tensor_id(self._tensors[key]) > private.tensor_id(handle)
+
+        def spread(keys: list[int]) -> set[int]:
+            return set(walk(keys, lambda key: self._made_from.get(key, ())))
+
+        own = _describe(handle).partition("value=")[2].removesuffix(">")
+        others = (key for key, tensor in self._tensors.items() if tensor.dtype == tf.resource and tensor is not handle)
+        nearby = (key for key in others if _machine(self._tensors[key]) == _machine(handle))
+        copies = [id(handle), *(key for key in nearby if own and own in self._describe(key))]
+        known, possible = spread(copies), spread(list(filter(is_newer, self._opaque)))
+        iterated = set(map(id, self._iterated.values()))
+        unknown = (key for key, dataset in self._iterated.items() if dataset is None)
+        return Readers(
+            [variable for key in copies for variable in self._variables.get(key, ())],
+            [self._tensors[key] for key in (known | possible) - {id(handle)} if key in self._tensors],
+            is_streamed=not iterated.isdisjoint(known),
+            may_be_streamed=not iterated.isdisjoint(possible) or any(map(is_newer, unknown)),
+        )
+
+    def _describe(self, key: int) -> str:
+        if key not in self._descriptions:
+            self._descriptions[key] = _describe(self._tensors[key])
+        return self._descriptions[key]
 
 
-def eager_tensor_of(dataset: Any) -> tf.Tensor | None:
-    tensor = vars(dataset).get(private.dataset_tensor.name)
-    return None if tensor is None or tf.is_symbolic_tensor(tensor) else tensor
+def _instances(*roots: type) -> list[list[Any]]:
+    families = {kind: index for index, root in enumerate(roots) for kind in walk([root], type.__subclasses__)}
+    found: list[list[Any]] = [[] for _ in roots]
+    heap = gc.get_objects()
+    for item in itertools.compress(heap, map(families.__contains__, map(type, heap))):  # with no Python loop
+        found[families[type(item)]].append(item)
+    return found
 
 
-def captures_of(dataset: Any) -> list[tf.Tensor]:
-    """What the functions of a dataset capture, and those of the datasets that it is made from."""
-    datasets = walk([dataset], lambda current: private.dataset_inputs(current)())
-    return [tensor for each in datasets for tensor in own_captures(each)]
+def _describe(tensor: Any) -> str:
+    """Only its text tells which resource a handle names, or what kind of value a variant holds."""
+    try:
+        return repr(tensor)
+    except (tf.errors.OpError, ValueError, RuntimeError):  # it is on a device that cannot hand it over
+        return ""
 
 
-def own_captures(dataset: Any) -> list[tf.Tensor]:
-    return [tensor for wrapper in private.dataset_functions(dataset)() for tensor in wrapper.function.captured_inputs]
+def _machine(tensor: Any) -> str:
+    return tensor.device.partition("/device:")[0]
+
+
+def _tensor_of(dataset: Any) -> Any:
+    tensor = getattr(dataset, "__dict__", {}).get(private.dataset_tensor.name)
+    return tensor if can_carry(tensor) else None
+
+
+def _sources(dataset: Any) -> list[Any]:
+    """The tensors that a dataset was made from: those of other datasets, its functions' captures, and its data."""
+    captures = [x for wrapper in private.dataset_functions(dataset)() for x in wrapper.function.captured_inputs]
+    inputs = map(_tensor_of, private.dataset_inputs(dataset)())
+    return [*inputs, *captures, *private.dataset_data.get(dataset, ())]

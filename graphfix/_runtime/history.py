@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphfix._runtime.interpolation import barycentric_weights, chebyshev
+from graphfix._runtime.interpolation import NEAREST, barycentric_weights, chebyshev
 
 Column = tuple[Any, ...]
 
@@ -162,7 +162,10 @@ def advance(layout: Layout, history: tf.Tensor, now: tf.Tensor, step: Coefficien
         share = _product(old, damping.numerator, damping.numerator) * offsets**damping.outer
         if damping.points > 1:
             drift = tf.clip_by_value(_drift(damping, old, offsets, step), -damping.width, 0)
-            basis = barycentric_weights(damping.points) / (drift - points + 1e-300)
+            # A drift may land on a point. A tiny term added to the distance would be folded into the constant.
+            distance = drift - points
+            distance = tf.where(tf.abs(distance) < NEAREST, _double(NEAREST), distance)
+            basis = barycentric_weights(damping.points) / distance
             basis /= tf.add_n(tf.split(basis, damping.points, 1))  # XLA is slow at so narrow a reduction
             share *= basis * tf.exp(damping.outer * (points - drift))
         for index in damping.moved:
@@ -186,7 +189,7 @@ def fits(layout: Layout, history: tf.Tensor, now: tf.Tensor, pending: tf.Tensor,
     if damping := layout.damping:
         drift = _drift(damping, old, old["offsets",], step)
         outside = tf.abs(drift - tf.clip_by_value(drift, -damping.width, 0))
-        momentum = tf.math.log(tf.abs(_product(old, damping.numerator, damping.numerator)) + _double(1e-300))
+        momentum = tf.math.log(tf.maximum(tf.abs(_double(_product(old, damping.numerator, damping.numerator))), 1e-300))
         error = tf.exp(momentum + damping.outer * tf.nn.relu(-drift)) * tf.minimum(outside, 1)
         faults.append(~(error <= damping.tolerance))
     return ~tf.reduce_any(older & tf.reduce_any(faults, 0))

@@ -10,10 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._runtime.heap_scan import captures_of, eager_tensor_of, own_captures
-from graphfix._runtime.waiting import function_may_wait
+from graphfix._runtime import escapes
+from graphfix._runtime.waiting import eager_op_may_wait, function_may_wait
 from graphfix._runtime.watch import Watch, everything, long_visit, visit, watching
 from graphfix._tf import hooked, private
+from graphfix._tf.eager import eagerly
 
 _PLAIN_CLASS = "_graphfix_plain_class"
 
@@ -25,7 +26,7 @@ _installed: set[str] = set()
 def flush() -> None:
     """Bring every deferred row up to date now."""
     for watch in everything():
-        watch.exclusively(watch.make_plain)
+        watch.flush()
         _retire_if_unowned(watch)
 
 
@@ -37,8 +38,8 @@ def acquire(watch: Watch) -> None:
             _hook_variable(reference())
         for name, (owner, hook) in _HOOKS.items():
             if name not in _installed and hasattr(owner, name):
-                original = _originals[name] = getattr(owner, name)
-                setattr(owner, name, property(hook, original.fset) if isinstance(original, property) else hook)
+                _originals[name] = getattr(owner, name)
+                setattr(owner, name, hook)
                 _installed.add(name)
 
 
@@ -54,29 +55,32 @@ def release(watch: Watch) -> None:
 
 
 def call_unhooked(function: Any, arguments: Sequence[Any]) -> Any:
-    """Call an AtomicFunction whose caller has seen to the flushing."""
-    return function.function_type.pack_output(_originals[hooked.CALL](function, *arguments))
+    """The flat results of an AtomicFunction whose caller has seen to the flushing."""
+    return _originals[hooked.CALL](function, *arguments)
 
 
 @functools.cache
 def missing() -> list[str]:
     """The hooks that do not catch what they are for, in this release of TensorFlow. Each is tried on a variable."""
-    with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording(), tf.device("CPU:0"):
+    with eagerly(), tf.device("CPU:0"):
         variable = _tf.resource_variable_ops.ResourceVariable([0.0], trainable=False)
-        probe = _Probe([variable.handle], None)
+        handle = variable.handle
+        probe = _Probe([handle], None)
         probe.variables = [weakref.ref(variable)]
-        function = tf.function(lambda: variable + 0, autograph=False).get_concrete_function()
-        one = tf.data.Dataset.range(1)
-        read = tf.autograph.experimental.do_not_convert(lambda *_: variable[0])
+        read = tf.autograph.experimental.do_not_convert(lambda *_: variable + 0)
+        function = tf.function(read, autograph=False).get_concrete_function()
+        dtype = ("dtype", variable.dtype.as_datatype_enum)
         trials = {
-            "ResourceVariable._handle": variable.numpy,
+            "ResourceVariable._handle": lambda: tf.raw_ops.Neg(x=variable),
             f"AtomicFunction.{hooked.CALL}": function,
-            f"Dataset.{hooked.REDUCE}": lambda: one.take(0).reduce(0.0, read),
-            f"Dataset.{hooked.DATASET}": one.map(read).cardinality,
+            hooked.FAST_OP: lambda: tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype),
+            hooked.SLOW_OP: lambda: _tf.execute.execute(b"ReadVariableOp", 1, [handle], dtype, _tf.context.context()),
         }
         acquire(probe)
         try:
-            return [name for name, trial in trials.items() if not probe.notices(trial)]
+            failed = [name for name, trial in trials.items() if not probe.notices(trial)]
+            follows = probe.notices_escape(lambda: iter(tf.data.Dataset.range(0).map(read)))
+            return failed if follows else [*failed, "the ops of tf.data"]
         finally:
             release(probe)
 
@@ -88,7 +92,7 @@ class _Probe(Watch):
         self.visits += 1
 
     def ban(self) -> None:
-        self.visits += 1
+        self.banned = True
 
     def notices(self, trial: Callable[[], object]) -> bool:
         before = self.visits
@@ -98,13 +102,16 @@ class _Probe(Watch):
             return False
         return self.visits > before
 
+    def notices_escape(self, trial: Callable[[], object]) -> bool:
+        return self.notices(trial) and self.banned
+
 
 def _retire_if_unowned(watch: Watch) -> None:
     if watch.owners:
         return
     variables = [variable for reference in watch.variables if (variable := reference()) is not None]
     if variables:
-        watch.exclusively(watch.make_plain)
+        watch.flush()
     with _lock:
         if watch.owners:
             return
@@ -117,43 +124,64 @@ def _retire_if_unowned(watch: Watch) -> None:
             setattr(_HOOKS[name][0], name, _originals[name])
 
 
-def _visit(tensors: Sequence[Any], action: Callable[[], Any], function: Any = None) -> Any:
+def _visit(tensors: Sequence[Any], action: Callable[[], Any]) -> Any:
     """While a graph is being built nothing is read: the call of that graph is the visit."""
     if not (found := watching(tensors)) or not tf.executing_eagerly():
         return action()
-    result = long_visit(found, action) if function and function_may_wait(function) else visit(found, tensors, action)
-    for watch in found:
+    return _visit_watches(found, tensors, action, may_wait=False)
+
+
+def _visit_watches(watches: Sequence[Watch], tensors: Sequence[Any], action: Callable[[], Any], may_wait: bool) -> Any:
+    result = long_visit(watches, action) if may_wait else visit(watches, tensors, action)
+    for watch in watches:
         _retire_if_unowned(watch)
     return result
 
 
 def _call_function(function: Any, *args: Any) -> Any:
-    return _visit(args, functools.partial(_originals[hooked.CALL], function, *args), function)
+    if not (found := watching(args)) or not tf.executing_eagerly():
+        return _originals[hooked.CALL](function, *args)
+
+    def call() -> Any:
+        results = _originals[hooked.CALL](function, *args)
+        escapes.follow_call(found, function, results)
+        return results
+
+    return _visit_watches(found, args, call, function_may_wait(function))
 
 
-@tf.autograph.experimental.do_not_convert
-def _reduce_dataset(*args: Any, **kwargs: Any) -> Any:
-    """Run eagerly, this is one op that calls a function, and what the function captures is not known beforehand."""
-    reduce = functools.partial(_originals[hooked.REDUCE], *args, **kwargs)
-    return long_visit(None, reduce) if tf.executing_eagerly() else reduce()
+def _run_fast_op(*args: Any) -> Any:
+    """Every eager op passes here, and most are told apart by their name alone."""
+    inputs: list[Any] = []
+    for position, is_list in escapes.carrying_inputs(args[1]):
+        given = args[3 + position]
+        inputs += given if is_list and isinstance(given, (list, tuple)) else [given]
+    if inputs and (found := watching(inputs)):
+        return _visit_op(found, args[1], inputs, functools.partial(_originals[hooked.FAST_OP], *args))
+    return _originals[hooked.FAST_OP](*args)
 
 
-def _use_dataset(dataset: Any) -> Any:
-    """A graph reads a captured pipeline only while it is called. Any other may read its tables whenever it likes."""
-    tensor = eager_tensor_of(dataset)
-    for watch in watching(captures_of(dataset)):
-        if tensor is not None and not tf.executing_eagerly():
-            watch.pipelines.append(tensor)
-            watch.enrol()
-        elif tensor is not None or watch in watching(own_captures(dataset)):
-            watch.ban()
-    return _originals[hooked.DATASET].fget(dataset)
+def _run_slow_op(*args: Any) -> Any:
+    """Calls of functions pass here too, under the function's name. They have their own hook."""
+    op, inputs = tf.compat.as_str(args[2]), args[3]
+    if escapes.carrying_inputs(op) and (found := watching(inputs)):
+        return _visit_op(found, op, inputs, functools.partial(_originals[hooked.SLOW_OP], *args))
+    return _originals[hooked.SLOW_OP](*args)
 
 
-_HOOKS: dict[str, tuple[type, Any]] = {
+def _visit_op(watches: Sequence[Watch], op: str, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
+    def run_and_follow() -> Any:
+        results = run()
+        escapes.follow_op(watches, op, inputs, results)
+        return results
+
+    return _visit_watches(watches, inputs, run_and_follow, eager_op_may_wait(op))
+
+
+_HOOKS: dict[str, tuple[Any, Any]] = {
     hooked.CALL: (_tf.atomic_function.AtomicFunction, _call_function),
-    hooked.REDUCE: (_tf.DatasetV2, _reduce_dataset),
-    hooked.DATASET: (_tf.DatasetV2, _use_dataset),
+    hooked.FAST_OP: (_tf.pywrap_tfe, _run_fast_op),
+    hooked.SLOW_OP: (_tf.pywrap_tfe, _run_slow_op),
 }
 
 

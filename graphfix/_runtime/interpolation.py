@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+NEAREST = 1e-30  # a smaller distance from a point counts as this one, which gives that point all the weight
 _MOST_POINTS = 24
 _LONGEST_MEMORY = 20_000
 
@@ -47,7 +48,7 @@ def choose_points(
     for count in range(1, _MOST_POINTS + 1):
         points = chebyshev(count, width)
         distances = np.maximum(drift, -width)[:, None] - points
-        basis = barycentric_weights(count) / (distances + 1e-300)
+        basis = barycentric_weights(count) / np.where(np.abs(distances) < NEAREST, NEAREST, distances)
         basis *= np.exp(-outer * distances) / basis.sum(axis=1, keepdims=True)
         terms = (np.exp(points) * scales + 1) ** -outer @ basis.T
         if np.abs(np.cumsum(np.exp(log_weights) * terms, axis=1) / exact - 1).max() <= tolerance:

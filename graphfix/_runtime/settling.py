@@ -4,11 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from graphfix import _tf
 from graphfix._runtime.store import Table
 from graphfix._runtime.watch import Watch
+from graphfix._tf.eager import eagerly
 
 
 class Settling(Watch):
@@ -31,6 +30,6 @@ class Settling(Watch):
 
     def make_plain(self, handles: Collection[int] | None = None) -> None:
         if self.has_stepped or self.running:
-            with tf.init_scope(), _tf.context.eager_mode():
+            with eagerly():
                 self.settled_under.assign(self._unknown)
             self.has_stepped = False

@@ -10,6 +10,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._runtime import history, xla
 from graphfix._runtime.history import Layout
+from graphfix._tf import private
 
 HANDLE = tf.TensorSpec([], tf.resource)
 
@@ -40,10 +41,20 @@ class Table:
     def gather(self, ids: tf.Tensor) -> tf.Tensor:
         rows = tf.raw_ops.ResourceGather(resource=self.handle, indices=ids, dtype=self.dtype)
         rows.set_shape(ids.shape.concatenate(self.shape[1:]))
+        keep_out_of_clusters(rows.op if tf.is_symbolic_tensor(rows) else None)
         return rows
 
     def scatter(self, ids: tf.Tensor, rows: tf.Tensor) -> None:
-        tf.raw_ops.ResourceScatterUpdate(resource=self.handle, indices=ids, updates=rows)
+        keep_out_of_clusters(tf.raw_ops.ResourceScatterUpdate(resource=self.handle, indices=ids, updates=rows))
+
+
+def keep_out_of_clusters(operation: Any) -> None:
+    """XLA's auto-clustering would copy a table to write its rows, and would clamp an id that should be refused.
+
+    This does not affect a function with `jit_compile=True`, which writes in place.
+    """
+    if operation is not None:
+        private.set_attr(operation)("_XlaCompile", _tf.AttrValue(b=False))
 
 
 def once_all_are_ready(values: Iterable[tf.Tensor]) -> Any:

@@ -5,6 +5,8 @@ import re
 import weakref
 from typing import Any
 
+import tensorflow as tf
+
 from graphfix._ir.ops import op_def
 from graphfix._ir.paths import walk
 from graphfix._ir.state import PY_FUNCS
@@ -24,6 +26,14 @@ def op_may_wait(op: str) -> bool:
     """An unknown op with state may."""
     definition = op_def(op)
     return op in PY_FUNCS or (definition is not None and definition.is_stateful and not _NEVER_WAITS.fullmatch(op))
+
+
+@functools.cache
+def eager_op_may_wait(op: str) -> bool:
+    """Run by itself, an op does not show the functions or the pipeline that it runs."""
+    definition: Any = op_def(op)
+    takes_dataset = any(argument.type == tf.variant.as_datatype_enum for argument in definition.input_arg)
+    return op_may_wait(op) or takes_dataset or any("func" in attr.type for attr in definition.attr)
 
 
 def function_may_wait(function: Any) -> bool:

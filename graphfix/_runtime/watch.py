@@ -3,8 +3,10 @@
 Locking follows one rule: a lock is held only around work that runs no user code and waits for no input.
 A call that cannot wait holds the Python lock throughout. A graph that can wait holds none, and takes the watch's
 TensorFlow mutex around the ops that load and store rows; Python then takes that mutex as well.
+A signal handler is user code, so it is postponed while a lock is held.
 """
 
+import functools
 import os
 import threading
 import weakref
@@ -15,12 +17,14 @@ import tensorflow as tf
 from absl import logging
 
 from graphfix import _tf
+from graphfix._runtime.signals import postponing_handlers
 from graphfix._tf import private
+from graphfix._tf.eager import synchronously
 
 Result = TypeVar("Result")
 
 _by_handle: dict[int, tuple["Watch", ...]] = {}
-_long_visits: dict[object, Collection["Watch"] | None] = {}  # None stands for all watches
+_long_visits: dict[object, Collection["Watch"]] = {}
 
 
 class Watch:
@@ -30,7 +34,7 @@ class Watch:
         self.handles = list(handles)
         self.identity = identity  # steps whose watches have equal handles and identities share one
         self.variables: list[weakref.ref[Any]] = []
-        self.pipelines: list[Any] = []  # the tensors of datasets that read a table, and so stand for its handle
+        self.carriers: dict[int, weakref.ref[Any]] = {}  # by id: other tensors that hold a handle, such as datasets
         self.mirrors = [mirror for handle in handles for mirror in _mirrors(handle)]
         self.lock = threading.RLock()
         self.mutex: tf.Tensor | None = None
@@ -61,7 +65,7 @@ class Watch:
     @property
     def is_exposed(self) -> bool:
         """Whether something may look at the variables without asking first."""
-        return self.banned or any(visited is None or self in visited for visited in list(_long_visits.values()))
+        return self.banned or any(self in visited for visited in list(_long_visits.values()))
 
     def need_mutex(self) -> tf.Tensor:
         with self.lock, tf.init_scope(), tf.device(None), tf.device("CPU:0"):
@@ -69,37 +73,50 @@ class Watch:
                 self.mutex = tf.raw_ops.MutexV2(shared_name=_tf.context.anonymous_name())
             return self.mutex
 
-    def exclusively(self, action: Callable[[], Result]) -> Result:
+    def holding_locks(self, action: Callable[[], Result]) -> Result:
         """Written without a context manager or a call in `finally`, between which Ctrl-C could leave a lock held."""
         with self.lock:
             if self.mutex is None or self._holds_mutex:
                 return action()
-            held = None
+            held: list[tf.Tensor] = []
             try:
-                with _tf.context.eager_mode():
-                    held = tf.raw_ops.MutexLock(mutex=self.mutex)  # released when the tensor is freed
-                self._holds_mutex = True
+                self._holds_mutex = True  # first, as a finalizer that reads the table must not wait for its own thread
+                held = _tf.execute.execute(b"MutexLock", 1, [self.mutex], None, _tf.context.context())
                 return action()
             finally:
+                del held[:]  # freeing the tensor releases the mutex; a profiler's frames hold only the list
                 self._holds_mutex = False
-                del held
+
+    def flush(self) -> None:
+        locked([self], self.make_plain)
+
+    def add_carriers(self, tensors: Iterable[Any]) -> None:
+        for tensor in tensors:
+            key = id(tensor)
+            if key not in self.carriers and not any(tensor is handle for handle in self.handles):
+                self.carriers[key] = weakref.ref(tensor, functools.partial(_forget_carrier, self.carriers, key))
+                if self in _by_handle.get(id(self.handles[0]), ()):
+                    self._file_under(key)
 
     def enrol(self) -> None:
-        for handle in (*self.handles, *self.pipelines):
-            _by_handle[id(handle)] = (*(other for other in _by_handle.get(id(handle), ()) if other is not self), self)
+        for key in (*map(id, self.handles), *list(self.carriers)):
+            self._file_under(key)
+
+    def _file_under(self, key: int) -> None:
+        _by_handle[key] = (*(other for other in _by_handle.get(key, ()) if other is not self), self)
 
     def withdraw(self) -> None:
-        for handle in (*self.handles, *self.pipelines):
-            if others := tuple(other for other in _by_handle.get(id(handle), ()) if other is not self):
-                _by_handle[id(handle)] = others
+        for key in (*map(id, self.handles), *list(self.carriers)):
+            if others := tuple(other for other in _by_handle.get(key, ()) if other is not self):
+                _by_handle[key] = others
             else:
-                _by_handle.pop(id(handle), None)
+                _by_handle.pop(key, None)
 
     def ban(self) -> None:
         if not self.banned:
-            logging.warning("graphfix: a tf.data pipeline reads a table, so from now on its updates are dense.")
+            logging.warning("graphfix: a tf.data pipeline may read a table, so from now on its updates are dense.")
         self.banned = True
-        self.exclusively(self.make_plain)
+        self.flush()
 
 
 def watching(handles: Iterable[Any]) -> list[Watch]:
@@ -107,7 +124,8 @@ def watching(handles: Iterable[Any]) -> list[Watch]:
 
     A flush rounds, so the copies of a mirrored variable stay the same to the bit only if they flush together.
     """
-    found = _holding(handles)
+    if not (found := _holding(handles)):
+        return []
     return list(found | _holding(handle for watch in found for handle in watch.mirrors))
 
 
@@ -118,15 +136,20 @@ def everything() -> list[Watch]:
 def locked(watches: Iterable[Watch], action: Callable[[], Result]) -> Result:
     """Everyone takes locks in the order of their ids, so no two threads wait for each other."""
     for watch in sorted(watches, key=id, reverse=True):
-        action = _inside(watch, action)
-    return action()
+        action = functools.partial(watch.holding_locks, action)
+    return undisturbed(action)
+
+
+def undisturbed(action: Callable[[], Result]) -> Result:
+    """No signal handler runs during the action, and none of its ops is still queued when it releases a lock."""
+    return postponing_handlers(functools.partial(synchronously, action))
 
 
 def make_plain(watches: Iterable[Watch], tensors: Sequence[Any] | None) -> None:
     """Under their locks. With `tensors`, only the variables that those stand for."""
     ids = None if tensors is None else set(map(id, tensors))
     for watch in watches:
-        whole = ids is None or watch.mirrors or not ids.isdisjoint(map(id, watch.pipelines))
+        whole = ids is None or watch.mirrors or not ids.isdisjoint(list(watch.carriers))
         watch.make_plain(None if whole else ids)
 
 
@@ -140,20 +163,22 @@ def visit(watches: Sequence[Watch], tensors: Sequence[Any] | None, action: Calla
     return locked(watches, when_plain)
 
 
-def long_visit(watches: Sequence[Watch] | None, action: Callable[[], Result]) -> Result:
+def long_visit(watches: Sequence[Watch], action: Callable[[], Result]) -> Result:
     """Run something that may wait, with no lock. Steps that run meanwhile leave the variables plain."""
     token = object()
     try:
         _long_visits[token] = watches
-        for watch in everything() if watches is None else watches:
-            watch.exclusively(watch.make_plain)
-        return action()
+        for watch in watches:
+            watch.flush()
+        return synchronously(action)
     finally:
         _long_visits.pop(token, None)
 
 
-def _inside(watch: Watch, action: Callable[[], Result]) -> Callable[[], Result]:
-    return lambda: watch.exclusively(action)
+def _forget_carrier(carriers: dict[int, Any], key: int, _: object) -> None:
+    """The tensor is gone, and its id may soon be another's."""
+    carriers.pop(key, None)
+    _by_handle.pop(key, None)
 
 
 def _holding(handles: Iterable[Any]) -> dict[Watch, None]:
@@ -168,7 +193,7 @@ def _mirrors(handle: Any) -> list[Any]:
 def _before_fork() -> None:
     """A child has none of TensorFlow's threads, so it could not flush."""
     for watch in everything():
-        watch.exclusively(watch.make_plain)
+        watch.flush()
 
 
 def _in_child() -> None:

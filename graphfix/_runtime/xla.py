@@ -6,13 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._tf.eager import eagerly
 
 _probed: dict[str, bool] = {}
 
 
 def traced(function: Callable[..., Any], *specs: Any, compiled: bool = False) -> Any:
     """A ConcreteFunction that belongs to no graph under construction, so that it can be cached and used in any."""
-    with tf.init_scope(), _tf.context.eager_mode(), tf.device(None):
+    with eagerly(), tf.device(None):
         return tf.function(function, autograph=False, jit_compile=compiled or None).get_concrete_function(*specs)
 
 
@@ -27,7 +28,7 @@ def call_compiled(function: Callable[..., Any], *args: Any) -> Any:
 
 def run(function: Any, device: str, *args: Any) -> list[tf.Tensor]:
     """Call a traced function now, past graphfix's hooks and unseen by any tape."""
-    with tf.init_scope(), _tf.context.eager_mode(), _tf.record.stop_recording(), tf.device(None), tf.device(device):
+    with eagerly(), tf.device(None), tf.device(device):
         tensors = [tf.convert_to_tensor(argument) for argument in args]
         return _tf.context.context().call_function(function.name, tensors, len(function.outputs))
 

@@ -16,6 +16,7 @@ try:
     from tensorflow.core.function import trace_type
     from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+    from tensorflow.python import pywrap_tfe
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.impl import api as autograph_api
     from tensorflow.python.autograph.impl.conversion import is_allowlisted
@@ -23,6 +24,9 @@ try:
     from tensorflow.python.autograph.operators.variables import Undefined, UndefinedReturnValue
     from tensorflow.python.client.pywrap_tf_session import TF_SetOpStackTrace
     from tensorflow.python.data.ops.dataset_ops import DatasetV2
+    from tensorflow.python.data.ops.dataset_ops import _VariantDataset as VariantDataset
+    from tensorflow.python.data.ops.multi_device_iterator_ops import OwnedMultiDeviceIterator
+    from tensorflow.python.distribute.input_lib import _SingleWorkerOwnedDatasetIterator as WorkerIterator
     from tensorflow.python.distribute.values import PerReplica
     from tensorflow.python.eager import context, execute, record
     from tensorflow.python.eager.polymorphic_function import (

@@ -1,8 +1,8 @@
-"""The members of TensorFlow's classes through which a variable is reached. `hooks.missing` tries each by its effect."""
+"""The members of TensorFlow through which a variable is reached. `hooks.missing` tries each by its effect."""
 
 CALL = "call_flat"  # of AtomicFunction: every call of a traced function
-REDUCE = "reduce"  # of Dataset
-DATASET = "_variant_tensor"  # of Dataset: every use of a pipeline
+FAST_OP = "TFE_Py_FastPathExecute"  # of pywrap_tfe: an eager op, given (context, op, name, *inputs, *attrs)
+SLOW_OP = "TFE_Py_Execute"  # of pywrap_tfe: one whose inputs Python converted, given (context, device, op, inputs, ...)
 
 # The methods of a variable whose names begin like this read it, write it, or return an alias of it.
 VARIABLE_METHODS = (

@@ -69,12 +69,17 @@ update_input = Attribute("Operation", "_update_input")
 
 handle = Attribute("Variable", "_handle")
 shape_tuple = Attribute("handle", "_shape_tuple")
+tensor_id = Attribute("handle", "_id")  # counts up as tensors are made
 handle_data = Attribute("handle", "_handle_data")
 distributed_container = Attribute("mirrored handle", "_distributed_container")
 dataset_functions = Attribute("Dataset", "_functions")
 dataset_inputs = Attribute("Dataset", "_inputs")
 dataset_tensor = Attribute("Dataset", "_variant_tensor_attr")
-iterator_spec = Attribute("Iterator", "_element_spec")
+dataset_data = Attribute("Dataset of tensors", "_tensors")
+iterated_dataset = Attribute("Iterator", "_dataset")
+iterator_resource = Attribute("Iterator", "_iterator_resource")
+multi_device_resource = Attribute("multi-device iterator", "_multi_device_iterator_resource")
+worker_iterator = Attribute("worker's iterator", "_iterator")
 replica_values = Attribute("PerReplica", "_values")
 replicas_in_sync = Attribute("StrategyExtended", "_num_replicas_in_sync")
 registry = Attribute("Registry", "_registry")
@@ -96,6 +101,7 @@ def _samples() -> dict[str, Any]:
     variable = tf.Variable([1.0])
     function = tf.function(lambda: variable + 1, autograph=False)
     concrete = function.get_concrete_function()
+    worker = _tf.WorkerIterator(tf.data.Dataset.range(1), "/device:CPU:0", ["/device:CPU:0"])
     samples = {
         "Function": function,
         "ConcreteFunction": concrete,
@@ -106,6 +112,9 @@ def _samples() -> dict[str, Any]:
         "handle": variable.handle,
         "Dataset": tf.data.Dataset.range(1),
         "Iterator": iter(tf.data.Dataset.range(1)),
+        "Dataset of tensors": tf.data.Dataset.from_tensors(0),
+        "worker's iterator": worker,
+        "multi-device iterator": worker_iterator.get(worker),
         "PerReplica": _tf.PerReplica([1.0]),
         "StrategyExtended": tf.distribute.get_strategy().extended,
         "Registry": _tf.ops.gradient_registry,

@@ -21,7 +21,10 @@ _FORMS = "_graphfix_forms"
 
 
 class Forms:
-    """`make_plain` gives a ConcreteFunction, and what to do whenever another graph calls that."""
+    """`make_plain` gives a ConcreteFunction, and what to do whenever another graph calls that.
+
+    `call` runs the bare function, on the arguments that `accepts` allows. Any others go to the plain form.
+    """
 
     def __init__(
         self,
@@ -29,8 +32,9 @@ class Forms:
         make_plain: Callable[[], tuple[Any, Callable[[], None]]],
         bare: BareFunction | None = None,
         call: Callable[[list[Any]], Any] | None = None,
+        accepts: Callable[[list[Any]], bool] | None = None,
     ) -> None:
-        self.bare, self.call = bare, call
+        self.bare, self.call, self.accepts = bare, call, accepts
         self.make_bare: Callable[[], BareFunction] | None = None
         self.make_plain: Any = make_plain
         self.on_nested_call: Callable[[], None] = lambda: None
@@ -57,7 +61,9 @@ class OnDemandFunction(_tf.ConcreteFunction):
                         forms.bare = forms.make_bare()
                         forms.call, forms.make_bare = forms.bare.call_preflattened, None
             if forms.bare is not None and forms.call is not None:
-                return forms.call([*tensor_inputs, *captured_inputs[: forms.bare.captures], *forms.bare.state])
+                arguments = [*tensor_inputs, *captured_inputs[: forms.bare.captures], *forms.bare.state]
+                if forms.accepts is None or forms.accepts(arguments):
+                    return forms.call(arguments)
         if not tf.executing_eagerly() or forms.make_plain is not None:
             with_graph(self)
             captured_inputs = [*captured_inputs, *self.captured_inputs[len(captured_inputs) :]]

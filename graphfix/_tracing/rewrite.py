@@ -66,10 +66,11 @@ def rewrite(
         rewritten = rebuild(function, module)
     elif host.watches or host.relied_on:
         bare = BareFunction(function, module)
-        call = WatchedCall(bare, host.watches) if host.watches else bare.call_preflattened
+        watched = WatchedCall(bare, host.watches) if host.watches else None
+        call = watched or bare.call_preflattened
         call = announced_once(f"on the first run of {function.graph.name}, in which its updates are compiled", call)
         plain = functools.partial(_for_any_caller, function, recipe, logs)
-        rewritten = on_demand(function, Forms(function, plain, bare, call))
+        rewritten = on_demand(function, Forms(function, plain, bare, call, watched.accepts if watched else None))
     else:
         rewritten = on_demand(function, Forms.of_module(function, module))
 

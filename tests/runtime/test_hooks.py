@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import line_of, remarks
+from tensorflow.python.ops import resource_variable_ops
 from training import (
     ROWS,
     WIDTH,
@@ -29,7 +30,9 @@ from training import (
 )
 
 import graphfix
+from graphfix import _tf
 from graphfix._runtime import hooks, watch
+from graphfix._tf import hooked
 
 DATA = batches(12)
 ALL = tf.range(ROWS)
@@ -40,7 +43,8 @@ def shared():
     """One pair for many readers, with functions that were traced before any row was deferred."""
     ours, dense = pair(adam)
     table = ours.table
-    ours.raw = table.handle
+    ours.raw, ours.copied = table.handle, tf.identity(table.handle)
+    ours.twin = resource_variable_ops.ResourceVariable(handle=ours.copied, shape=table.shape, dtype=table.dtype)
     ours.traced = tf.function(lambda: table + 0).get_concrete_function()
     ours.compiled = tf.function(lambda: table + 0, jit_compile=True).get_concrete_function()
     ours.alias = table.assign_add(tf.zeros_like(table))
@@ -55,6 +59,15 @@ def through_checkpoint(table, folder):
 def through_export(table, folder):
     tf.saved_model.save(tf.train.Checkpoint(table=table), str(folder))
     return tf.saved_model.load(str(folder)).table.numpy()
+
+
+def read_raw(handle):
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+
+
+def gather_raw(handle, ids):
+    """The fast path of eager ops gives up on a list that holds a tensor."""
+    return tf.raw_ops.ResourceGather(resource=handle, indices=ids, dtype=tf.float32)
 
 
 def after_flush(trainer):
@@ -73,7 +86,13 @@ READS = {
     "gather": lambda t, _: tf.gather(t.table, ALL),
     "gather_nd": lambda t, _: tf.gather_nd(t.table, ALL[:, None]),
     "embedding_lookup": lambda t, _: tf.nn.embedding_lookup(t.table, ALL),
-    "handle": lambda t, _: stored(t.table.handle),
+    "handle": lambda t, _: read_raw(t.table.handle),
+    "saved handle": lambda t, _: read_raw(t.raw),
+    "saved handle, with inputs to convert": lambda t, _: gather_raw(t.raw, [ALL])[0],
+    "handle copied earlier": lambda t, _: read_raw(t.copied),
+    "handle copied now": lambda t, _: read_raw(tf.stack([t.raw, t.raw])[1]),
+    "handle in a function": lambda t, _: tf.function(lambda: read_raw(t.copied))(),
+    "variable on a copied handle": lambda t, _: tf.raw_ops.Identity(input=t.twin),
     "new variable": lambda t, _: tf.Variable(t.table).numpy(),
     "pickle": lambda t, _: pickle.loads(pickle.dumps(t.table)).numpy(),
     "deepcopy": lambda t, _: copy.deepcopy(t.table).numpy(),
@@ -106,6 +125,7 @@ WRITES = {
     "scatter": lambda t: t.table.scatter_update(tf.IndexedSlices(tf.ones([ROWS // 2, WIDTH]), ALL[::2])),
     "slice": lambda t: t.table[1:50].assign(tf.zeros([49, WIDTH])),
     "slot": lambda t: t.optimizer.variables[-2].assign(tf.zeros([ROWS, WIDTH])),
+    "saved handle": lambda t: tf.raw_ops.AssignAddVariableOp(resource=t.raw, value=t.start),
     "function": lambda t: tf.function(lambda: t.table.assign(t.table * 0.5))(),
     "eager step": lambda t: t.optimizer.apply([tf.constant(t.start)], [t.table]),
 }
@@ -113,6 +133,7 @@ WRITES = {
 
 def test_writes_from_outside():
     ours, dense = pair(adam)
+    ours.raw, dense.raw = ours.table.handle, dense.table.handle
     for write in WRITES.values():
         for trainer in (ours, dense):
             trainer.run(DATA[:4])
@@ -208,13 +229,29 @@ def test_two_steps_with_their_own_optimizers_share_a_table():
 
 def test_the_table_passed_as_an_argument_too():
     ours, dense = pair(adam)
-    step = graphfix.optimize(lambda table, *batch: (table + 0, ours.body(*batch))[0])
+
+    @graphfix.optimize
+    def step(table, *batch):
+        ours.body(*batch)
+        with tf.control_dependencies(tf.compat.v1.get_default_graph().get_operations()):
+            return table + 0
+
     other = tf.Variable(ours.start)
     for batch in DATA[:6]:
         step(other, *batch)
     dense.run(DATA[:6])
-    step(ours.table, *DATA[6]), dense.step(*DATA[6])
+    dense.step(*DATA[6])
+    assert_equal_to_dense(step(ours.table, *DATA[6]).numpy(), dense.table.numpy(), dense.start)
     assert_same_state(ours, dense)
+
+
+def test_a_handle_that_a_function_returns_stays_current():
+    ours, dense = pair(adam)
+    ours.run(DATA[:4]), dense.run(DATA[:8])
+    returned = tf.function(lambda: ours.table.handle)()
+    ours.run(DATA[4:8])
+    assert watch_of(ours.table).has_stepped
+    assert_equal_to_dense(read_raw(returned).numpy(), dense.table.numpy(), dense.start)
 
 
 def test_an_error_in_a_step_that_defers_names_the_users_line():
@@ -311,14 +348,13 @@ def test_an_exported_training_step_runs_without_graphfix(tmp_path):
 
 
 def test_without_a_hook_nothing_is_deferred(monkeypatch):
-    monkeypatch.setattr(hooks, "_HOOKS", hooks._HOOKS | {"reduce": (type("Moved", (), {}), None)})
-    monkeypatch.setattr(hooks, "_installed", hooks._installed - {"reduce"})
-    monkeypatch.setattr(tf.data.Dataset, "reduce", hooks._originals.get("reduce", tf.data.Dataset.reduce))
+    name = hooked.FAST_OP
+    monkeypatch.setattr(hooks, "_HOOKS", hooks._HOOKS | {name: (type("Moved", (), {}), None)})
+    monkeypatch.setattr(hooks, "_installed", hooks._installed - {name})
+    monkeypatch.setattr(_tf.pywrap_tfe, name, hooks._originals.get(name, getattr(_tf.pywrap_tfe, name)))
     monkeypatch.setattr(hooks, "missing", hooks.missing.__wrapped__)
     ours, dense = pair(adam)
     handle = ours.table.handle
     ours.run(DATA), dense.run(DATA)
-    assert (
-        "lacks a hook" in (message := remarks(ours.step, "sparse-apply", "declined")[0].message) and "reduce" in message
-    )
+    assert "lacks a hook" in (message := remarks(ours.step, "sparse-apply", "declined")[0].message) and name in message
     assert_equal_to_dense(stored(handle), dense.table.numpy(), dense.start)

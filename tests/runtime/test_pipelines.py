@@ -1,5 +1,7 @@
 """A tf.data pipeline can read a table where no hook runs."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +10,7 @@ from training import (
     Trainer,
     adam,
     assert_equal_to_dense,
+    assert_sparse,
     batches,
     pair,
     stored,
@@ -88,3 +91,95 @@ def test_a_loop_over_a_dataset_inside_the_step(walk, outcome):
     (remark,) = remarks(epoch, "sparse-apply")
     assert remark.outcome == outcome and ("iter(dataset)" in remark.advice) == (outcome == "declined")
     assert_equal_to_dense(ours.table.numpy(), dense.table.numpy(), dense.start)
+
+
+def reading(table):
+    """With no prefetching, each element is the table at the moment at which it is asked for."""
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+    read = tf.autograph.experimental.do_not_convert(lambda _: table + 0)
+    return tf.data.Dataset.range(99).map(read).with_options(options), options
+
+
+def returned_iterator(table):
+    return tf.function(lambda: iter(reading(table)[0]), autograph=False)()
+
+
+def returned_dataset(table):
+    return tf.function(lambda: reading(table)[0], autograph=False)().with_options(reading(tf.zeros([]))[1])
+
+
+def interleaved(table):
+    dataset, options = reading(table)
+    return tf.data.Dataset.from_tensor_slices([dataset] * 2).interleave(lambda x: x, 1).with_options(options)
+
+
+def captured_by_another(table):
+    dataset, options = reading(table)
+    return tf.data.Dataset.range(1).flat_map(lambda _: dataset).with_options(options)
+
+
+def as_an_element(table):
+    return next(iter(tf.data.Dataset.from_tensors(reading(table)[0]))).with_options(reading(tf.zeros([]))[1])
+
+
+@pytest.mark.parametrize("make", [returned_iterator, returned_dataset, interleaved, captured_by_another, as_an_element])
+@pytest.mark.parametrize(("made", "opened"), [(0, 0), (0, 4), (4, 4)], ids=["early", "opened late", "late"])
+def test_a_pipeline_that_hides_its_table_sees_current_rows(make, made, opened):
+    ours, dense = pair(adam)
+    ours.run(DATA[:made])
+    pipeline = make(ours.table)
+    gc.collect(0)
+    ours.run(DATA[made:opened])
+    iterator = iter(pipeline)
+    del pipeline
+    ours.run(DATA[opened:8]), dense.run(DATA[:8])
+    assert_equal_to_dense(next(iterator).numpy(), dense.table.numpy(), dense.start)
+    if not opened:
+        assert "tf.data" in remarks(ours.step, "sparse-apply", "declined")[0].message
+
+
+def test_a_hidden_pipeline_that_is_older_than_the_table_cannot_read_it():
+    iterators = [iter(make(tf.zeros([]))) for make in (returned_iterator, interleaved)]
+    trainer = Trainer(graphfix.optimize(autograph=False), adam)
+    trainer.run(DATA[:2]), next(iterators[0]), next(iterators[1]), trainer.run(DATA[:2])
+    assert_sparse(trainer.step)
+    assert watch_of(trainer.table).has_stepped
+
+
+def test_ordinary_open_pipelines_leave_the_table_deferred(strategy):
+    trainer = Trainer(graphfix.optimize(autograph=False), adam)
+    numbers = tf.data.Dataset.range(8)
+    pipelines = [
+        tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[1], [2, 3]])),
+        tf.data.Dataset.sample_from_datasets([numbers, numbers]),
+        numbers.window(2).flat_map(lambda window: window.batch(2)),
+        numbers.apply(tf.data.experimental.prefetch_to_device("CPU:1")),
+        strategy.experimental_distribute_dataset(numbers.batch(2)),
+    ]
+    iterators = list(map(iter, pipelines))
+    trainer.run(DATA[:2]), [next(iter(x)) for x in (*pipelines, *iterators)], trainer.run(DATA[:2])
+    assert_sparse(trainer.step)
+    assert watch_of(trainer.table).has_stepped
+
+
+def test_a_distributed_iterator_that_reads_the_table_keeps_it_dense(strategy):
+    trainer = Trainer(graphfix.optimize(autograph=False), adam)
+    iterator = iter(strategy.distribute_datasets_from_function(lambda _: reading(trainer.table)[0]))
+    trainer.run(DATA[:2]), next(iterator)
+    assert "reads the table" in remarks(trainer.step, "sparse-apply", "declined")[0].message
+
+
+def test_a_dataset_that_is_an_argument_of_the_step_sees_the_steps_own_update():
+    ours, dense = pair(adam)
+
+    @graphfix.optimize(autograph=False)
+    def step(dataset, *batch):
+        ours.body(*batch)
+        with tf.control_dependencies(tf.compat.v1.get_default_graph().get_operations()):
+            return dataset.take(1).get_single_element()
+
+    dataset = reading(ours.table)[0]
+    seen = [step(dataset, *batch) for batch in DATA[:6]]
+    dense.run(DATA[:6])
+    assert_equal_to_dense(seen[-1].numpy(), dense.table.numpy(), dense.start)

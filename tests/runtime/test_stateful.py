@@ -1,4 +1,4 @@
-"""Steps, outside reads and writes, checkpoints, threads and faults, in any order, against dense Adam in NumPy.
+"""Steps, outside reads and writes, checkpoints, threads, signals and faults, in any order, against dense Adam in NumPy.
 
 GRAPHFIX_LONG=2000 runs that many sequences.
 """
@@ -8,6 +8,7 @@ import functools
 import os
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,6 +19,7 @@ import tensorflow as tf
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from interrupting import handling, signalled_at
 from training import assert_sparse, with_costs
 
 import graphfix
@@ -29,6 +31,7 @@ LONG = int(os.environ.get("GRAPHFIX_LONG") or 0)
 ROWS, WIDTHS, RATE, DECAY = 24, (3, 1), 0.05, 0.1
 IDS = st.lists(st.integers(0, ROWS - 1), min_size=3, max_size=3)
 WHICH = st.integers(0, 5)  # two tables, and their moments
+READER = ThreadPoolExecutor(1)
 
 
 @functools.cache
@@ -151,6 +154,54 @@ class Training(RuleBasedStateMachine):
         else:
             self.model.saver.read(path).assert_consumed()
             (self.dense, self.count), self.saved = self.saved, None
+
+    @rule(
+        ids=IDS,
+        work=st.sampled_from(["step", "waiting step", "loop", "flush", "read"]),
+        reaction=st.sampled_from(["save", "read on a thread", "write", "train"]),
+        point=st.integers(0, 60).map(lambda x: x * x // 5),
+        offset=st.integers(0, 23),
+    )
+    def take_a_signal(self, ids, work, reaction, point, offset):
+        """At any line of a step or a flush. The handler must act as if it ran wholly before the work or after it."""
+        model, steps, handled = self.model, {"step": 1, "waiting step": 1, "loop": 3}.get(work, 0), []
+        self.train([ids[::-1]])  # so that rows are behind
+        end = self.count + steps
+
+        def catch_up_with_the_model():
+            assert int(model.count) in (self.count, end + (reaction == "train" and len(handled)))
+            for _ in range(int(model.count) - self.count):
+                self.dense_step(ids)
+
+        def handler(*_):
+            catch_up_with_the_model()
+            if reaction == "save":
+                self.saved = None
+                self.save_or_restore()
+                saved = tf.train.load_checkpoint(os.path.join(self.folder, "checkpoint"))
+                for index, want in enumerate(self.dense):
+                    self.check(saved.get_tensor(f"variables/{index}/.ATTRIBUTES/VARIABLE_VALUE"), want)
+            elif reaction == "read on a thread":
+                READER.submit(self.read, offset % 6).result(30)
+            elif reaction == "write":
+                self.write(offset % 6, offset)
+            else:
+                self.train([[offset] * 3])
+            handled.append(True)
+
+        if work == "waiting step":
+            model.queue.enqueue([ids])
+        actions = {
+            "step": functools.partial(model.steps[0], tf.constant(ids)),
+            "waiting step": model.steps[1],
+            "loop": functools.partial(model.steps[2], tf.constant(ids)),
+            "flush": graphfix.flush,
+            "read": model.read,
+        }
+        with handling(handler), signalled_at(point + offset):
+            actions[work]()
+        assert len(handled) == 1
+        catch_up_with_the_model()
 
     @rule(point=st.integers(0, 14), after=st.booleans())
     def fail_in_a_flush(self, point, after):

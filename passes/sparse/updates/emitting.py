@@ -126,9 +126,9 @@ class _GroupEmitter:
         variables = list(map(self._variables, tables))
         elements = sum(max(variable.shape.num_elements() for variable in own) for own in variables)
         on_gpu = self.first.costs is costs.GPU
-        summed = tuple(index for index, table in enumerate(tables) if table.totals)
+        summed = {(i, self._index(total.reads[0], table)) for i, table in enumerate(tables) for total in table.totals}
         may_compile = self.options.may_compile and self.device is not None
-        setup = Setup(replace(layout, span=span_for(layout, elements)), on_gpu, may_compile, summed)
+        setup = Setup(replace(layout, span=span_for(layout, elements)), on_gpu, may_compile, tuple(sorted(summed)))
         flat, steps = [x for own in variables for x in own], self._steps_in_a_call(setup.layout.span)
         self.deferral = self._watchability.keep(flat, setup, lambda: Deferral(variables, setup), steps, self.options)
         self.stores = dict(zip(tables, self.deferral.stores))

@@ -1,7 +1,7 @@
 """Inside `build`: updates a group's rows and stores them, by each method."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +10,7 @@ from graphfix._runtime import flushing, history, squares
 from graphfix._runtime.deferral import Deferral
 from graphfix._runtime.history import Coefficients
 from graphfix._runtime.settling import Settling
-from graphfix._runtime.store import once_all_are_ready
+from graphfix._runtime.store import Store, once_all_are_ready
 from graphfix.passes.sparse.updates.batches import Batch, Style
 from graphfix.passes.sparse.updates.layouts import coefficients, is_proved_to_fit
 from graphfix.passes.sparse.updates.program import passing
@@ -64,7 +64,7 @@ def store_after_pass(batch: Batch, settling: Settling | None, compiled: bool) ->
         else:
             flat = (tf.cast(tf.reshape(scalars[index], [-1]), tf.float64) for index in program.idle_scalars)
             now = tf.concat([*flat, np.zeros(1)], 0)
-            was_settled = tf.reduce_all(settling.settled_under.read() == now)
+            was_settled = tf.reduce_all(tf.equal(settling.settled_under.read(), now))
             settled = tf.cond(was_settled, lambda: tf.constant(True), pass_over_all)
             settled &= program.is_settled(program.merged(update.loaded["rows"], update.joined), scalars)
             settling.settled_under.assign(tf.where(settled, now, np.float64(np.nan)))
@@ -91,10 +91,12 @@ def _store_deferred(updates: Sequence[_Updated], deferral: Deferral, style: Styl
         if style is Style.OPS:
             with tf.control_dependencies(ready):
                 ready.append(tf.cond(needed, lambda: _flush(deferral, entries, now), lambda: now))
+    advanced = history.advance(layout, entries, now, step)
+    products = dict(pair for update in updates for pair in _products(update, deferral, step))
     state = [
-        (deferral.history, history.advance(layout, entries, now, step)),
+        (deferral.history, advanced),
         (deferral.clock, clock + np.array([1.0, 0.0, 0.0])),
-        *(pair for update in updates for pair in _products(update, deferral, step)),
+        *((deferral.products[store], value) for store, value in products.items()),
     ]
     with once_all_are_ready([*ready, stamp, *(value for _, value in state)]):
         for update in updates:
@@ -106,6 +108,27 @@ def _store_deferred(updates: Sequence[_Updated], deferral: Deferral, style: Styl
             table.assign(value)
     for store in deferral.stores if needed is not None and style is not Style.OPS else ():
         flushing.flush_under_xla(store, entries, now, needed, deferral.setup.on_gpu)
+    if products:
+        _renew_sums(deferral, advanced, products, style)
+
+
+def _renew_sums(deferral: Deferral, entries: tf.Tensor, products: dict[Store, tf.Tensor], style: Style) -> None:
+    """Once the step is stored: sum anew the squares of each table whose running sum has lost its digits."""
+    lost = {store: squares.has_lost_digits(value, deferral.summed[store]) for store, value in products.items()}
+    on_gpu = deferral.setup.on_gpu
+
+    def renew() -> None:
+        for store, needed in lost.items():
+            state = deferral.products[store]
+            if style is Style.OPS:
+                squares.summing_anew(store.kind, store.rows, on_gpu)(entries, needed, state.handle, *store.handles)
+            else:
+                squares.sum_anew_in_graph(store, entries, state, needed, on_gpu)
+
+    if style is Style.OPS:  # a loop that takes no turn is dearer here than a branch that is not taken
+        tf.cond(functools.reduce(tf.logical_or, lost.values()), renew, lambda: None)
+    else:
+        renew()
 
 
 def _flush(deferral: Deferral, entries: tf.Tensor, now: tf.Tensor) -> tf.Tensor:
@@ -121,7 +144,7 @@ def _after_the_reads(stamp: tf.Tensor, rows: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.maximum(stamp, -tf.cast(tf.math.is_nan(sum(firsts)), tf.float32))
 
 
-def _products(update: _Updated, deferral: Deferral, step: Coefficients) -> list[tuple[Any, tf.Tensor]]:
+def _products(update: _Updated, deferral: Deferral, step: Coefficients) -> list[tuple[Store, tf.Tensor]]:
     """The new value of each sum of squares that is kept."""
     batch, found = update.batch, []
     if deferral.products.keys().isdisjoint(batch.stores):
@@ -132,7 +155,6 @@ def _products(update: _Updated, deferral: Deferral, step: Coefficients) -> list[
         if products := deferral.products.get(store):
             before, after = ([column[member] for column in columns] for columns in (old, new))
             if batch.merges[member].padded:
-                real = (ids < store.rows)[(..., *[None] * (before[0].shape.rank - 1))]
-                before, after = ([tf.where(real, x, tf.zeros_like(x)) for x in rows] for rows in (before, after))
-            found.append((products, squares.stepped(products.read(), step, before, after)))
+                before, after = (squares.without_padding(rows, ids, store.rows) for rows in (before, after))
+            found.append((store, squares.stepped(products.read(), step, before, after)))
     return found

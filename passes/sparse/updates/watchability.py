@@ -10,7 +10,7 @@ from graphfix._engine.rules import Decline
 from graphfix._ir.graph import ARG, Value
 from graphfix._ir.state import PY_FUNCS
 from graphfix._runtime import hooks
-from graphfix._runtime.heap_scan import HeapScan
+from graphfix._runtime.heap_scan import HeapScan, Readers
 from graphfix._runtime.store import Table
 from graphfix._runtime.watch import Watch, watching
 from graphfix._source import describe
@@ -24,6 +24,7 @@ _NEVER = 'sparse="immediate" never defers them'
 class Watchability:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
+        self._known: dict[int, Readers] = {}
 
     def allows(self, roots: Sequence[Value], options: Options) -> bool:
         try:
@@ -56,15 +57,28 @@ class Watchability:
                 "Write `for batch in iter(dataset)`, or loop in Python.",
             )
         handles = [root.node.binding if root.op == ARG else None for root in roots]
-        if any(handle is None or not self._variables(handle) for handle in handles) or len(set(roots)) < len(roots):
+        is_plain = all(handle is not None and self._readers(handle).variables for handle in handles)
+        if not is_plain or len(set(roots)) < len(roots):
             raise Decline(
                 "the variables are arguments of the step, or not plain variables, so outside reads cannot be caught",
                 "Let the step capture its variables instead of taking them as arguments.",
             )
-        if any(map(self._is_streamed, handles)):
+        readers = list(map(self._readers, handles))
+        if any(found.is_streamed for found in readers):
             raise Decline(
                 "a tf.data pipeline reads the table while the step runs, where no flush can run",
                 "Run that pipeline only outside training, as with compute_metrics=not training in a retrieval task.",
+            )
+        if any(not self._captured.isdisjoint(map(id, found.carriers)) for found in readers):
+            raise Decline(
+                "the step uses a tf.data pipeline or a copied handle that may read the table, where no flush can run",
+                "Run that pipeline only outside training, as with compute_metrics=not training in a retrieval task.",
+            )
+        if any(found.may_be_streamed for found in readers):
+            raise Decline(
+                "an open tf.data iterator may read the table, as its pipeline was returned by a traced function "
+                "or holds other datasets, and so cannot be seen",
+                "If it does not read the table, build it before the table is made.",
             )
         if options.host.obstacle is not None:
             raise Decline(*options.host.obstacle)
@@ -91,26 +105,18 @@ class Watchability:
         watch: Any = next((known for known in alike if list(map(id, known.handles)) == handles), None)
         if watch is None:
             watch = make()
-            watch.variables = [variable for handle in watch.handles for variable in self._variables(handle)]
-            watch.pipelines = [pipeline for handle in watch.handles for pipeline in self._pipelines(handle)]
+            for readers in map(self._readers, watch.handles):
+                watch.variables += readers.variables
+                watch.add_carriers(readers.carriers)
         host = options.host
         host.watches[watch], host.finish = steps, hold_mutexes
         self.facts.module.journal.append(lambda: host.watches.pop(watch))
         return watch
 
-    def _variables(self, handle: object) -> list[Any]:
-        """The heap is scanned only for a table that is not watched yet. From then on the hooks keep track."""
-        known = [x for watch in watching([handle]) for x in watch.variables if hooks.handle_behind(x()) is handle]
-        return known or self._heap.variables[id(handle)]
-
-    def _pipelines(self, handle: object) -> list[Any]:
-        watches = watching([handle])
-        return [x for watch in watches for x in watch.pipelines] if watches else self._heap.pipelines[id(handle)]
-
-    def _is_streamed(self, handle: object) -> bool:
-        watches = watching([handle])
-        is_open = any(watch.banned for watch in watches) if watches else id(handle) in self._heap.streamed
-        return is_open or not self._captured.isdisjoint(map(id, self._pipelines(handle)))
+    def _readers(self, handle: object) -> Readers:
+        if id(handle) not in self._known:
+            self._known[id(handle)] = _readers_of_watched(handle) or self._heap.readers(handle)
+        return self._known[id(handle)]
 
     @functools.cached_property
     def _heap(self) -> HeapScan:
@@ -124,6 +130,15 @@ class Watchability:
     def _py_func(self) -> str | None:
         nodes = (node for graph in self.facts.module.graphs() for node in graph.nodes.values())
         return next((describe(node.line) for node in nodes if node.op in PY_FUNCS), None)
+
+
+def _readers_of_watched(handle: object) -> Readers | None:
+    """The heap is scanned only for a table that is not watched yet. From then on the hooks keep track."""
+    watches = [watch for watch in watching([handle]) if any(own is handle for own in watch.handles)]
+    variables = [x for watch in watches for x in watch.variables if hooks.handle_behind(x()) is handle]
+    carriers = [reference() for watch in watches for reference in list(watch.carriers.values())]
+    alive = [carrier for carrier in carriers if carrier is not None]
+    return Readers(variables, alive, is_streamed=any(watch.banned for watch in watches)) if variables else None
 
 
 def is_in_shared_function(root: Value, facts: Facts) -> bool:
