@@ -57,6 +57,8 @@ def optimize(
                 "autograph": private.autograph(target),
                 "jit_compile": private.jit_compile(target),
                 "reduce_retracing": private.reduce_retracing(target),
+                "experimental_autograph_options": private.autograph_options(target),
+                "experimental_attributes": dict(private.function_attributes(target)) or None,
             }
             target, options = target.python_function, inherited | options
         own = replace(recipe.options, may_compile=options.get("jit_compile") is not False)

@@ -23,7 +23,7 @@ class Target(enum.Enum):
 
 def target_of(node: Node, facts: Facts, options: Options) -> Target:
     """An op runs where its variable lives, or else where it was pinned, or else on the best device there is."""
-    if options.target == "xla" or facts.sites.under_xla(node.graph):
+    if options.target == "xla" or facts.sites.compiles(node):
         return Target.XLA
     if options.target == "gpu" and not _knows_gpu():
         raise GraphfixError("This build of TensorFlow has no GPU kernels, so it cannot rewrite for the target gpu.")

@@ -41,6 +41,12 @@ def is_compiled(node: Node) -> bool:
     return node.op in CALLS and (bool(node.attr("_XlaMustCompile")) or any(map(must_compile, bodies(node))))
 
 
+def is_clustered(node: Node) -> bool:
+    """Whether a node belongs to a TPU computation or to one of `xla.compile`, and is not sent to the host from it."""
+    is_member = any(name in node.attrs for name in ("_tpu_replicate", "_replication_info", "_xla_compile_id"))
+    return is_member and "_xla_outside_compilation" not in node.attrs
+
+
 def must_compile(graph: Graph) -> bool:
     attrs = getattr(graph.proto, "attr", {})
     return "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
@@ -91,9 +97,15 @@ class CallSites:
         """Whether XLA may compile this graph."""
         known, key = self._memo(), ("under_xla", graph)
         if key not in known:
-            outer = (is_compiled(site) or must_compile(site.graph) for site in self.enclosing(graph))
+            outer = (
+                is_compiled(site) or is_clustered(site) or must_compile(site.graph) for site in self.enclosing(graph)
+            )
             known[key] = must_compile(graph) or any(outer)
         return known[key]
+
+    def compiles(self, node: Node) -> bool:
+        """Whether XLA may compile this node, with its graph or as part of a cluster."""
+        return "_xla_outside_compilation" not in node.attrs and (is_clustered(node) or self.under_xla(node.graph))
 
     def passed(self, argument: Value) -> Value | None:
         """The caller's value that an argument always equals."""

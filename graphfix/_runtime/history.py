@@ -191,8 +191,13 @@ def fits(layout: Layout, history: tf.Tensor, now: tf.Tensor, pending: tf.Tensor,
         outside = tf.abs(drift - tf.clip_by_value(drift, -damping.width, 0))
         momentum = tf.math.log(tf.maximum(tf.abs(_double(_product(old, damping.numerator, damping.numerator))), 1e-300))
         error = tf.exp(momentum + damping.outer * tf.nn.relu(-drift)) * tf.minimum(outside, 1)
-        faults.append(~(error <= damping.tolerance))
+        faults.append(exceeds(error, damping.tolerance))
     return ~tf.reduce_any(older & tf.reduce_any(faults, 0))
+
+
+def exceeds(x: tf.Tensor, limit: float) -> tf.Tensor:
+    """True for a NaN too. Grappler would turn `not x <= limit` into `x > limit`, which is not."""
+    return tf.math.is_nan(x) | (x > limit)
 
 
 def _double(x: Any) -> tf.Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix._runtime import flushing, xla
-from graphfix._runtime.history import Coefficients
+from graphfix._runtime.history import Coefficients, exceeds
 from graphfix._runtime.store import HANDLE, RowKind, Store, Table
 from graphfix._tf.eager import eagerly
 
@@ -43,8 +43,8 @@ def stepped(state: tf.Tensor, step: Coefficients, old: Sequence[tf.Tensor], new:
 
 def has_lost_digits(state: tf.Tensor, variables: Sequence[int]) -> tf.Tensor:
     """Whether the sum of squares of any of these variables must be made anew. So must one that has overflowed."""
-    kept = [state[-1, index] - _LARGEST_FALL * state[index, index] <= 0 for index in variables]
-    return ~functools.reduce(tf.logical_and, kept)
+    excess = [state[-1, index] - _LARGEST_FALL * state[index, index] for index in variables]
+    return functools.reduce(tf.logical_or, [exceeds(x, 0.0) for x in excess])
 
 
 def sum_anew(store: Store, state: Table) -> None:

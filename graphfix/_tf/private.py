@@ -34,9 +34,11 @@ class Attribute:
 
 
 autograph = Attribute("Function", "_autograph")
+autograph_options = Attribute("Function", "_experimental_autograph_options")
 call = Attribute("Function", "_call")
 clone = Attribute("Function", "_clone")
 created_variables = Attribute("Function", "_created_variables")
+function_attributes = Attribute("Function", "_attributes")  # with those of `experimental_implements`
 generate_tracing_options = Attribute("Function", "_generate_tracing_options")
 get_concrete_function = Attribute("Function", "_get_concrete_function_garbage_collected")
 jit_compile = Attribute("Function", "_jit_compile")

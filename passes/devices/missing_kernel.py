@@ -14,6 +14,8 @@ from graphfix._analysis.kernels import Target, has_kernel, target_of
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import CALLS, named_inputs, skip
+from graphfix._runtime.store import keep_out_of_clusters
+from graphfix.passes.sparse.merging import unable_to_wrap
 from graphfix.passes.sparse.placement import colocate, is_remote
 from graphfix.passes.sparse.updates.sparse_apply_ops import FORMULAS, Rows, flags
 from graphfix.passes.sparse.variables import Lookup
@@ -46,8 +48,9 @@ def missing_kernel(node: Node, context: Context) -> Outcome | None:
         rows = tuple(tf.raw_ops.ResourceGather(resource=table, indices=ids, dtype=grad.dtype) for table in tables)
         for row in rows:
             row.set_shape(grad.shape)
+        places = unable_to_wrap(ids, None) if target is Target.GPU else ids
         for table, new in zip(tables, method(update, rows, ids, grad)):
-            tf.raw_ops.ResourceScatterUpdate(resource=table, indices=ids, updates=new)
+            keep_out_of_clusters(tf.raw_ops.ResourceScatterUpdate(resource=table, indices=places, updates=new))
 
     edit.emit(build, tables, ids, grad, inputs, in_place_of=[node])
     edit.remove(node)

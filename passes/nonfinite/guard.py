@@ -5,12 +5,15 @@ such as a dropout seed's, cannot be held back, so the other branch puts the old 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis.base import Facts
+from graphfix._analysis.kernels import devices_of
 from graphfix._analysis.provenance import is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._errors import GraphfixError
@@ -100,7 +103,8 @@ def _steps(graph: Graph, edit: Edit) -> Iterator[Graph]:
 
 def _guard(graph: Graph, context: Context, skips: Skips) -> Iterator[str]:
     """Guard one graph. Yields what the log should add."""
-    edit, compiled = context.edit, context.facts.sites.under_xla(graph) or context.options.target == "xla"
+    edit, marked = context.edit, (node for node in graph.nodes.values() if holds(node, is_mark))
+    compiled = any(map(context.facts.sites.compiles, marked)) or context.options.target == "xla"
     _flatten(graph, edit, compiled)
     like = next(node for node in graph.nodes.values() if holds(node, is_mark))
     checks = take_marks(graph, edit)
@@ -131,7 +135,8 @@ def _guard(graph: Graph, context: Context, skips: Skips) -> Iterator[str]:
         graph.add_controls(user, [value.node for handle, value in zip(undone, old) if _takes(user, {handle})])
     raises = context.options.on_nonfinite == "raise"
     skips.needs_raising |= raises and compiled
-    drop = functools.partial(_drop, [check.label for check in checks], skips, raises and not compiled)
+    device = _device_of_variables(graph, context.facts) if compiled else ""
+    drop = functools.partial(_drop, [check.label for check in checks], skips, device, raises and not compiled)
     edit.emit(drop, list(undone), old, finite, like=otherwise.sink)
     restores = [node for node in otherwise.nodes.values() if is_write(node)]
     for reader in readers:
@@ -140,6 +145,13 @@ def _guard(graph: Graph, context: Context, skips: Skips) -> Iterator[str]:
         yield f"The check waits for writes to {len(undone)} of the variables, so these are copied and put back."
     if any(holds(node, lambda inner: inner.op in TABLE_WRITES) for node in early):
         yield "It also waits for a change to a lookup table, which is not undone."
+
+
+def _device_of_variables(graph: Graph, facts: Facts) -> str:
+    """XLA reaches only the variables of its own device, so the count of skipped steps must live beside them."""
+    users = (node for node in graph.nodes.values() if any(value.dtype == tf.resource for value in node.inputs))
+    pinned = (site.device for site in facts.sites.enclosing(graph) if site.device)
+    return next(itertools.chain((device for node in users for device in devices_of(node, facts)), pinned), "")
 
 
 def _judge(values: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -151,11 +163,13 @@ def _read(handles: list[tf.Tensor], dtypes: list[tf.DType]) -> list[tf.Tensor]:
     return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in zip(handles, dtypes)]
 
 
-def _drop(labels: list[str], skips: Skips, raises: bool, handles: list[Any], old: list[Any], finite: tf.Tensor) -> None:
+def _drop(
+    labels: list[str], skips: Skips, device: str, raises: bool, handles: list[Any], old: list[Any], finite: tf.Tensor
+) -> None:
     """The branch of a dropped step: put the old values back, count the step and, if asked to, raise the error."""
     for handle, value in zip(handles, old):
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    skips.record(labels, finite)
+    skips.record(labels, finite, device)
     if raises:
         with tf.control_dependencies(tf.compat.v1.get_default_graph().get_operations()):
             message = tf.gather([f"{DROPPED} {label}." for label in labels], tf.argmin(tf.cast(finite, tf.float32)))

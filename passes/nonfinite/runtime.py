@@ -33,50 +33,60 @@ def label_of(node: Node) -> str:
     return message.removeprefix(_MARK) if message.startswith(_MARK) else ""
 
 
+class _Counter:
+    """The steps that were dropped on one device."""
+
+    def __init__(self, device: str) -> None:
+        make = _tf.resource_variable_ops.ResourceVariable
+        with tf.init_scope(), tf.device(device):
+            self.count, self.cause = (make(0, dtype=tf.int64, trainable=False) for _ in range(2))
+        self.raised = 0
+
+    def __call__(self) -> int:
+        return int(tf.raw_ops.ReadVariableOp(resource=self.count.handle, dtype=tf.int64))  # on every step, so one op
+
+
 class Skips:
     """The steps that one trace has dropped. Calling it reads their number."""
 
     def __init__(self) -> None:
         self.labels: list[str] = []
         self.needs_raising = False  # the graph cannot raise the error itself
-        self._raised = 0
+        self._counters: dict[str, _Counter] = {}
         with tf.init_scope():
             # An export may capture only tracked variables, so there the steps go uncounted.
             self._live = tf.executing_eagerly() and not _tf.save_context.in_save_context()
-            if self._live:
-                make = _tf.resource_variable_ops.ResourceVariable
-                self._count, self._cause = (make(0, dtype=tf.int64, trainable=False) for _ in range(2))
 
     def __call__(self) -> int:
         with tf.init_scope():
-            return int(self._count.numpy()) if self._live else 0
+            return sum(counter() for counter in self._counters.values())
 
-    def record(self, labels: list[str], finite: tf.Tensor) -> None:
+    def record(self, labels: list[str], finite: tf.Tensor, device: str) -> None:
         """In the graph: count a step, and note the first of its checks that failed."""
         if self._live:
-            self._count.assign_add(1, read_value=False)
-            self._cause.assign(len(self.labels) + tf.argmin(tf.cast(finite, tf.float32)), read_value=False)
+            counter = self._counters[device] = self._counters.get(device) or _Counter(device)
+            counter.count.assign_add(1, read_value=False)
+            counter.cause.assign(len(self.labels) + tf.argmin(tf.cast(finite, tf.float32)), read_value=False)
         self.labels += labels
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        count, raised = self(), self._raised
+        with tf.init_scope():
+            before = [(counter, counter(), counter.raised) for counter in self._counters.values()]
         try:
             yield
         finally:
-            self._raised = raised
-            if self._live:
-                self._count.assign(count)
+            for counter, count, raised in before:
+                counter.raised = raised
+                counter.count.assign(count)
 
     def unraised(self) -> str | None:
         """The cause of the last skip, if no error has told of it yet."""
-        if not (self.needs_raising and self._live):
-            return None
-        count = int(tf.raw_ops.ReadVariableOp(resource=self._count.handle, dtype=tf.int64))  # on every step, so one op
-        if count == self._raised:
-            return None
-        self._raised = count
-        return self.labels[int(self._cause.numpy())]
+        cause = None
+        for counter in self._counters.values() if self.needs_raising else ():
+            if (count := counter()) != counter.raised:
+                counter.raised, cause = count, self.labels[int(counter.cause.numpy())]
+        return cause
 
 
 @contextlib.contextmanager

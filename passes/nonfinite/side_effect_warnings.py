@@ -17,7 +17,7 @@ def dead_assert(node: Node, context: Context) -> Outcome | None:
     """Name each assert that will never run."""
     if label_of(node) or (node.trace and not _ASSERTING.search(called_by_user(node.trace))):
         return None  # a library's own check, which the user can do nothing about
-    if context.facts.sites.under_xla(node.graph) or context.options.target == "xla":
+    if context.facts.sites.compiles(node) or context.options.target == "xla":
         return Warned(
             f"This {node.op} will never run: XLA drops it.",
             'Return the condition and test it outside, or use on_nonfinite="raise" to catch NaNs.',
@@ -44,7 +44,7 @@ def _runs(node: Node, context: Context) -> bool:
 def py_func(node: Node, context: Context) -> Outcome | None:
     """Name each py_func, since it blocks XLA and export."""
     advice = "Write it in TensorFlow ops, or call it outside the step."
-    if context.facts.sites.under_xla(node.graph):
+    if context.facts.sites.compiles(node):
         return Warned("XLA cannot compile a py_func, so this step will fail when it runs.", advice)
     if context.options.offline:
         return Warned("The Python code of this py_func was not exported, so the graph fails when it gets here.", advice)

@@ -164,7 +164,9 @@ class Merge:
         elif self.target is Target.CPU and all(_is_gathered(piece, self.facts) for piece in self.pieces):
             distinct, valid = tf.unique(ids)  # the lookup refuses an id out of range
         else:
-            distinct, places = tf.unique(tf.maximum(ids, 0), tf.int64 if wide else tf.int32)
+            nonnegative = tf.maximum(ids, 0)
+            safe = unable_to_wrap(nonnegative, self.rows) if wide else nonnegative
+            distinct, places = tf.unique(safe, tf.int64 if wide else tf.int32)
             valid = _if_in_range(ids, places, self.rows)
 
         def split(joined: tf.Tensor) -> list[tf.Tensor]:
@@ -178,6 +180,13 @@ class Merge:
         return distinct, tf.size(distinct), by_piece, split(places) if self.target is Target.XLA else by_piece
 
 
+def unable_to_wrap(ids: tf.Tensor, rows: int | None) -> tf.Tensor:
+    """Ids out of range stay so, but just. A GPU's scatter narrows ids to 32 bits, which would make 2**32 + 5 row 5."""
+    if ids.dtype != tf.int64:
+        return ids
+    return tf.maximum(tf.minimum(ids, 2**31 - 1 if rows is None else rows), -1)
+
+
 def _if_in_range(ids: tf.Tensor, places: tf.Tensor, rows: int) -> tf.Tensor:
     return tf.where((ids >= 0) & (ids < rows), places, tf.constant(-1, places.dtype))
 
@@ -189,8 +198,8 @@ def _merge_on_gpu(ids: tf.Tensor, rows: int) -> tuple[tf.Tensor, tf.Tensor]:
         distinct, places = merge(ids)
         return tf.ensure_shape(distinct, [min(ids.shape[0], rows)]), tf.ensure_shape(places, ids.shape)
     size = tf.size(ids)
-    with tf.device("CPU:0"):
-        padding = tf.reduce_min(tf.where(size <= _POWERS, _POWERS, _POWERS[-1]), keepdims=True) - size
+    # The modulus makes the gap to a smaller power huge. A GPU runs these int32 ops on the host, but not a select.
+    padding = tf.reduce_min((_POWERS - size) % np.int32(2**31 - 1), keepdims=True)
     distinct, places = merge(tf.concat([ids, tf.fill(padding, tf.constant(-1, tf.int64))], 0))
     return distinct, places[:size]
 
@@ -221,10 +230,11 @@ def _unique_padded(ids: tf.Tensor, rows: int, running_sum: Callable[..., tf.Tens
     size = tf.size(ids)
     descending, order = tf.math.top_k(ids, size)
     before = tf.concat([tf.constant([rows], ids.dtype), descending], 0)[:-1]
-    rank = running_sum(tf.cast(descending != before, tf.int32)) - 1
+    rank = running_sum(tf.cast(tf.not_equal(descending, before), tf.int32)) - 1
     padding = tf.fill([tf.minimum(size, min(rows, 2**31 - 1))], tf.constant(rows, ids.dtype))
-    distinct = tf.tensor_scatter_nd_update(padding, rank[:, None], descending)
-    return distinct, tf.tensor_scatter_nd_update(rank, order[:, None], rank)
+    # Under op determinism, a GPU runs a scatter that overwrites id by id, but one that takes extremes in parallel.
+    distinct = tf.tensor_scatter_nd_min(padding, rank[:, None], descending)
+    return distinct, tf.tensor_scatter_nd_max(tf.zeros_like(rank), order[:, None], rank)
 
 
 def sum_at_first_occurrence(values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:

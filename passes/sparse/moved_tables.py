@@ -144,7 +144,8 @@ def _add_unconditionally(node: Node, side: int, edit: Edit) -> None:
     """Run the branch in any case, and have it add 0 where it would not have run."""
 
     def guarded(test: tf.Tensor, change: tf.Tensor) -> tf.Tensor:
-        return tf.where(~test if side else test, change, tf.zeros([], change.dtype))
+        zero = tf.zeros([], change.dtype)  # Grappler would fold a negation into the comparison, and mistake a NaN
+        return tf.where(test, zero, change) if side else tf.where(test, change, zero)
 
     body, earlier = calls.bodies(node)[side], set(edit.created)
     for old, new in zip(node.outputs, edit.inline(node, body)):

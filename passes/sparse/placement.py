@@ -5,8 +5,10 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
+from graphfix._ir.calls import is_compiled
 from graphfix._ir.edit import Edit
-from graphfix._ir.graph import Value
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.state import holds
 from graphfix.passes.sparse import costs
 from graphfix.passes.sparse.variables import outermost
 
@@ -45,8 +47,13 @@ def colocate(edit: Edit, handle: Value, facts: Facts, since: int = 0) -> None:
     default = "" if node.binding is None else _default_device()
     for new in edit.created_since(since):
         asked = next((owner.device for owner in (new, *facts.sites.enclosing(new.graph)) if owner.device), default)
-        if asked != home and "_class" not in new.attrs:
+        # The caller's `tf.device` would move a compiled call away from the table. No export holds such a call.
+        if (asked != home or holds(new, _compiles_on_variables)) and "_class" not in new.attrs:
             new.graph.assign(new, "device", home)
+
+
+def _compiles_on_variables(node: Node) -> bool:
+    return is_compiled(node) and any(value.dtype == tf.resource for value in node.inputs)
 
 
 def _default_device() -> str:

@@ -15,6 +15,7 @@ from graphfix._ir.paths import ancestors, descendants
 from graphfix.passes.sparse.parts import COMBINING, Parts
 from graphfix.passes.sparse.rows import DENSIFIERS, ELEMENTWISE, REGROUPING, Rows
 from graphfix.passes.sparse.rowwise import is_worth_rows, region
+from graphfix.passes.sparse.updates.compiled_updates import inline_unless_dense
 from graphfix.passes.sparse.variables import is_large
 
 _SAFE_TO_RUN_IN_VAIN = ELEMENTWISE | COMBINING | DENSIFIERS | {ARG, "Const", "Fill", "NoOp", "ReadVariableOp"}
@@ -38,6 +39,8 @@ def sparse_branches(node: Node, context: Context) -> Outcome | None:
     incoming = [index for index, operand in enumerate(calls.operands(node)) if bodies and is_sparse(operand)]
     outgoing = any(is_sparse(result) for body in bodies for result in body.results)
     joined = bool(bodies) and any((x := context.facts[Parts](y)) and x.has_rows for y in calls.operands(node))
+    if (incoming or joined) and calls.is_compiled(node) and not context.facts.sites.compiles(node):
+        return inline_unless_dense(node, context)
     if node.op in CALLS and (incoming or joined or (outgoing and not calls.is_compiled(node))):
         context.edit.inline_call(node)
     elif node.op not in IFS or not (incoming or outgoing or joined):

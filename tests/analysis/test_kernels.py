@@ -1,6 +1,7 @@
 import pytest
 import tensorflow as tf
 
+from graphfix import _tf
 from graphfix._analysis import kernels
 from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target, has_kernel, target_of
@@ -74,3 +75,15 @@ def test_a_build_without_gpu_kernels_cannot_rewrite_for_a_gpu(monkeypatch):
     monkeypatch.setattr(kernels, "_knows_gpu", lambda: False)
     with pytest.raises(GraphfixError, match="no GPU kernels"):
         target(tanh_on(None), target="gpu")
+
+
+@pytest.mark.parametrize("mark", ["_tpu_replicate", "_xla_compile_id"])
+def test_a_node_in_a_cluster_and_all_that_it_calls_are_compiled(mark):
+    inner = tf.function(tf.tanh, autograph=False)
+    node = node_of("Tanh", lambda x: inner(x), tf.TensorSpec([2]))
+    (call,) = Facts(node.graph.module).sites.of(node.graph)
+    assert target(call) is target(node) is Target.CPU
+    call.graph.set_attr(call, mark, _tf.AttrValue(s=b"cluster"))
+    assert target(call) is target(node) is Target.XLA
+    call.graph.set_attr(call, "_xla_outside_compilation", _tf.AttrValue(s=b"0"))
+    assert target(call) is target(node) is Target.CPU

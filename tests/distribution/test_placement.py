@@ -1,13 +1,15 @@
+import contextlib
 from unittest import mock
 
 import keras
 import pytest
 import tensorflow as tf
 from support import with_rules
-from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs, watch_of
+from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs, watch_of, with_costs
 
 import graphfix
 from graphfix._runtime import xla
+from graphfix.passes import RULES
 from graphfix.passes.devices.missing_kernel import missing_kernel
 
 DATA = batches(6)
@@ -60,3 +62,43 @@ def test_no_device_is_named_where_none_is_needed():
     trainer = Trainer(graphfix.optimize, keras.optimizers.Adagrad)
     trainer.run(DATA[:1])
     assert {op.device for op in new_ops(trainer)} == {""}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "target"),
+    [(keras.optimizers.Lion, "auto"), (keras.optimizers.Ftrl, "auto"), (keras.optimizers.Adam, "gpu")],
+    ids=["one pass", "settling", "compiled calls"],
+)
+def test_a_step_that_is_called_under_another_device(optimizer, target):
+    ours = Trainer(with_rules(*RULES, target=target, autograph=False), optimizer)
+    dense = Trainer(tf.function(autograph=False), optimizer, densify=True)
+    with with_costs(fixed=1, compiled_pass=0):
+        ours.run(DATA[:2])
+        with tf.device("CPU:1"):
+            ours.run(DATA[2:])
+    dense.run(DATA)
+    assert_sparse(ours.step)
+    assert_same_state(ours, dense)
+
+
+@pytest.mark.parametrize("mode", ["skip", "raise"])
+def test_a_compiled_update_on_the_second_device_counts_its_skips_there(mode):
+    with tf.device("CPU:1"):
+        weight = tf.Variable(1.0)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def descend(x):
+        with tf.GradientTape() as tape:
+            loss = weight * x
+        weight.assign_sub(tape.gradient(loss, weight))
+
+    @graphfix.optimize(on_nonfinite=mode, autograph=False)
+    def step(x):
+        with tf.device("CPU:1"):
+            descend(x)
+
+    step(tf.constant(0.25))
+    with pytest.raises(FloatingPointError) if mode == "raise" else contextlib.nullcontext():
+        step(tf.constant(float("inf")))
+    assert weight.numpy() == 0.75
+    assert graphfix.report(step).skipped == 1

@@ -167,3 +167,18 @@ def test_only_the_first_run_of_a_sparse_step_is_announced(monkeypatch):
     step = graphfix.optimize(lambda: optimizer.apply(tf.gradients(tf.gather(table, [3]), table), [table]))
     step(), step()
     assert len(works) == 1 and "first run" in works[0]
+
+
+def test_a_tf_function_keeps_its_experimental_options():
+    def checked(p):
+        assert tf.reduce_all(p <= 1), "too large"
+        return entropy(p)
+
+    asserts = tf.autograph.experimental.Feature.ASSERT_STATEMENTS
+    step = graphfix.optimize(
+        tf.function(checked, experimental_implements="mine", experimental_autograph_options=asserts)
+    )
+    assert step.get_concrete_function(P).function_def.attr["_implements"].s == b"mine"
+    assert remarks(step, outcome="repaired")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        step(P + 1)

@@ -101,8 +101,10 @@ def _rewrite(
 
     def clear() -> None:
         ids = watch.listed()
-        with once_all_are_ready([ids]):
-            table.scatter(ids, tf.zeros([], table.dtype))
+        # A GPU's scatter of one scalar counts elements in 32 bits, and its scatter of rows in 64.
+        zeros = tf.zeros([tf.size(ids), *table.shape[1:]], table.dtype)
+        with once_all_are_ready([ids, zeros]):
+            table.scatter(ids, zeros)
             watch.list_only(tf.zeros([0], tf.int64))
 
     for write, sources in additions.items():

@@ -155,7 +155,7 @@ def _pass_over_rows(table: TablePlan, obstacle: Decline, facts: Facts, options: 
     if found.unknown is not None or not found.program.has_static_shapes:
         raise obstacle
     obstacle = wording.in_the_users_words(table, facts) or obstacle
-    if options.host is None or options.target == "xla" or facts.sites.under_xla(write.graph):
+    if options.host is None or options.target == "xla" or facts.sites.compiles(write):
         raise obstacle
     _find_reads(table, table.roots, facts)
     only_writer = all(user.op in READS or user in table.update.writes for user in _users(table, facts))

@@ -3,10 +3,13 @@
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
+from graphfix._analysis.kernels import Target, target_of
 from graphfix._analysis.liveness import Liveness
 from graphfix._engine.rules import Context
 from graphfix._ir.graph import Node
 from graphfix._ir.paths import upstream
+from graphfix._runtime.store import keep_out_of_clusters
+from graphfix.passes.sparse.merging import unable_to_wrap
 from graphfix.passes.sparse.rows import Rows
 from graphfix.passes.sparse.updates.updates import Update
 from graphfix.passes.sparse.variables import handle_of
@@ -37,13 +40,15 @@ def scatter_directly(update: Update, leaf: Node, context: Context, checked: bool
     The caller removes the write.
     """
     edit, write = context.edit, update.writes[0]
+    on_gpu = target_of(write, context.facts, context.options) is Target.GPU
 
     def build(handle: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor) -> None:
         if not checked:
             kept = tf.reshape(ids >= 0, [-1] + [1] * (rows.shape.rank - 1))
             rows, ids = tf.where(kept, rows, tf.zeros_like(rows)), tf.maximum(ids, 0)
         scatter = tf.raw_ops.ResourceScatterAdd if "Add" in write.op else tf.raw_ops.ResourceScatterSub
-        scatter(resource=handle, indices=ids, updates=edit.replay_path(update.values, rows))
+        ids = unable_to_wrap(ids, update.rows) if on_gpu else ids
+        keep_out_of_clusters(scatter(resource=handle, indices=ids, updates=edit.replay_path(update.values, rows)))
 
     context.facts[Liveness].let_go(update.values)
     edit.emit(build, handle_of(write), *leaf.inputs[:2], in_place_of=[write])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from graphfix._analysis.base import Facts
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
-from graphfix._ir.calls import bodies
+from graphfix._ir.calls import bodies, is_compiled
 from graphfix._ir.graph import SINK, Node, Value
 from graphfix._ir.paths import upstream, walk
 from graphfix._runtime import xla
@@ -95,6 +95,9 @@ def _lost_rows(write: Node, facts: Facts) -> Declined | None:
 def _dense_from_outside(write: Node, facts: Facts) -> Declined | None:
     """A table that is updated in a branch, a loop or a call, by a gradient that was dense before it got there."""
     handle, change = variables.handle_of(write), write.inputs[1]
+    compiled = filter(is_compiled, facts.sites.enclosing(write.graph))
+    if any((rows := facts[Rows](operand)) and rows.leaves for call in compiled for operand in call.inputs):
+        return None  # `inline_unless_dense` kept this call, and has said why
 
     def sources(value: Value) -> list[Value]:
         source = facts.source(value)
