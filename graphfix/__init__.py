@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from graphfix import _keras_compile
+
 if TYPE_CHECKING:
     from graphfix._api import optimize as optimize
     from graphfix._api import report as report
@@ -30,6 +32,8 @@ _HOMES = {
 }
 
 __all__ = sorted(_HOMES)
+
+_keras_compile.observe_once_imported()
 
 
 def __getattr__(name: str) -> Any:

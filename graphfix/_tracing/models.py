@@ -11,6 +11,7 @@ from typing import Any
 from graphfix import _tf
 from graphfix._errors import GraphfixError
 from graphfix._ir.paths import walk
+from graphfix._keras_compile import was_told_not_to_compile
 from graphfix._log.report import Remark
 from graphfix._tracing.function import OptimizedFunction, adopt
 from graphfix._tracing.rewrite import REMARKS, Recipe
@@ -51,7 +52,15 @@ def optimize_model(model: Any, recipe: Recipe) -> Any:
 def recipe_of(model: Any) -> Recipe | None:
     """What an optimized model trains with."""
     make = vars(model).get("make_train_function")
-    return next((item for item in getattr(make, "args", ()) if isinstance(item, Recipe)), None)
+    recipe = next((item for item in getattr(make, "args", ()) if isinstance(item, Recipe)), None)
+    return recipe and _as_compiled(model, recipe)
+
+
+def _as_compiled(model: Any, recipe: Recipe) -> Recipe:
+    """After `compile(jit_compile=False)`, graphfix hands nothing to XLA either."""
+    is_keras_3 = isinstance(model, getattr(sys.modules.get("keras"), "Model", ()))
+    refuses = was_told_not_to_compile(model) if is_keras_3 else model.jit_compile is False
+    return replace(recipe, options=replace(recipe.options, may_compile=False)) if refuses else recipe
 
 
 def _make_function(model: Any, kind: str, recipe: Recipe, log: list[Remark], *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +70,7 @@ def _make_function(model: Any, kind: str, recipe: Recipe, log: list[Remark], *ar
     made = getattr(model, attribute, None)
     if made is None or made is before:
         return result
-    functions = _tf_functions(made)
+    functions, recipe = _tf_functions(made), _as_compiled(model, recipe)
     for function in functions:
         if not isinstance(function, OptimizedFunction) and not function.experimental_get_tracing_count():
             adopt(function, recipe, log)

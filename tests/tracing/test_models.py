@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from support import remarks
-from training import ROWS, WIDTH, assert_equal_to_dense, assert_sparse, batches
+from training import ROWS, WIDTH, assert_equal_to_dense, assert_sparse, batches, with_costs
 
 import graphfix
 from graphfix._engine import driver
@@ -163,3 +163,36 @@ def test_a_saved_model_opens_without_graphfix(tmp_path):
 def test_tf_function_options_belong_in_compile():
     with pytest.raises(TypeError, match=r"model\.compile"):
         graphfix.optimize(build(keras), jit_compile=True)
+
+
+def compiled(library, *settings):
+    """Under Lion, whose pass over the table is either compiled or left dense. The last setting counts."""
+    model = build(library)
+    for setting in settings:
+        model.compile(library.optimizers.Lion(), "mse", **setting)
+    return model
+
+
+def method_of(model):
+    with with_costs(compiled_pass=0):
+        model.train_on_batch(IDS[:4], TARGETS[:4])
+    (method,) = {remark.table.method for remark in remarks(model, "sparse-apply") if remark.table}
+    return method
+
+
+@libraries
+def test_only_an_explicit_jit_compile_false_rules_out_xla(library):
+    off = {"jit_compile": False}
+    assert method_of(graphfix.optimize(compiled(library, off))) == "dense"
+    assert method_of(graphfix.optimize(compiled(library, off, {}))) == "one pass"
+
+
+def test_xla_can_be_turned_off_after_optimize():
+    model = graphfix.optimize(compiled(keras, {"jit_compile": True}))
+    model.jit_compile = False
+    assert method_of(model) == "dense"
+
+
+def test_a_loaded_model_does_not_take_its_default_for_a_refusal_of_xla(tmp_path):
+    compiled(keras, {}).save(tmp_path / "model.keras")
+    assert method_of(graphfix.optimize(keras.saving.load_model(tmp_path / "model.keras"))) == "one pass"
