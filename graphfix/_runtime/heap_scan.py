@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import re
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +15,9 @@ from graphfix import _tf
 from graphfix._ir.paths import walk
 from graphfix._runtime.escapes import can_carry
 from graphfix._tf import private
+from graphfix._tf.eager import eagerly
+
+_ITERATOR_TYPE = re.compile(r'type="[^"]*Iterator')
 
 
 @dataclass
@@ -45,7 +50,9 @@ class HeapScan:
         for variable in variables:
             self._variables[id(vars(variable).get(private.handle.name))].append(weakref.ref(variable))
         self._tensors = {id(tensor): tensor for tensor in tensors if can_carry(tensor)}
-        self._descriptions: dict[int, str] = {}
+        with eagerly(), tf.device(None):
+            here = _machine(tf.constant(0))
+        self._descriptions = {key: _describe(x) if _machine(x) == here else "" for key, x in self._tensors.items()}
 
         self._made_from: dict[int, list[int]] = defaultdict(list)  # the datasets that each tensor went into
         transparent = set()
@@ -55,29 +62,32 @@ class HeapScan:
                 for source in _sources(dataset):
                     self._made_from[id(source)].append(id(tensor))
         variants = (key for key, tensor in self._tensors.items() if tensor.dtype == tf.variant)
-        self._opaque = [key for key in variants if key not in transparent and "Dataset" in self._describe(key)]
+        self._opaque = [key for key in variants if key not in transparent and "Dataset" in self._descriptions[key]]
 
-        # Several Python objects can stand for one iterator, and only the first of them knows the dataset.
-        pairs = [(iterator, iterator) for iterator in (*iterators, *multi_device)]
-        pairs += [(private.worker_iterator.get(worker), worker) for worker in workers]
-        self._iterated: dict[int, Any] = {}  # for the resource of each iterator: its dataset's tensor, or None
-        for iterator, owner in pairs:
-            resource = private.iterator_resource.get(iterator, private.multi_device_resource.get(iterator))
-            if id(resource) in self._tensors and self._iterated.get(id(resource)) is None:
-                self._iterated[id(resource)] = _tensor_of(private.iterated_dataset.get(owner))
+        # Several tensors and Python objects can stand for one iterator, and only the first of them knows the dataset.
+        owners = [(iterator, iterator) for iterator in (*iterators, *multi_device)]
+        owners += [(private.worker_iterator.get(worker), worker) for worker in workers]
+        resources = {key for key, text in self._descriptions.items() if _ITERATOR_TYPE.search(text)}
+        datasets_by_name = {}
+        for iterator, owner in owners:
+            key = id(private.iterator_resource.get(iterator, private.multi_device_resource.get(iterator)))
+            if key in self._tensors:
+                resources.add(key)
+                if (tensor := _tensor_of(private.iterated_dataset.get(owner))) is not None:
+                    datasets_by_name[self._descriptions[key] or key] = tensor
+        # For the tensor of each iterator: that of its dataset, or None.
+        self._iterated = {key: datasets_by_name.get(self._descriptions[key] or key) for key in resources}
 
     def readers(self, handle: Any) -> Readers:
         def is_newer(key: int) -> bool:
             return private.tensor_id(self._tensors[key]) > private.tensor_id(handle)
 
-        def spread(keys: list[int]) -> set[int]:
+        def spread(keys: Iterable[int]) -> set[int]:
             return set(walk(keys, lambda key: self._made_from.get(key, ())))
 
-        own = _describe(handle).partition("value=")[2].removesuffix(">")
-        others = (key for key, tensor in self._tensors.items() if tensor.dtype == tf.resource and tensor is not handle)
-        nearby = (key for key in others if _machine(self._tensors[key]) == _machine(handle))
-        copies = [id(handle), *(key for key in nearby if own and own in self._describe(key))]
-        known, possible = spread(copies), spread(list(filter(is_newer, self._opaque)))
+        own = self._descriptions.get(id(handle), "").partition("value=")[2].removesuffix(">")
+        copies = {id(handle), *(key for key, text in self._descriptions.items() if own and own in text)}
+        known, possible = spread(copies), spread(filter(is_newer, self._opaque))
         iterated = set(map(id, self._iterated.values()))
         unknown = (key for key, dataset in self._iterated.items() if dataset is None)
         return Readers(
@@ -86,11 +96,6 @@ class HeapScan:
             is_streamed=not iterated.isdisjoint(known),
             may_be_streamed=not iterated.isdisjoint(possible) or any(map(is_newer, unknown)),
         )
-
-    def _describe(self, key: int) -> str:
-        if key not in self._descriptions:
-            self._descriptions[key] = _describe(self._tensors[key])
-        return self._descriptions[key]
 
 
 def _instances(*roots: type) -> list[list[Any]]:

@@ -163,7 +163,7 @@ def _run_fast_op(*args: Any) -> Any:
 
 def _run_slow_op(*args: Any) -> Any:
     """Calls of functions pass here too, under the function's name. They have their own hook."""
-    op, inputs = tf.compat.as_str(args[2]), args[3]
+    op, inputs = args[2] if isinstance(args[2], str) else args[2].decode(), args[3]
     if escapes.carrying_inputs(op) and (found := watching(inputs)):
         return _visit_op(found, op, inputs, functools.partial(_originals[hooked.SLOW_OP], *args))
     return _originals[hooked.SLOW_OP](*args)

@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 
 _by_handle: dict[int, tuple["Watch", ...]] = {}
 _long_visits: dict[object, Collection["Watch"]] = {}
+_this_thread = threading.local()
 
 
 class Watch:
@@ -142,7 +143,17 @@ def locked(watches: Iterable[Watch], action: Callable[[], Result]) -> Result:
 
 def undisturbed(action: Callable[[], Result]) -> Result:
     """No signal handler runs during the action, and none of its ops is still queued when it releases a lock."""
-    return postponing_handlers(functools.partial(synchronously, action))
+    if getattr(_this_thread, "is_undisturbed", False):  # one read of a variable passes several hooks
+        return action()
+
+    def marked() -> Result:
+        try:
+            _this_thread.is_undisturbed = True
+            return synchronously(action)
+        finally:
+            _this_thread.is_undisturbed = False
+
+    return postponing_handlers(marked)
 
 
 def make_plain(watches: Iterable[Watch], tensors: Sequence[Any] | None) -> None:

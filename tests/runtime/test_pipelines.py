@@ -183,3 +183,12 @@ def test_a_dataset_that_is_an_argument_of_the_step_sees_the_steps_own_update():
     seen = [step(dataset, *batch) for batch in DATA[:6]]
     dense.run(DATA[:6])
     assert_equal_to_dense(seen[-1].numpy(), dense.table.numpy(), dense.start)
+
+
+def test_an_iterator_that_only_a_traced_function_still_holds():
+    ours, dense = pair(adam)
+    iterators = [iter(reading(ours.table)[0])]
+    take = tf.function(lambda: next(iterators[0]), autograph=False).get_concrete_function()
+    iterators.clear()
+    ours.run(DATA[:6]), dense.run(DATA[:6])
+    assert_equal_to_dense(take().numpy(), dense.table.numpy(), dense.start)
