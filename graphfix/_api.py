@@ -58,8 +58,9 @@ def optimize(
                 "jit_compile": private.jit_compile(target),
                 "reduce_retracing": private.reduce_retracing(target),
                 "experimental_autograph_options": private.autograph_options(target),
-                "experimental_attributes": dict(private.function_attributes(target)) or None,
             }
+            if "experimental_implements" not in options:  # TensorFlow lets the attributes override it
+                inherited["experimental_attributes"] = dict(private.function_attributes(target)) or None
             target, options = target.python_function, inherited | options
         own = replace(recipe.options, may_compile=options.get("jit_compile") is not False)
         return adopt(tf.function(target, **options), replace(recipe, options=own))

@@ -18,7 +18,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from interrupting import handling, signalled_at
 from training import assert_sparse, with_costs
 
@@ -31,6 +31,13 @@ LONG = int(os.environ.get("GRAPHFIX_LONG") or 0)
 ROWS, WIDTHS, RATE, DECAY = 24, (3, 1), 0.05, 0.1
 IDS = st.lists(st.integers(0, ROWS - 1), min_size=3, max_size=3)
 WHICH = st.integers(0, 5)  # two tables, and their moments
+SIGNAL = {
+    "ids": IDS,
+    "work": st.sampled_from(["step", "waiting step", "loop", "flush", "read"]),
+    "reaction": st.sampled_from(["save", "read on a thread", "write", "train"]),
+    "point": st.integers(0, 50).map(lambda x: x * x // 5),  # a step runs about 200 lines, and a flush 500
+    "offset": st.integers(0, ROWS - 1),
+}
 READER = ThreadPoolExecutor(1)
 
 
@@ -155,13 +162,12 @@ class Training(RuleBasedStateMachine):
             self.model.saver.read(path).assert_consumed()
             (self.dense, self.count), self.saved = self.saved, None
 
-    @rule(
-        ids=IDS,
-        work=st.sampled_from(["step", "waiting step", "loop", "flush", "read"]),
-        reaction=st.sampled_from(["save", "read on a thread", "write", "train"]),
-        point=st.integers(0, 60).map(lambda x: x * x // 5),
-        offset=st.integers(0, 23),
-    )
+    @initialize(**SIGNAL)
+    def start_with_a_signal(self, **signal):
+        """Hypothesis leaves some rules out of each sequence, and every sequence is to have a signal."""
+        self.take_a_signal(**signal)
+
+    @rule(**SIGNAL)
     def take_a_signal(self, ids, work, reaction, point, offset):
         """At any line of a step or a flush. The handler must act as if it ran wholly before the work or after it."""
         model, steps, handled = self.model, {"step": 1, "waiting step": 1, "loop": 3}.get(work, 0), []
