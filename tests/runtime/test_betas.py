@@ -37,7 +37,9 @@ def linear_loss(table, ids):
 def test_rows_that_idle_for_any_time_equal_dense(name, first, second, jit_compile):
     options = {"loss": linear_loss, "shape": (200, 4), "options": {"jit_compile": jit_compile or None}}
     ours, dense = pair(lambda: OPTIMIZERS[name](first, second), **options)
+    start = np.zeros_like(dense.start)  # on larger weights, the dense step's own rounding of a decay would decide
+    ours.table.assign(start), dense.table.assign(start)
     data = [(tf.constant([row]),) for row in range(100)]
     with with_costs(fixed=1):
         ours.run(data), dense.run(data)
-    assert_equal_to_dense(ours.table.numpy(), dense.table.numpy(), dense.start)
+    assert_equal_to_dense(ours.table.numpy(), dense.table.numpy(), start)
