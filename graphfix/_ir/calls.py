@@ -195,6 +195,20 @@ def add_operand(node: Node, value: Value) -> dict[Graph, Value]:
     return arguments
 
 
+def add_result(site: Node, results: Sequence[Value], shape: tf.TensorShape) -> Value:
+    """Make a call or a conditional return one more value, given that of each of its functions."""
+    for body, result in zip(bodies(site), results, strict=True):
+        body.set_inputs(body.sink, [*body.results, result])
+    graph, position = site.graph, len(site.outputs)
+    graph.assign(site, "outputs", [*site.outputs, Value(site, position, results[0].dtype, shape, f"output:{position}")])
+    graph.assign(site, "proto", None)  # its full type describes the old outputs
+    types = [tf.as_dtype(value.dtype).as_datatype_enum for value in site.outputs]
+    graph.set_attr(site, "Tout", _tf.AttrValue(list={"type": types}))
+    if site.attr("output_shapes"):
+        graph.set_attr(site, "output_shapes", _tf.AttrValue(list={"shape": [x.shape.as_proto() for x in site.outputs]}))
+    return site.outputs[-1]
+
+
 def remove_operand(node: Node, index: int) -> None:
     """Stop passing an operand that the functions of a specialized call, If or Case do not use."""
     for body in dict.fromkeys(bodies(node)):

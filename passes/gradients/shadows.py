@@ -12,7 +12,6 @@ import operator
 
 import tensorflow as tf
 
-from graphfix import _tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import Provenance, Step, is_float
@@ -104,7 +103,7 @@ class Shadows:
             own, body = given[others[0]], calls.bodies(node)[1]
             return node.outputs[body.args.index(own.node)] if own.op == ARG else own
         results = [calls.carry_in(given.get(x) or self._plain(edit, x), x.node.graph) for x in others]
-        return _add_result(node, results, value.shape)
+        return calls.add_result(node, results, value.shape)
 
     def _plain(self, edit: Edit, gradient: Value) -> Value:
         """The shadow of a gradient that no mask has touched."""
@@ -203,20 +202,6 @@ class Shadows:
 def slope_of(node: Node, position: int, factor: tf.Tensor) -> tf.Tensor:
     """What a backward op of two inputs multiplies the gradient by, which is its input at `position`."""
     return factor if node.op == "Mul" else replay(node, [factor, tf.ones_like(factor)][:: 1 if position else -1])[0]
-
-
-def _add_result(site: Node, results: list[Value], shape: tf.TensorShape) -> Value:
-    """Make a call or a conditional return one more float32 value: one from each of its functions."""
-    for body, result in zip(calls.bodies(site), results):
-        body.set_inputs(body.sink, [*body.results, result])
-    graph, position = site.graph, len(site.outputs)
-    graph.assign(site, "outputs", [*site.outputs, Value(site, position, tf.float32, shape, f"output:{position}")])
-    graph.assign(site, "proto", None)  # its full type describes the old outputs
-    types = [tf.as_dtype(value.dtype).as_datatype_enum for value in site.outputs]
-    graph.set_attr(site, "Tout", _tf.AttrValue(list={"type": types}))
-    if site.attr("output_shapes"):
-        graph.set_attr(site, "output_shapes", _tf.AttrValue(list={"shape": [x.shape.as_proto() for x in site.outputs]}))
-    return site.outputs[-1]
 
 
 def _zeros32(x: tf.Tensor) -> tf.Tensor:

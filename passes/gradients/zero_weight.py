@@ -47,6 +47,7 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     data = _inputs_behind(facts, term) if facts[Ranges](term).nan and not drops_data else []
     flat = facts[Reach].is_exposed(node) and _vanishes_flatly(facts, weight, term)
     support = facts[Supports].of_weight(edit, weight, term)
+    logs = _logs_of_own_factor(facts, weight, term)
 
     def restated(w: tf.Tensor, t: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if flat:  # a later gradient would multiply log(0) by the weight's slope of 0
@@ -55,6 +56,8 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
                 lost &= tf.reduce_any([tf.reduce_any(tf.math.is_nan(x)) for x in inputs])
+            for log in logs:
+                lost |= edit.tensor(log.inputs[0]) < (-1 if log.op == "Log1p" else 0)
             w += tf.where(lost, number(math.nan, w), number(0, w))  # selected, w would lose its NaN gradient
         if support is not None:  # a weight that only underflowed drops nothing
             w += tf.where(is_zero(w) & edit.tensor(support) & ~tf.math.is_finite(t), number(math.nan, w), number(0, w))
@@ -93,6 +96,23 @@ def _is_weight(facts: Facts, weight: Value, term: Value) -> bool:
     if not (given.raw or facts[Forms].is_fixed(weight) or not ingredients(weight)):
         return False
     return not ingredients.are_related(weight, term) and not ingredients.may_underflow(weight)
+
+
+def _logs_of_own_factor(facts: Facts, weight: Value, term: Value) -> list[Node]:
+    """The logs in a term that vary with its weight. `x * log(x - 1)` has no limit at 0, and so keeps its NaN there.
+
+    A clamped weight is 0 over a whole range, as a mask is.
+    """
+    ingredients = facts[Ingredients]
+    if weight.op in kinds.CLAMPS | kinds.SELECTS or not ingredients.are_related(weight, term):
+        return []
+
+    def operands(value: Value) -> list[Value]:
+        passes = value.op in kinds.BROADCASTING - kinds.SELECTS and facts[Ranges](value).nan
+        return value.node.inputs if passes else []
+
+    found = (value for value in bounded(walk([term], operands)) if value.op in kinds.LOGS and operands(value))
+    return [value.node for value in found if ingredients.are_related(weight, value)]
 
 
 def _vanishes_flatly(facts: Facts, weight: Value, term: Value) -> bool:

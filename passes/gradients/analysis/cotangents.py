@@ -17,6 +17,7 @@ from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.masks import Zeros, guards_steep_norm, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
+from graphfix.passes.gradients.analysis.promises import is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import is_weight
 
@@ -116,8 +117,10 @@ class Cotangents(Analysis[Cotangent]):
         if step := provenance.step(node):
             selects = provenance.alike(step.forward) if step.forward.op in kinds.SELECTS else []
             return max((select_zeros(self.facts, select, step.position) for select in selects), default=Zeros.CHANCE)
-        # A conditional that became a Select has no forward Select for its gradient to match.
-        return Zeros.MASKED if any(is_always_zero(self.facts, branch) for branch in node.inputs[1:]) else Zeros.CHANCE
+        if not any(is_always_zero(self.facts, branch) for branch in node.inputs[1:]):
+            return Zeros.CHANCE
+        # A conditional that became a Select has no forward Select to match. A repair's gate is no mask.
+        return Zeros.DROPPED if is_promised(node) else Zeros.MASKED
 
     def _steepness(self, step: Step) -> Infinity:
         ranges, forward = self.facts[Ranges], step.forward

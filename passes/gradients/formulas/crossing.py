@@ -8,13 +8,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from graphfix import _tf
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.links import Origins, sources
 from graphfix._engine.rules import Context
 from graphfix._ir import calls
 from graphfix._ir.graph import ARG, Graph, Node, Value
-from graphfix._ir.ops import CALLS, WHILES
+from graphfix._ir.ops import WHILES
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.formulas.backward import Passes
 
@@ -132,19 +131,10 @@ class _Route:
         if own is None:  # the route only passes through, as it does through the branch of a nested gradient
             raise _NoRoute
         result = self.copy(own.results[index])
-        for body in functions:
-            filler = result if body is own else self.edit.emit(lambda: _filler(result), like=body.sink)
-            body.set_inputs(body.sink, [*body.results, filler])
-        graph, position = site.graph, len(site.outputs)
-        output = Value(site, position, result.dtype, result.shape, f"output:{position}")
-        graph.assign(site, "outputs", [*site.outputs, output])
-        graph.assign(site, "proto", None)  # its full type describes the old outputs
-        types = [tf.as_dtype(value.dtype).as_datatype_enum for value in site.outputs]
-        graph.set_attr(site, "Tout", _tf.AttrValue(list={"type": types}))
-        if site.op not in CALLS and site.attr("output_shapes"):
-            shapes = [value.shape.as_proto() for value in site.outputs]
-            graph.set_attr(site, "output_shapes", _tf.AttrValue(list={"shape": shapes}))
-        return output
+        results = [
+            result if body is own else self.edit.emit(lambda: _filler(result), like=body.sink) for body in functions
+        ]
+        return calls.add_result(site, results, result.shape)
 
 
 def _filler(like: Value) -> tf.Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphfix._analysis.base import Facts
+from graphfix._ir.graph import Value
 from graphfix._ir.paths import components
 from graphfix.passes.gradients.analysis.promises import FINITE, NONZERO
-from graphfix.passes.gradients.formulas.bounds import Bounds, Indexed
+from graphfix.passes.gradients.formulas.axes import long_axes
 from graphfix.passes.gradients.formulas.region import Region, Written
-from graphfix.passes.gradients.formulas.tensors import Tensors, call, raised
+from graphfix.passes.gradients.formulas.tensors import Tensors, arrange, call, raised
 from graphfix.passes.gradients.formulas.terms import Atom, Term, leaves
 from graphfix.passes.gradients.formulas.vanishing import (
     ANGLES,
@@ -90,13 +90,22 @@ def _all(tests: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 class NearPoint(Tensors):
-    """Computes the factored form, which is smooth at the singular point, and finds where it is needed."""
+    """Computes the factored form, which is smooth at the singular point, and finds where it is needed.
+
+    `gaps` has, for each cosine whose distance from 1 is measured apart, the input of the region that holds it.
+    """
 
     def __init__(
-        self, facts: Facts, region: Region, written: Written, terms: Factored, plan: Plan, parts: Sequence[Smooth]
+        self,
+        region: Region,
+        written: Written,
+        terms: Factored,
+        plan: Plan,
+        parts: Sequence[Smooth],
+        gaps: Mapping[Value, Value],
     ) -> None:
         super().__init__(region, written)
-        self.facts, self.terms, self.plan, self.parts = facts, terms, plan, parts
+        self.terms, self.plan, self.parts, self.gaps = terms, plan, parts, gaps
         self._conditions: list[tf.Tensor] = []  # true where the factored form equals the user's
         self._squares: dict[Atom, tf.Tensor] = {}
         # The zeros that no series stands for: factors that simply cancel, and angles that are squared.
@@ -164,14 +173,14 @@ class NearPoint(Tensors):
 
     def _squared_angle(self, angle: Atom, cosine: tf.Tensor) -> tf.Tensor:
         """acos(c)**2 is a power series in 1 - c, and so is -acosh(c)**2."""
-        nodes = (node for node in self.region.nodes if node.op == angle.kind)
-        bounds = [self.facts[Bounds](self.facts[Indexed].term(node.inputs[0])) for node in nodes]
-        is_cosine = angle.kind == "Acos" and all(bound.tight_high and bound.high <= 1 for bound in bounds)
         sign = 1 if angle.kind == "Acos" else -1
-        gap = 1 - cosine if sign > 0 else cosine - 1
-        self._conditions.append(gap >= (-_SMALL_ANGLE if is_cosine else 0))
-        if is_cosine:  # rounding may have taken it past 1, which spoils its value and not its gradient
-            gap -= tf.stop_gradient(tf.minimum(gap, 0))
+        gap, leaf = 1 - cosine if sign > 0 else cosine - 1, angle.args[0].only
+        if sign > 0 and leaf is not None and angle.args[0].coefficient == 1 and leaf.data in self.gaps:
+            # Rounding has spoilt the value of this gap, and not its gradient.
+            precise = self.plain(self.gaps[leaf.data])
+            precise = arrange(precise, long_axes(leaf.data), leaf.axes) if leaf.axes else precise
+            gap = gap - tf.stop_gradient(gap) + precise
+        self._conditions.append(gap >= 0)
         near, count = gap < _SMALL_ANGLE, 10 if self.dtype == tf.float64 else 5
         series = [0.0] + [sign ** (n - 1) * 2 ** (n + 1) / (n * n * math.comb(2 * n, n)) for n in range(1, count + 1)]
         with tf.name_scope(FINITE):

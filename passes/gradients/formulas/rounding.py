@@ -163,6 +163,36 @@ def _build(
         )
 
 
+def gap_below_one(context: Context, angle: Node) -> Value | None:
+    """For an arccosine whose input k is provably at most 1: `1 - k` with all its digits, as a constant.
+
+    It is NaN where k is near 1 and the gap cannot be measured.
+    """
+    facts, cosine = context.facts, angle.inputs[0]
+
+    def top(terms: Indexed) -> _Edge | None:
+        bound = Bounds(facts, terms)(terms.term(cosine))
+        return _Edge(1, 1 - bound.high, bound.high_gap) if bound.high_gap and bound.high <= 1 else None
+
+    if (terms := shortest_reading(facts, angle, top)) is None or (edge := top(terms)) is None:
+        return None
+    region = Region(facts, angle.output, set(formula_of(terms, angle)).__contains__)
+    share = max(cancelling_share(each.output.dtype) for each in region.nodes)
+
+    def measure(*inputs: tf.Tensor) -> tf.Tensor:
+        with tf.name_scope(f"{RESTATED}/{NONZERO}"):
+            meter = Meter(region, Written(region, inputs), terms)
+            meter.is_exposed, rough = False, 1 - meter.plain(cosine)
+            limit = meter.finite(tf.maximum(edge.gap.size(meter), 1)) * share
+            meter.near, meter.deep = rough <= limit, rough <= limit * share
+            gap = edge.gap.measure(meter)
+            precise = tf.where(gap.state < UNKNOWN, gap.value + edge.margin, meter.number(math.nan))
+        with tf.name_scope(RESTATED):
+            return tf.stop_gradient(with_rank(tf.where(meter.near, precise, rough), cosine.shape.rank))
+
+    return context.edit.emit(measure, *region.inputs, like=angle)
+
+
 def _from_distance(facts: Facts, node: Node, distance: tf.Tensor) -> tf.Tensor:
     """The op, given how far its input is from the edge of the domain. An angle is counted from that edge."""
     if node.op in _ANGLES:

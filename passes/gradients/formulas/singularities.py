@@ -20,6 +20,7 @@ from graphfix.passes.gradients.formulas.magnitudes import Magnitudes, power_of
 from graphfix.passes.gradients.formulas.marked_tanh import unmark
 from graphfix.passes.gradients.formulas.near_point import NearPoint, Smooth
 from graphfix.passes.gradients.formulas.region import Region, Written, restate, working_type
+from graphfix.passes.gradients.formulas.rounding import gap_below_one
 from graphfix.passes.gradients.formulas.shortcut import Shortcut
 from graphfix.passes.gradients.formulas.surroundings import Surroundings, is_open
 from graphfix.passes.gradients.formulas.tensors import opened_region
@@ -49,13 +50,11 @@ def removable_singularity(node: Node, context: Context) -> Outcome | None:
     for value, plan in heads:
         if value.node.alive:
             region = opened_region(facts, terms, value)
-            copies = restate(
-                context,
-                region,
-                functools.partial(_build, terms, region, plan, len(heads) <= _FEW_HEADS),
-                _FAULT,
-                _ADVICE,
-            )
+            angles = {region.name(each.inputs[0]): each for each in region.nodes if each.op == "Acos"}
+            gaps = {cosine: gap for cosine, angle in angles.items() if (gap := gap_below_one(context, angle))}
+            region.inputs += gaps.values()
+            build = functools.partial(_build, terms, region, plan, gaps, len(heads) <= _FEW_HEADS)
+            copies = restate(context, region, build, _FAULT, _ADVICE)
             terms.opened.update(copy.node for old, copy in copies.items() if old.node in terms.opened)
     return Repaired(f"{_FAULT} Near that point it is now computed from its series.")
 
@@ -134,20 +133,22 @@ def _exponent(terms: Factored, term: Term) -> Term | None:
     return spelt.atoms[0].args[0] if spelt else None
 
 
-def _build(terms: Factored, region: Region, plan: Plan, may_branch: bool, written: Written) -> tf.Tensor | Shortcut:
+def _build(
+    terms: Factored, region: Region, plan: Plan, gaps: dict[Value, Value], may_branch: bool, written: Written
+) -> tf.Tensor | Shortcut:
     facts, term = terms.facts, terms.term(region.result)
     dtype = working_type([*region.inputs, *(node.output for node in region.nodes)])
     parts = [Smooth.expand(terms, variable, *pair, dtype) for variable, pair in plan.smooth.items()]
 
     def new_form(gated: Written) -> tf.Tensor:
-        near = NearPoint(facts, region, gated, terms, plan, parts)
+        near = NearPoint(region, gated, terms, plan, parts, gaps)
         if _exponent(terms, term) is None:
             return near.value()
         return tf.exp(near.value()) * near.number(term.coefficient)
 
     choice = Choice(facts, region, written)
     with choice.probing():
-        sound = tf.equal(NearPoint(facts, region, written.again(), terms, plan, parts).is_needed(), False)
+        sound = tf.equal(NearPoint(region, written.again(), terms, plan, parts, gaps).is_needed(), False)
     promise_of = _promises(terms, region, plan).get
     general = choice.choose(sound, choice.new_form(new_form, sound), KEPT, promise_of)
     # The rules for overflow could not follow the gradient of a shortcut.

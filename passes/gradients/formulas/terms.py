@@ -204,6 +204,8 @@ class Terms(Analysis[Term | None]):
         if op == "SquaredDifference":
             return self.add([first, parts[1] * -1]) ** 2
         if (power := power_of(self.facts, node)) is not None and -8 <= power <= 8 and (2 * power) % 1 == 0:
+            if not first.coefficient:
+                return None
             return first**power if power % 1 == 0 else self._root(first, node.inputs[0]) ** int(2 * power)
         if op in _FUNCTIONS:
             return self.apply(op, *parts)

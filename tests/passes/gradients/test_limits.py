@@ -264,3 +264,8 @@ def test_the_slope_of_an_entropy_stays_infinite_in_a_factor_that_is_zero():
     with tf.GradientTape() as tape:
         value = entropy(weight, tf.constant(2.0))
     assert value == 0 and not np.isfinite(tape.gradient(value, weight))
+
+
+def test_a_factor_inside_a_log_does_not_drop_that_logs_domain_error():
+    step = optimize(lambda x: [x * log(x - 1), x * log(x), tf.nn.relu(x - 1) * log(x - 1)])
+    np.testing.assert_array_equal(step(tf.constant(0.0)), [np.nan, 0, 0])
