@@ -170,13 +170,12 @@ class Tape:
         lower = value / x if x and mp.isfinite(x) else power(x, p - 1)
         lowest = lower / x if x and mp.isfinite(x) else power(x, p - 2)
         value = self.noise.result(value)
+        slope, bend = p * lower if p else None, None if p in (0, 1) else p * (p - 1) * lowest
         if not b.varies:
-            bend = None if p in (0, 1) else p * (p - 1) * lowest
-            return self.record(value, [a, b], [p * lower if p else None, None], [[bend, None], [None, None]])
+            return self.record(value, [a, b], [slope, None], [[bend, None], [None, None]])
         rate = log(x) if not x < 0 else ZERO  # a negative base has only whole powers, and tapes give those no slope
         mixed = lower * (1 + p * rate)
-        bends = [[p * (p - 1) * lowest, mixed], [mixed, value * rate * rate]]
-        return self.record(value, [a, b], [p * lower, value * rate], bends)
+        return self.record(value, [a, b], [slope, value * rate], [[bend, mixed], [mixed, value * rate * rate]])
 
     def apply(self, name, a):
         x = self._within_reach(a) if name in EXPONENTIAL else a.value
