@@ -64,6 +64,7 @@ SPOILT = {
     "terms that cancel": ("s = 1 + erf(x); s * w / s", [-11], [1], "slope", NAN, 1e-3, 1e-6),
     "digits of a limit": ("x * x / x", [0], [], "slope", NAN, 1.00001, 1),
     "whole exponent at 0": ("x ** w / (x ** w + 2.0 ** w)", [0], [1], "curvature", NAN, 0, -0.5),
+    "exponent of 0": ("(x ** w - 1) / w", [2], [0], "slope", NAN, 0, 0.5),
     "far tail": ("log(1 - tanh(x) ** 2)", [200], [], "value", -INF, -398.7, -398.6137),
 }
 

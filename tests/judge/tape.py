@@ -175,7 +175,9 @@ class Tape:
             return self.record(value, [a, b], [slope, None], [[bend, None], [None, None]])
         rate = log(x) if not x < 0 else ZERO  # a negative base has only whole powers, and tapes give those no slope
         mixed = lower * (1 + p * rate)
-        return self.record(value, [a, b], [slope, value * rate], [[bend, mixed], [mixed, value * rate * rate]])
+        # These are 0 only at this exponent, so they must not cancel an infinity, as that of (x ** w - 1) / w.
+        bends = [[bend or ZERO, mixed], [mixed, value * rate * rate]]
+        return self.record(value, [a, b], [slope or ZERO, value * rate], bends)
 
     def apply(self, name, a):
         x = self._within_reach(a) if name in EXPONENTIAL else a.value
