@@ -112,6 +112,13 @@ def test_what_mpmath_cannot_decide_is_counted():
     assert outcome("log(1 - tanh(x))", [1e6], [], "value", -INF, 2).startswith("undecided")
 
 
+def test_only_a_slope_through_tensorflows_own_norm_is_left_undecided():
+    tiny = [3e-30, 4e-30]
+    assert "tf.norm" in outcome("norm(x)", tiny, [], "slope", NAN, 0)
+    assert outcome("sqrt(sum(x * x))", tiny, [], "slope", NAN, 0) == "harm"
+    assert outcome("x / norm(x)", tiny, [], "value", NAN, 0) == "harm"
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_reference_agrees_with_tensorflow_on_ordinary_inputs(family):
     program = replace(Program.draw(*seeds(0, 1, family)), dtype="float64", order=2, tapes_inside=2, route="decorator")

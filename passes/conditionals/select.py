@@ -32,7 +32,8 @@ def line_up(
 def takes(selector: tf.Tensor, branch: int, count: int) -> tf.Tensor:
     """Where a branch is taken. True takes the first of two; an index out of range takes the last, as in Case."""
     if selector.dtype == tf.bool:
-        return ~selector if branch else selector
+        # Grappler would fold `~` into the user's comparison, and a NaN would then take neither branch.
+        return tf.equal(selector, False) if branch else selector
     return tf.equal(selector, branch) if branch < count - 1 else (selector < 0) | (selector >= branch)
 
 

@@ -56,7 +56,7 @@ def _scalar_that_xla_rejects(node: Node, context: Context) -> Value | None:
     functions = calls.bodies(node)
     ranks = ({value.shape.rank for value in column} - {None} for column in zip(*(body.results for body in functions)))
     mixed = node.op in IFS and node.inputs[0].shape.rank == 0 and any(0 in found and len(found) > 1 for found in ranks)
-    return node.inputs[0] if mixed and not lineage(node).steps and context.facts.sites.under_xla(node.graph) else None
+    return node.inputs[0] if mixed and not lineage(node).steps and context.facts.sites.compiles(node) else None
 
 
 def _bring_gradients_together(node: Node, context: Context) -> bool:

@@ -31,7 +31,7 @@ def calls_across(facts: Facts, value: Value) -> list[Node]:
 def can_inline(facts: Facts, call: Node) -> bool:
     if call.op not in CALLS or not bodies(call) or facts[Provenance].in_custom_gradient(call):
         return False
-    if is_compiled(call) and not facts.sites.under_xla(call.graph):
+    if is_compiled(call) and not facts.sites.compiles(call):
         return False
     # A custom gradient that was read from a file finds its tensors by the name of their function.
     return not any("_gradient_op_type" in node.attrs and node.origin is None for node in bodies(call)[0].nodes.values())

@@ -155,7 +155,7 @@ class Supports:
         emit = functools.partial(edit.emit, like=_place(edit, value), share=True)
         if rule == Nonzero.AS_COMPUTED:
             return emit(_is_nonzero, value)
-        if self._has_a_limit(query) or (rule == Nonzero.AS_ELSEWHERE and not given):
+        if rule == Nonzero.ANYWHERE or self._has_a_limit(query) or (rule == Nonzero.AS_ELSEWHERE and not given):
             return emit(_everywhere, value)
         if rule == Nonzero.AS_EXPONENTIAL:
             return emit(lambda x: _exponential_support(node.op, query.power, x), node.inputs[0])

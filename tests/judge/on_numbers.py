@@ -47,6 +47,13 @@ def names(tape):
         lowered, top = shifted(x)
         return found["log"](total(found["exp"](lowered))) + top
 
+    def norm(x):
+        squares = total(x * x)
+        for number in np.ravel(squares):
+            if mp.isnan(number.value) or 0 < number.value < tape.noise.precision.tiny:
+                tape.lost_in_norm |= number.inputs
+        return found["sqrt"](squares)
+
     def loop(body, x, count):
         for _ in range(count):
             x = body(x)
@@ -72,7 +79,7 @@ def names(tape):
         "softmax": softmax,
         "logsumexp": logsumexp,
         "segments": lambda x, ids: np.array([x[np.equal(ids, i)].sum(0) for i in range(max(ids) + 1)]),
-        "norm": lambda x: found["sqrt"](total(x * x)),
+        "norm": norm,
         "norm1": lambda x: total(found["abs"](x)),
         "normalize": lambda x: x / found["sqrt"](maximum(total(x * x), 1e-12)),
         "c": lambda array: each(lambda number: number)(np.array(array, object)),

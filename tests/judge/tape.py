@@ -77,6 +77,7 @@ class Tape:
         self.noise, self.conventions, self.is_generic = noise, conventions, is_generic
         self.numbers, self.choices = [], dict(choices)
         self.guesses_again = guesses_again
+        self.lost_in_norm = 0  # the bits of the inputs of each tf.norm whose squares underflow or are NaN
         self._kept_bits = mp.prec - _SPARE_BITS
 
     def input(self, value, bit, tangent=None):

@@ -262,6 +262,12 @@ class Truth:
             a, b, c, d = (self.run(ray).results[element] for ray in rays)
             return self._extrapolated((a + b) / 2, (c + d) / 2)
 
+    def passes_a_lost_norm(self, element):
+        """Whether this derivative passes through a tf.norm that TensorFlow itself gives the slope 0 by mistake."""
+        run = self.run()
+        place = (element - len(run.outputs)) % len(self.inputs)
+        return element >= len(run.outputs) and bool(run.tape.lost_in_norm >> place & 1)
+
     def creeps(self, element, target):
         """Whether the element nears the target like 1 / log(distance), too slowly to tell if that is its limit."""
         if mp.isfinite(self.run().results[element]):

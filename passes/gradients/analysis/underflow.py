@@ -10,6 +10,7 @@ from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES, skip
+from graphfix._ir.paths import ancestors, may_find
 from graphfix.passes.gradients.analysis.gates import gated
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
@@ -19,6 +20,8 @@ _POWERS = kinds.DIVISIONS | kinds.RECIPROCALS | {"Abs", "ComplexAbs", "Pow", "Rs
 _TOTALS = kinds.ADDS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.WINDOWS | kinds.CLAMPS | {"AddN"}
 _PASSING = IDENTITIES | {"CheckNumerics", "EnsureShape", "IdentityN"}
 _MATRIX_PRODUCTS = kinds.CONTRACTIONS | kinds.CONVOLUTIONS
+_ASYMPTOTIC = kinds.UNDERFLOWING | {"Erf", "Tanh"}
+_ALGEBRAIC = _POWERS | _PASSING | kinds.ADDS | kinds.MOVES | {"Mul", "Neg", "Sub"}
 
 
 class Nonzero(enum.Enum):
@@ -30,6 +33,7 @@ class Nonzero(enum.Enum):
     AS_ANY = enum.auto()  # where any element that it picks or adds up is not 0, since none can cancel another
     AS_GUARDED = enum.auto()  # as the branch that it picks, or where the norm that it tests for 0 only underflowed
     AS_EXPONENTIAL = enum.auto()  # wherever its argument is finite
+    ANYWHERE = enum.auto()  # no zero of it is known to be real, as `1 - sigmoid(x)` only rounds to 0
     AS_SIGNED = enum.auto()  # where the float is not 0, or one of its terms underflowed
     AS_ELSEWHERE = enum.auto()  # as the value of another function that it is a copy of
 
@@ -56,6 +60,8 @@ class Underflows(Analysis[Underflow]):
             return Underflow()
         if value.op in kinds.UNDERFLOWING:
             return Underflow(Nonzero.AS_EXPONENTIAL, exponential=True)
+        if self._only_nears_zero(value):
+            return Underflow(Nonzero.ANYWHERE, exponential=True)
         nonzero, operands, rounds = self._rule(value)
         parts = []
         for operand in operands:
@@ -74,6 +80,16 @@ class Underflows(Analysis[Underflow]):
         mixed = is_product or is_activation or all(part.mixed for _, part in behind)
         steep = nonzero != Nonzero.AS_SIGNED and (is_bare_root(self.facts, value) or any(part.steep for part in parts))
         return Underflow(nonzero, tuple(operands), bool(behind), mixed, steep)
+
+    def _only_nears_zero(self, value: Value) -> bool:
+        """Whether 0 is an end of the range of a difference or a log, which a function behind it may only approach."""
+        ranges, node = self.facts[Ranges], value.node
+        if node.op not in kinds.ADDS | {"Sub", "Log"} or 0 not in (ranges(value).low, ranges(value).high):
+            return False
+        if node.op in kinds.ADDS and all(ranges(x).low >= 0 for x in node.inputs):
+            return False  # its terms tell
+        behind = ancestors(node.inputs, lambda earlier: earlier.op in _ALGEBRAIC)
+        return may_find(lambda x: x.op in _ASYMPTOTIC, behind)
 
     def _tested_norm(self, select: Node) -> Value | None:
         """The `s` of `where(s == 0, 0, sqrt(s))`, as tf.norm is written."""

@@ -419,3 +419,11 @@ def test_the_tests_for_real_zeros_compile_and_convert():
         lite.set_tensor(details["index"], array)
     lite.invoke()
     np.testing.assert_allclose(lite.get_tensor(lite.get_output_details()[0]["index"]), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "small", [lambda x: 1 - tf.sigmoid(x), lambda x: 1 - tf.tanh(x / 2), lambda x: tf.math.log(1 + tf.exp(-x))]
+)
+def test_a_vector_that_only_rounded_to_zero_has_its_direction_or_none(small):
+    got = optimize(lambda x: (e := small(x)) / tf.norm(e))(tf.constant([120.0, 121.0])).numpy()
+    assert np.isnan(got).all() or np.allclose(got, np.array([np.e, 1]) / np.hypot(np.e, 1))
