@@ -65,7 +65,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a SavedModel, a folder of numbered versions, or a GraphDef file")
     add("--report", metavar="FILE", help="also write the log as JSON")
     add("--sparse", choices=SPARSE_MODES, default="exact", help="lazy lets idle rows stand, which changes training")
-    add("--merge-rows", "--merge_rows", action="store_true", help="sum repeated rows before nonlinear work on them")
+    add("--merge-rows", action="store_true", help="sum repeated rows before nonlinear work on them")
     add("--target", choices=TARGETS, default="auto", help="where the model will run")
     _add_list(parser, "--disable", "rules to leave out")
     _add_list(parser, "--outputs", "tensors and nodes that are fetched by name, and must keep it")

@@ -34,22 +34,15 @@ from graphfix.passes.gradients.zero_weight import zero_weight
 from graphfix.passes.nonfinite.guard import nonfinite_guard
 from graphfix.passes.nonfinite.side_effect_warnings import dead_assert, py_func
 from graphfix.passes.sparse.dense_copy import dense_copy
-from graphfix.passes.sparse.joined_gradients import (
-    flattened_clipping,
-    flattened_norm,
-    inner_product,
-    joined_gradients,
-    stacked_sum,
-)
+from graphfix.passes.sparse.joined_gradients import joined_gradients
 from graphfix.passes.sparse.moved_tables import moved_table
 from graphfix.passes.sparse.repeated_ids import repeated_ids
-from graphfix.passes.sparse.rows import scatter_into_zeros
 from graphfix.passes.sparse.shims.replicas import sparse_all_reduce
 from graphfix.passes.sparse.sparse_branches import sparse_branches
 from graphfix.passes.sparse.sparse_clipping import sparse_check, sparse_clipping
 from graphfix.passes.sparse.sparse_lookup import sparse_lookup
 from graphfix.passes.sparse.sparse_loops import sparse_loops
-from graphfix.passes.sparse.transformed_tables import shifted_gradient, sparse_bags, transformed_table
+from graphfix.passes.sparse.transformed_tables import shifted_gradient, transformed_table
 from graphfix.passes.sparse.updates.sparse_apply import sparse_apply
 from graphfix.passes.sparse.zero_penalty import zero_penalty
 
@@ -92,17 +85,11 @@ RULES: tuple[Rule, ...] = (
 
     # Stage.SPEED: the same results for less work
     tanh_slope,
-    scatter_into_zeros,
     sparse_loops,
     joined_gradients,
-    stacked_sum,
-    inner_product,
-    flattened_norm,
-    flattened_clipping,
     moved_table,
     shifted_gradient,
     transformed_table,
-    sparse_bags,
     sparse_check,
     sparse_branches,
     sparse_clipping,

@@ -1,6 +1,7 @@
 """Logs made by hand, for the tests of the text and of the page."""
 
-from graphfix._log.report import Remark, Report, TableRecord
+from graphfix._log.remarks import Remark, TableRecord
+from graphfix._log.report import Report
 
 KINDS = [
     ("sparse", "idle rows are caught up when next read", ""),

@@ -18,7 +18,8 @@ from graphfix._ir.graph import Node
 from graphfix._ir.ops import VARIABLE_READS
 from graphfix._ir.paths import walk
 from graphfix._log.drawing import draw_path
-from graphfix._log.report import Remark, Report
+from graphfix._log.remarks import Remark
+from graphfix._log.report import Report
 from graphfix._recipe import make_recipe
 from graphfix._source import Line
 from graphfix._tracing.models import is_model

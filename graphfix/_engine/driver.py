@@ -18,7 +18,7 @@ from graphfix._ir.edit import Edit, OverBudget
 from graphfix._ir.graph import Graph, Module, Node
 from graphfix._ir.paths import REACH, RanOut
 from graphfix._log.drawing import draw_edit, draw_place
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 
 _MOST_ROUNDS = 24  # a round peels one level of nesting
 # In one stage, a rule may add this many nodes, and this many more for each node that the stage was given or inlined.

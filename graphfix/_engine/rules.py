@@ -10,7 +10,7 @@ from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Node
-from graphfix._log.report import TableRecord
+from graphfix._log.remarks import TableRecord
 
 # A name scope for ops that only spell a finished repair in another way. They are offered to no rule, which would take
 # them for the fault again when a repaired file is rewritten.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphfix._ir.calls import CallSites
 from graphfix._ir.graph import Module
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 
 
 def count_calls(module: Module, names: Iterable[str]) -> Counter[str]:

@@ -13,7 +13,7 @@ from graphfix._files.validate import malformed
 from graphfix._ir.calls import bodies, operands
 from graphfix._ir.graph import ARG, Module, Node, Value, function_names
 from graphfix._ir.ops import CALLS, CASES, IFS, WHILES, op_def
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 
 
 def is_crash(remark: Remark) -> bool:

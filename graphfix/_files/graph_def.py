@@ -22,7 +22,7 @@ from graphfix._ir.graph import ARG, Module, Node
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import default_attrs
 from graphfix._ir.protos import read_graph_def, write_function, write_graph_def
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 from graphfix._tracing.rewrite import Recipe
 
 

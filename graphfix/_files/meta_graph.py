@@ -15,7 +15,7 @@ from graphfix._files.interface import leaves, resolve
 from graphfix._files.validate import parse
 from graphfix._ir.graph import Module, Value
 from graphfix._ir.ops import op_def
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 from graphfix._tracing.rewrite import Recipe
 
 _REVISION = "graphfix/revision_"

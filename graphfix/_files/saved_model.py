@@ -12,7 +12,7 @@ from graphfix._files.destination import copy_entries, staged
 from graphfix._files.messages import encode, read_message
 from graphfix._files.meta_graph import assets, rewrite_meta_graph
 from graphfix._files.source import MODEL_FILES, Source, entries, quoted
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 from graphfix._tracing.rewrite import Recipe
 
 _FINGERPRINT = "fingerprint.pb"

@@ -6,10 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from graphfix._log import page, text
-from graphfix._log.remarks import OUTCOMES as OUTCOMES
-from graphfix._log.remarks import Remark as Remark
-from graphfix._log.remarks import TableRecord as TableRecord
-from graphfix._log.remarks import counted, printable
+from graphfix._log.remarks import OUTCOMES, Remark, counted, printable
 
 FORMAT_VERSION = 1
 

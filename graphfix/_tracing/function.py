@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 from graphfix._tf import private
 from graphfix._tracing.attempts import attempted, tracing, until_traced
 from graphfix._tracing.on_demand import with_graph

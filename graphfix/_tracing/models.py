@@ -12,7 +12,7 @@ from graphfix import _tf
 from graphfix._errors import GraphfixError
 from graphfix._ir.paths import walk
 from graphfix._keras_compile import was_told_not_to_compile
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 from graphfix._tracing.function import OptimizedFunction, adopt
 from graphfix._tracing.rewrite import REMARKS, Recipe
 from graphfix._tracing.shims import shimmed

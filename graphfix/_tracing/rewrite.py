@@ -14,7 +14,8 @@ from graphfix._engine.rules import Decline, Rule
 from graphfix._ir.graph import Module
 from graphfix._ir.live import read_concrete_function
 from graphfix._log.progress import announced, announced_once
-from graphfix._log.report import Remark, Report
+from graphfix._log.remarks import Remark
+from graphfix._log.report import Report
 from graphfix._runtime.calls import Host, WatchedCall
 from graphfix._tracing.bare import BareFunction
 from graphfix._tracing.lower import rebuild

@@ -14,7 +14,7 @@ from absl import logging
 from graphfix import _tf
 from graphfix._engine.options import Options
 from graphfix._log.drawing import draw_line
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 from graphfix._source import Line, user_line
 from graphfix._tracing.attempts import Attempt
 from graphfix._tracing.patching import patch

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._log.report import Remark
+from graphfix._log.remarks import Remark
 from graphfix._source import Line
 from graphfix._tracing.shims import current_session
 from graphfix.passes.conditionals import wording

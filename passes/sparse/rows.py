@@ -12,17 +12,9 @@ import numpy as np
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.constants import Constants, fold
-from graphfix._engine.rules import Promise, Stage, named_repair
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES, op_def
 from graphfix.passes.sparse.axes import MASKS, einsum_labels
-
-scatter_into_zeros = named_repair(
-    "scatter-into-zeros",
-    "See `tensor_scatter_nd_add(zeros, ids, rows)` as a gradient that was made dense.",
-    promise=Promise.SAME_VALUES,
-    stage=Stage.SPEED,
-)
 
 # The number is the position of the input that holds the rows.
 _DENSIFIERS = {"UnsortedSegmentSum": 0, "ScatterNd": 1, "TensorScatterAdd": 2}
@@ -91,7 +83,7 @@ class Rows(Analysis[Sparse | None]):
         if value.shape.rank == 0:
             return None
         if node.op == "TensorScatterAdd":
-            start = (yield node.inputs[0]) if self.facts.is_on(scatter_into_zeros.name) else None
+            start = yield node.inputs[0]
             if start is None or start.leaves or not start.is_zero_elsewhere or node.attr("bad_indices_policy"):
                 return None
         if node.op in DENSIFIERS:
@@ -160,8 +152,7 @@ class Rows(Analysis[Sparse | None]):
         lengths = {height and height.rows for height in map(height_of, tall)}
         # An input that is needed whole must not look like the table, or its read would pass for a row-wise one.
         mixed = any(label in own[1:] or (own and own[0] != label and x.shape[0] in lengths) for x, own in inputs)
-        allowed = len(tall) == 1 or self.facts.is_on("inner-product")
-        return tall if len(lengths) == 1 and None not in lengths and allowed and not mixed else None
+        return tall if len(lengths) == 1 and None not in lengths and not mixed else None
 
     def _rank_if_rows_stay(self, node: Node, height: Height) -> int | None:
         op, result = node.op, static_height(node.output)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target, target_of
 from graphfix._analysis.liveness import Liveness, reaches_a_result
-from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Stage, named_repair, rule
+from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
@@ -22,13 +22,6 @@ from graphfix.passes.sparse.axes import SHIFTING, Block, row_blocks
 from graphfix.passes.sparse.merging import Merge, ids_of
 from graphfix.passes.sparse.rows import Rows, is_zero, rows_of, static_height
 from graphfix.passes.sparse.rowwise import RowValues, is_long, on_rows, pick_rows, region, whole_user
-
-sparse_bags = named_repair(
-    "sparse-bags",
-    "Look up the rows of a bag of ids before combining them, instead of handing over the whole table.",
-    promise=Promise.SAME_VALUES,
-    stage=Stage.SPEED,
-)
 
 _BAGS = {f"SparseSegment{kind}{count}" for kind in ("Sum", "Mean", "SqrtN") for count in ("", "WithNumSegments")}
 _GATHERS = {"Gather", "GatherNd", "GatherV2"}
@@ -198,7 +191,7 @@ class _Lookup:
 
 def _is_lookup(node: Node, facts: Facts) -> bool:
     if node.op in _BAGS:  # without this attribute the gradient is dense, and so is the rest of the step
-        return bool(node.attr("sparse_gradient")) and facts.is_on(sparse_bags.name)
+        return bool(node.attr("sparse_gradient"))
     return node.op in _GATHERS and variables.is_row_gather(node, facts)
 
 

@@ -14,7 +14,7 @@ import graphfix
 from graphfix._debug import benchmark
 from graphfix._engine.rules import Declined, Promise, rule
 from graphfix._log.outline import table_groups
-from graphfix._log.report import TableRecord
+from graphfix._log.remarks import TableRecord
 
 
 @pytest.fixture(autouse=True)

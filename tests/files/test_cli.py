@@ -4,7 +4,8 @@ import pytest
 from exported import ROOT, python, serve_v1, tree
 
 from graphfix import _cli, _recipe
-from graphfix._log.report import Remark, Report
+from graphfix._log.remarks import Remark
+from graphfix._log.report import Report
 
 
 @pytest.fixture

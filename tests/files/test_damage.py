@@ -14,7 +14,8 @@ from google.protobuf import text_format
 import graphfix
 from graphfix import _cli, _tf
 from graphfix._engine.rules import Promise, rule
-from graphfix._log.report import Remark, Report
+from graphfix._log.remarks import Remark
+from graphfix._log.report import Report
 
 MUTANTS = int(os.environ.get("GRAPHFIX_MUTANTS", 40))
 NUMBERS = [0, 1, -1, -2, 2, 3, 7, 20, 101, 2**20, 2**31 - 1, -(2**31), 2**62]

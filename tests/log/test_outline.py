@@ -8,7 +8,8 @@ from logs import many_tables, table_remark
 
 from graphfix._errors import GraphfixError
 from graphfix._files.log import read_log, to_report
-from graphfix._log.report import Remark, Report
+from graphfix._log.remarks import Remark
+from graphfix._log.report import Report
 
 VERSION_1 = Path(__file__).with_name("version_1.json")  # written by release 0.1.0
 

@@ -14,7 +14,8 @@ from support import with_rules
 
 import graphfix
 from graphfix._engine.rules import Declined, Promise, Repaired, rule
-from graphfix._log.report import Remark, Report, TableRecord
+from graphfix._log.remarks import Remark, TableRecord
+from graphfix._log.report import Report
 
 MARKUP = '</script><img src=x onerror="document.title=1"> & <b>"bold"</b> <!--'
 

@@ -155,16 +155,17 @@ def test_clipping_is_right_and_sparse(name, jit_compile):
 @pytest.mark.parametrize(
     ("rule", "name"),
     [
-        ("stacked-sum", "towers"),
-        ("inner-product", "einsum"),
-        ("inner-product", "tensordot"),
-        ("flattened-norm", "norm of all, flattened"),
-        ("flattened-clipping", "value, flattened and back"),
-        ("scatter-into-zeros", "added into zeros"),
+        ("joined-gradients", "towers"),
+        ("joined-gradients", "norm of all, flattened"),
+        ("joined-gradients", "value, flattened and back"),
+        ("sparse-clipping", "einsum"),
+        ("sparse-clipping", "added into zeros"),
     ],
 )
-def test_a_repair_that_an_analysis_makes_is_disabled_by_its_name(rule, name):
-    got, step = sgd_move(graphfix.optimize(disable=rule), CLIPS[name][0])
+def test_the_work_stays_dense_and_right_once_its_rule_is_disabled(rule, name):
+    got, step = sgd_move(
+        graphfix.optimize(disable=[rule] + (["sparse-apply"] if rule == "sparse-clipping" else [])), CLIPS[name][0]
+    )
     np.testing.assert_allclose(got, CLIPS[name][1], rtol=1e-5, atol=1e-6)
     assert whole_table_ops(step, tf.constant(IDS), tf.constant(PULL))
 
