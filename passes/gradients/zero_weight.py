@@ -18,6 +18,7 @@ from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.makers import Maker, Makers
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms
 from graphfix.passes.gradients.analysis.poles import Poles
+from graphfix.passes.gradients.analysis.promises import is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.fallbacks import has_fallback
@@ -32,6 +33,8 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     """Make `mask * log(x)` and `p * log(p)` zero where the weight is zero. A NaN that came in as data stays."""
     edit, facts = context.edit, context.facts
     if not node.output.dtype.is_floating or facts[Provenance].is_backward(node):  # type: ignore[union-attr]
+        return None
+    if is_restated(node):  # a safe form sees to its own zeros
         return None
     position = next((i for i in (0, 1) if _is_weight(facts, node.inputs[i], node.inputs[1 - i])), None)
     if position is None or not facts[Reach].is_model_code(node) or has_fallback(facts, node.output):

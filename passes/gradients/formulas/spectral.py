@@ -14,7 +14,7 @@ from graphfix._analysis.base import Facts
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import ancestors, descendants, finds, walk
-from graphfix.passes.gradients.analysis.promises import FINITE
+from graphfix.passes.gradients.analysis.promises import FINITE, RESTATED
 from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.formulas.divided_differences import anywhere
 from graphfix.passes.gradients.formulas.jets import DIFFERENTIABLE, Jet, Jets
@@ -158,7 +158,7 @@ def _starts(facts: Facts, region: Region, form: Form, written: Written) -> list[
     sides = [value.index for value in form.vectors]
     changes = Eigenvectors(*fixed) if node.op != "Svd" else SingularVectors(fixed[0], fixed[1], fixed[2], sides)
     weights = _Weights(facts, region, written, form)
-    with tf.name_scope(FINITE):
+    with tf.name_scope(f"{RESTATED}/{FINITE}"):
         table = changes.differences(weights.jet(fixed[0], tf.stop_gradient))
         needed = changes.is_needed(table)
         frozen = tf.stop_gradient(matrix)
