@@ -7,14 +7,19 @@ from dataclasses import dataclass
 import keras
 import numpy as np
 import tensorflow as tf
+from support import with_rules
 
 import graphfix
+from graphfix.passes import RULES
 
 # No case has Python control flow, and converting the code would take most of each test's time.
 optimize, function = (
     functools.partial(graphfix.optimize, autograph=False),
     functools.partial(tf.function, autograph=False),
 )
+
+# Without the rules that restate whole formulas, which would repair many cases before the conventions are asked.
+conventions = with_rules(*(r for r in RULES if r.apply.__module__.split(".")[-2] == "gradients"), autograph=False)
 
 NAN, INF = np.nan, np.inf
 log, total, sqrt, square = tf.math.log, tf.reduce_sum, tf.sqrt, tf.square
@@ -72,6 +77,18 @@ def check(case, decorate, tape="inside", dtype=tf.float32, rtol=1e-4):
     if case.value is not None:
         np.testing.assert_allclose(value, case.value, rtol=rtol, atol=rtol / 10)
     return step
+
+
+def assert_true_or_loud(got, true, rtol=0.02):
+    got = np.asarray(got, np.float64)
+    assert np.all(np.isclose(got, true, rtol=rtol, atol=0) | ~np.isfinite(got)), got
+
+
+def slope(f, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value = total(f(x))
+    return tape.gradient(value, x, unconnected_gradients="zero")
 
 
 ROWS, UNITS = [[3.0, 4.0], [0.0, 0.0]], [[0.6, 0.8], [0.0, 0.0]]

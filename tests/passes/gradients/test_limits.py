@@ -5,17 +5,13 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
-from gradient_cases import Case, expanded, function, log, norm, optimize, run, sqrt, square, total
-from support import remarks, with_rules
+from gradient_cases import Case, conventions, expanded, function, log, norm, optimize, run, sqrt, square, total
+from support import remarks
 
 import graphfix
 from graphfix._analysis import op_kinds as kinds
 from graphfix._engine import driver
 from graphfix._ir.ops import op_def
-from graphfix.passes import RULES
-
-# Without the rules that restate whole formulas, which would repair many of these before the conventions are asked.
-conventions = with_rules(*(r for r in RULES if r.apply.__module__.split(".")[-2] == "gradients"), autograph=False)
 
 KEPT = ([True],)
 

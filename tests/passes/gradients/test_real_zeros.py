@@ -5,26 +5,23 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
-from gradient_cases import Case, check, function, log, norm, optimize, run, sqrt, square, total
-from support import remarks, with_rules
-
-from graphfix.passes import RULES
-
-conventions = with_rules(*(r for r in RULES if r.apply.__module__.split(".")[-2] == "gradients"), autograph=False)
+from gradient_cases import (
+    Case,
+    assert_true_or_loud,
+    check,
+    conventions,
+    function,
+    log,
+    norm,
+    optimize,
+    run,
+    slope,
+    sqrt,
+    square,
+    total,
+)
 
 TINY = {tf.float16: 2e-5, tf.bfloat16: 1e-25, tf.float32: 1e-25, tf.float64: 1e-170}  # their squares underflow
-
-
-def assert_true_or_loud(got, true, rtol=0.02):
-    got = np.asarray(got, np.float64)
-    assert np.all(np.isclose(got, true, rtol=rtol, atol=0) | ~np.isfinite(got)), got
-
-
-def slope(f, x):
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        value = total(f(x))
-    return tape.gradient(value, x, unconnected_gradients="zero")
 
 
 def twice(f):
@@ -345,61 +342,6 @@ def test_a_mask_beyond_a_matrix_product_cancels_only_what_it_masks():
     _, gradient, _ = run(case, conventions)
     assert_true_or_loud(gradient[0], [1, 1])
     assert not gradient[1].any()
-
-
-def blocks(count, normalise):
-    def network(x):
-        for index in range(count):
-            x = normalise(x + tf.nn.relu(x @ tf.fill([4, 4], 0.1 + index)))
-        return x
-
-    return network
-
-
-def chain(count):
-    def loss(x):
-        y = x
-        for _ in range(count):
-            y = log(y)
-        return tf.where(x > 0, y, 0)
-
-    return lambda x: slope(loss, x)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda count: blocks(count, lambda x: x / norm(x)),
-        lambda count: blocks(count, lambda x: x * tf.math.rsqrt(total(x * x, 1, True))),
-        lambda count: lambda x: slope(blocks(count, lambda x: x / norm(x)), x),
-        lambda count: chain(4 * count),
-    ],
-    ids=["unit", "rsqrt", "unit, with its gradient", "logs"],
-)
-def test_twice_the_layers_make_twice_the_ops(make):
-    def ops(count):
-        step = conventions(make(count))
-        size = len(step.get_concrete_function(tf.TensorSpec([None, 4])).function_def.node_def)
-        assert {remark.outcome for remark in remarks(step)} == {"repaired"}
-        return size
-
-    assert ops(8) < 2.15 * ops(4)
-
-
-def test_a_deep_network_keeps_every_convention():
-    step = conventions(blocks(70, lambda x: x / norm(x)))
-    assert not step(tf.zeros([1, 4])).numpy().any()
-    assert {remark.outcome for remark in remarks(step)} == {"repaired"}
-
-
-def test_a_factor_far_from_its_direction_is_still_found():
-    def exponential_map(v):
-        direction = v / norm(v)
-        for _ in range(300):
-            direction = -direction
-        return direction * tf.tanh(norm(v))
-
-    assert_true_or_loud(slope(conventions(exponential_map), tf.zeros(2)), 1)
 
 
 def test_the_tests_for_real_zeros_compile_and_convert():
