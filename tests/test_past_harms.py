@@ -47,6 +47,10 @@ PROGRAMS = {
     "a saturated tanh": rows("tanh(x * w) / w", [[17, 22]], [[1, 1]], dtype="float64"),
     "curvature at a low dose": rows("x ** w / (x ** w + 2.0 ** w)", [[1e-8, 1e-6]], [[1, 1]], order=2, tapes_inside=0),
     "weights that underflow": rows("k = exp(-square(x)); k / norm1(k)", [[12, 12.1]]),
+    "a norm that overflows behind a repair": rows("e = sigmoid(x / 2) * cosh(x); e / norm(e)", [[-131, -133]]),
+    "a saturated vector, differentiated twice": rows(
+        "e = 1 - tanh(x) ** 2; e / norm(e)", [[500, 480]], dtype="float64", order=2, tapes_inside=2
+    ),
     "squares that underflow": rows("sqrt(mean(square(x)))", [[1e-4, 5e-5]], dtype="float16"),
     "curvature of a kernel": rows("r = 3 ** 0.5 * sqrt(sum(square(x))); (1 + r) * exp(-r)", [[0, 0]], order=2),
     "a zero by chance across a cond": rows(

@@ -17,7 +17,7 @@ from graphfix.passes.gradients.analysis.growth import Growth, Growths, saturates
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.masks import Zeros, guards_steep_norm, picks_by_mask, select_zeros
 from graphfix.passes.gradients.analysis.norms import Flatness, Forms, is_root
-from graphfix.passes.gradients.analysis.promises import is_promised
+from graphfix.passes.gradients.analysis.promises import CHOSEN, is_promised
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import is_weight
 
@@ -111,6 +111,8 @@ class Cotangents(Analysis[Cotangent]):
             return Zeros.MASKED if picks_by_mask(self.facts, node) else Zeros.DROPPED
         if node.op not in kinds.SELECTS:
             return Zeros.DROPPED if node.op == "MulNoNan" else Zeros.CHANCE
+        if CHOSEN in node.name:
+            return Zeros.CHANCE
         test = node.inputs[0].node
         if provenance.is_guard(node.output) or (test.op in kinds.COMPARISONS and provenance.is_backward(test)):
             return Zeros.CHANCE  # it belongs to a repair, or to the gradient of a clamp

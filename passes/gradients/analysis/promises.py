@@ -16,6 +16,7 @@ NONZERO = f"{LASTING}nonzero"  # nor a zero
 OFF_ZERO = f"{LASTING}offzero"  # its ops make no zero, though they may make an infinity or a NaN
 RESTATED = f"{LASTING}restated"  # a finished repair, which no rule restates again
 KEPT = f"{LASTING}kept"  # the user's formula beside its series: no longer 0 / 0, but it may still overflow
+CHOSEN = f"{LASTING}chosen"  # a select or a gate that joins a formula to its fallback, and needs no help
 
 
 def is_promised(node: Node) -> bool:

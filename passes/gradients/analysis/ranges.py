@@ -295,6 +295,8 @@ def _power(base: Range, power: Range, known: np.ndarray | None, dtype: tf.DType)
         size = _exponential(power * _log(exactly(np.array(ends or [1.0]))), dtype)
     nonzero = known is not None and not base.zero and size.low > 0 and not (base.inf and power.low < 0)
     found = made_of([base, power], 0 if never_odd or base.low >= 0 else -INF, INF, nonzero, base.low < 0 and not whole)
+    if abs(base).high <= 1 and power.low >= 0:
+        found = found.within(-1, 1)
     return replace(found, inf=found.inf or size.inf or (base.zero and power.low < 0))
 
 

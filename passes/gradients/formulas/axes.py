@@ -64,7 +64,7 @@ def axis_map(facts: Facts, value: Value, position: int = 0) -> AxisMap | None:
     if operand.shape.rank is None or value.shape.rank is None:
         return None
     old, new = list(range(-operand.shape.rank, 0)), list(range(-value.shape.rank, 0))
-    if op in kinds.BROADCASTING or op == "Identity":
+    if op in kinds.BROADCASTING or op == "Identity" or (op == "Select" and old == new):
         return dict(zip(old, old))
     if product := contraction(node):
         return product.axes(position)

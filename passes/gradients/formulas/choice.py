@@ -14,7 +14,7 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node, Value
 from graphfix.passes.gradients.analysis.norms import Forms
-from graphfix.passes.gradients.analysis.promises import FINITE, NONZERO, RESTATED
+from graphfix.passes.gradients.analysis.promises import CHOSEN, FINITE, NONZERO, RESTATED
 from graphfix.passes.gradients.formulas.axes import AxisMap
 from graphfix.passes.gradients.formulas.lanes import Lanes
 from graphfix.passes.gradients.formulas.region import Region, Written, copy_op, is_elementwise
@@ -23,6 +23,8 @@ from graphfix.passes.gradients.formulas.tensors import with_rank
 PromiseOf = Callable[
     [Value], str | None
 ]  # the name scope that holds for a value of the user's formula, where it is used
+
+_JOINING = f"{CHOSEN}/{FINITE}"
 
 
 def _scope(name: str | None) -> contextlib.AbstractContextManager:
@@ -53,7 +55,7 @@ class Choice:
                 return tensor
             count += 1  # each input gets another number, so that no difference of them is 0
             unused = lanes.from_result(sound, tf.reduce_all, lanes.layout(value), value)
-            with tf.name_scope(FINITE):
+            with tf.name_scope(_JOINING):
                 return tf.where(unused, tf.constant(count / (count + 1.25), tensor.dtype), tensor)
 
         with tf.name_scope(RESTATED):
@@ -64,7 +66,7 @@ class Choice:
         sound = with_rank(sound, self.region.result.shape.rank)
         with tf.name_scope(scope):
             kept = _Kept(self, sound, promise_of).result()
-            with tf.name_scope(FINITE):
+            with tf.name_scope(_JOINING):
                 return tf.where(sound, kept, new)
 
     def as_written(self, scope: str, promise_of: PromiseOf) -> tf.Tensor:
@@ -129,6 +131,6 @@ class _Kept:
             self._masks[key] = self.lanes.from_result(self.sound, tf.reduce_any, layout, shaped)
         used = self._masks[key]
         if (id(tensor), id(used)) not in self._gates:
-            with _scope(self.promise_of(value)), tf.name_scope(FINITE):
+            with _scope(self.promise_of(value)), tf.name_scope(_JOINING):
                 self._gates[id(tensor), id(used)] = tf.where(used, tensor, tf.constant(0.5, tensor.dtype))
         return self._gates[id(tensor), id(used)]

@@ -18,7 +18,7 @@ from graphfix.passes.gradients.formulas.region import Written
 
 # These cannot take a number much beyond the size of their operands.
 _KEEP_SIZE = magnitudes.MOVES | magnitudes.JOINS | magnitudes.ADDS | magnitudes.SUMS | kinds.EXTREMES
-_KEEP_SIZE |= {"Abs", "Identity", "Neg", "SelectV2", "Sub"}
+_KEEP_SIZE |= {"Abs", "Identity", "Neg", "Select", "SelectV2", "Sub"}
 
 
 def _large(dtype: tf.DType) -> float:

@@ -15,6 +15,7 @@ from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.formulas import magnitudes
 from graphfix.passes.gradients.formulas.axes import Contraction, contraction
 from graphfix.passes.gradients.formulas.magnitudes import Magnitudes, data_inputs, power_of
+from graphfix.passes.gradients.formulas.norm_guard import guarded_root
 from graphfix.passes.gradients.formulas.rational import ONE, Exponent, Polynomial, Rational
 from graphfix.passes.gradients.formulas.region import Region, Written, rerun, scalar, working_type
 from graphfix.passes.gradients.formulas.scaled import Arithmetic, Scaled, exp
@@ -28,6 +29,8 @@ def operands(found: Magnitudes, value: Value) -> list[Value]:
     node = value.node
     if not found(value).wide or found(value).ratio or node.op in ("Exp", "Softmax", "Softplus"):
         return []
+    if energy := guarded_root(found.facts, node):
+        return [energy]
     return node.inputs[:1] if node.op == "Pow" else data_inputs(node)
 
 
@@ -100,6 +103,8 @@ class LogForm:
 
         if op in ("Identity", "Cast", "Abs"):  # an Abs gets here only if its operand is positive
             return first
+        if guarded_root(self.facts, node):
+            return first**0.5
         if op == "Neg":
             return first * math_.constant(-1)
         if op == "Mul" or op in kinds.DIVISIONS:

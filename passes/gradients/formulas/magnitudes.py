@@ -21,6 +21,7 @@ from graphfix.passes.gradients.analysis.ranges import Ranges
 from graphfix.passes.gradients.formulas import rational
 from graphfix.passes.gradients.formulas.axes import contraction, named_axes
 from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh
+from graphfix.passes.gradients.formulas.norm_guard import guarded_root
 from graphfix.passes.gradients.formulas.rational import Rational
 from graphfix.passes.gradients.formulas.region import Names, is_plain, scalar
 
@@ -108,6 +109,10 @@ class Magnitudes(Analysis[Magnitude]):
             return (yield node.inputs[0])
         if not is_plain(node) or is_restated(node):
             return _ORDINARY
+        if energy := guarded_root(self.facts, node):
+            squares = yield energy
+            is_positive = squares.wide and squares.weight <= Weight.POSITIVE
+            return replace(self._power(squares, Fraction(1, 2)), lost=False) if is_positive else _ORDINARY
         if node.op not in _KNOWN:
             return self._source(node)
         parts = []

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from graphfix._ir.graph import Value
 from graphfix._ir.paths import components
-from graphfix.passes.gradients.analysis.promises import FINITE, NONZERO
+from graphfix.passes.gradients.analysis.promises import CHOSEN, FINITE, NONZERO
 from graphfix.passes.gradients.formulas.axes import long_axes
 from graphfix.passes.gradients.formulas.region import Region, Written
 from graphfix.passes.gradients.formulas.tensors import Tensors, arrange, call, raised
@@ -193,12 +193,12 @@ class NearPoint(Tensors):
         offset = self._offset(part)
         near = (offset if part.in_square else tf.abs(offset)) < self._reach(part)
         is_alone = len(self.parts) == 1 and not self._plain_zeros  # then it serves only where it is near
-        with tf.name_scope(FINITE):
+        with tf.name_scope(f"{CHOSEN}/{FINITE}"):
             inside = tf.where(near, offset, self.number(0))
             series = _horner(part.polynomial[::2] if part.in_square else part.polynomial, inside)
         if is_alone:
             return series
-        with tf.name_scope(NONZERO):
+        with tf.name_scope(f"{CHOSEN}/{NONZERO}"):
             far = tf.where(near, self.number(1), offset)
             return tf.where(near, series, self._divided(part, tf.sqrt(far) if part.in_square else far))
 

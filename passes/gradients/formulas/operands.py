@@ -11,8 +11,9 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import RanOut, bounded, postorder, walk
 from graphfix.passes.gradients.formulas.axes import long_axes
 from graphfix.passes.gradients.formulas.indexed import MEAN, TOTAL, Indexed
+from graphfix.passes.gradients.formulas.norm_guard import is_guard_part
 from graphfix.passes.gradients.formulas.region import Names, scalar
-from graphfix.passes.gradients.formulas.terms import Atom, Term, is_guard_part, leaves
+from graphfix.passes.gradients.formulas.terms import Atom, Term, leaves
 from graphfix.passes.gradients.formulas.variances import find_variance
 
 _PRODUCTS = kinds.CONTRACTIONS | kinds.DIVISIONS | {"Mul", "Square", "Pow"}

@@ -13,7 +13,7 @@ from graphfix._analysis.links import sources
 from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Warned, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
-from graphfix._ir.paths import REACH, RanOut, ancestors, postorder, walk, within_reach
+from graphfix._ir.paths import REACH, RanOut, ancestors, descendants, postorder, walk, within_reach
 from graphfix.passes.gradients.across_calls import calls_across, inline_across, nodes_of
 from graphfix.passes.gradients.analysis.promises import NONZERO, RESTATED, is_restated
 from graphfix.passes.gradients.analysis.ranges import Ranges
@@ -23,6 +23,7 @@ from graphfix.passes.gradients.formulas.in_range import InRange, is_finite
 from graphfix.passes.gradients.formulas.log_form import LogForm, operands
 from graphfix.passes.gradients.formulas.magnitudes import Magnitude, Magnitudes, Weight, data_inputs
 from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh, unmark
+from graphfix.passes.gradients.formulas.norm_guard import is_guard_part
 from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, is_users_own, restate
 from graphfix.passes.gradients.formulas.shortcut import Shortcut
 from graphfix.passes.gradients.gradient_edits import FORMULAS
@@ -68,7 +69,7 @@ def _region(facts: Facts, result: Value, start: Value) -> Region:
     members = set(walk([start], functools.partial(_parts, found)))
     for value in [value for value in members if value.op in rational.FUNCTIONS and found(value).ratio]:
         members.update(found.scaled(value.node.inputs[0], value.op.startswith("Erf"))[0][:-1])
-    return Region(facts, result, members.__contains__)
+    return Region(facts, result, lambda value: value in members or is_guard_part(facts, value))
 
 
 def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.Tensor], *words: str) -> None:
@@ -149,7 +150,9 @@ def stable_quotient(node: Node, context: Context) -> Outcome | None:
         return None
 
     def carried_into(value: Value) -> list[Value]:
-        later = (x for user in value.users for x in user.outputs if found(x).wide and is_formula(facts, user))
+        guarded = descendants([value], lambda user: any(is_guard_part(facts, x) for x in user.outputs))
+        users = [user for each in guarded for user in each.users]
+        later = (x for user in users for x in user.outputs if found(x).wide and is_formula(facts, user))
         return [x for x in later if value in _parts(found, x)]
 
     # In `e * (1 / sum(e))` it is the product that is in range, so the last such op is restated first.

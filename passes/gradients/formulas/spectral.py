@@ -19,6 +19,7 @@ from graphfix.passes.gradients.analysis.reach import Reach
 from graphfix.passes.gradients.formulas.divided_differences import anywhere
 from graphfix.passes.gradients.formulas.jets import DIFFERENTIABLE, Jet, Jets
 from graphfix.passes.gradients.formulas.marked_tanh import unmark
+from graphfix.passes.gradients.formulas.norm_guard import is_guard_part
 from graphfix.passes.gradients.formulas.region import Region, Written, is_formula, rerun, restate
 from graphfix.passes.gradients.formulas.spectral_changes import Eigenvectors, SingularVectors
 from graphfix.passes.gradients.formulas.spectral_forms import (
@@ -31,7 +32,7 @@ from graphfix.passes.gradients.formulas.spectral_forms import (
     diagonal_of,
 )
 from graphfix.passes.gradients.formulas.tensors import Tensors
-from graphfix.passes.gradients.formulas.terms import is_guard_part, leaves
+from graphfix.passes.gradients.formulas.terms import leaves
 from graphfix.passes.gradients.gradient_edits import FORMULAS
 
 _FAULT = "This function of a matrix is differentiated through its eigenvectors, which fails where eigenvalues repeat."

@@ -12,8 +12,9 @@ from graphfix._ir.paths import descendants, postorder, walk, within_reach
 from graphfix.passes.gradients.analysis.promises import KEPT, is_restated
 from graphfix.passes.gradients.formulas.magnitudes import power_of
 from graphfix.passes.gradients.formulas.marked_tanh import is_marked_tanh
+from graphfix.passes.gradients.formulas.norm_guard import guarded_root
 from graphfix.passes.gradients.formulas.region import Names, is_formula, is_plain, scalar
-from graphfix.passes.gradients.formulas.terms import guarded_root, is_algebra
+from graphfix.passes.gradients.formulas.terms import is_algebra
 from graphfix.passes.gradients.formulas.vanishing import DIVIDING, MULTILINEAR
 
 _PRODUCTS = kinds.DIVISIONS | kinds.RECIPROCALS | {"Mul", "Pow", "Square"}

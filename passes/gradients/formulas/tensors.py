@@ -13,8 +13,9 @@ from graphfix._engine.rules import Decline
 from graphfix._ir.graph import Value
 from graphfix._ir.ops import op_def
 from graphfix.passes.gradients.formulas.axes import long_axes
+from graphfix.passes.gradients.formulas.norm_guard import is_guard_part
 from graphfix.passes.gradients.formulas.region import Region, Written, rerun, working_type
-from graphfix.passes.gradients.formulas.terms import GROUP, LEAF, SUM, Atom, Term, Terms, is_guard_part
+from graphfix.passes.gradients.formulas.terms import GROUP, LEAF, SUM, Atom, Term, Terms
 
 _MOST_PRODUCTS = 4
 
