@@ -12,7 +12,7 @@ from absl import logging
 
 from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
-from graphfix._engine.rules import FINAL, Context, Decline, Declined, Outcome, Promise, Repaired, Rule, Stage
+from graphfix._engine.rules import Context, Decline, Declined, Outcome, Promise, Repaired, Rule, Stage, is_final
 from graphfix._errors import GraphfixError
 from graphfix._ir.edit import Edit, OverBudget
 from graphfix._ir.graph import Graph, Module, Node
@@ -81,7 +81,7 @@ class _Sweeper:
     def _refresh(self) -> None:
         self.facts = Facts(self.module, self.options.disable)
         nodes = (node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink))
-        self.nodes = [node for node in nodes if not node.name.startswith(f"graphfix/{FINAL}/")]
+        self.nodes = [node for node in nodes if not is_final(node)]
         self.ops = {node.op for node in self.nodes}
 
     def sweep(self, rule: Rule) -> list[tuple[Remark, bool]]:

@@ -17,6 +17,10 @@ from graphfix._log.remarks import TableRecord
 FINAL = "final"
 
 
+def is_final(node: Node) -> bool:
+    return node.name.startswith(f"graphfix/{FINAL}/")
+
+
 class Promise(enum.Enum):
     SAME_VALUES = "same values, up to rounding"
     KEEPS_FINITE_VALUES = "finite values are kept"

@@ -10,6 +10,7 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Analysis, Facts
 from graphfix._analysis.links import sources
 from graphfix._analysis.provenance import Provenance, Step, is_float
+from graphfix._engine.rules import is_final
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import CALLS, WHILES
 from graphfix.passes.gradients.analysis.gates import gated, is_alarm
@@ -111,7 +112,7 @@ class Cotangents(Analysis[Cotangent]):
             return Zeros.MASKED if picks_by_mask(self.facts, node) else Zeros.DROPPED
         if node.op not in kinds.SELECTS:
             return Zeros.DROPPED if node.op == "MulNoNan" else Zeros.CHANCE
-        if CHOSEN in node.name:
+        if CHOSEN in node.name or is_final(node):
             return Zeros.CHANCE
         test = node.inputs[0].node
         if provenance.is_guard(node.output) or (test.op in kinds.COMPARISONS and provenance.is_backward(test)):

@@ -93,6 +93,17 @@ def restated(dtype):
     return taped_inside(dtype, formulas)
 
 
+def trained_quotient(dtype):
+    v = tf.Variable(tf.zeros([4], dtype))
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(x := tf.identity(v)) / x)
+        v.assign_sub(tape.gradient(loss, v))
+
+    return step, [], {}
+
+
 def traced_without_shims(dtype):
     step, specs, options = taped_inside(dtype, conditionals)
     concrete = tf.function(step).get_concrete_function(*specs)
@@ -196,6 +207,7 @@ STEPS = {
     "taped inside": taped_inside,
     "taped outside": taped_outside,
     "restated": restated,
+    "a trained quotient": trained_quotient,
     "traced without shims": traced_without_shims,
     "switch and merge": switch_and_merge,
     "read after a branch": read_after_a_branch,
@@ -281,6 +293,7 @@ def test_every_emitted_op_has_a_kernel(name, dtype, target):
 
 def test_the_steps_fire_every_rule_that_repairs():
     fired = set().union(*(rewritten(*case)[0] for case in itertools.product(STEPS, [tf.bfloat16, tf.float32], TARGETS)))
+    fired |= rewritten("a trained quotient", tf.float64, "cpu")[0]  # some rules act only in that type, or on a CPU
     repairing = [rule for rule in RULES if rule.promise is not Promise.ONLY_WARNS and rule.ops != frozenset()]
     silent = [rule.name for rule in repairing if rule.apply not in fired]
     assert silent == ["loop-condition"], "add a step for each new rule to STEPS"  # that one only raises an error
