@@ -41,6 +41,9 @@ PROGRAMS = {
         [[-INF, 0], [0, INF]],
         tapes_inside=0,
     ),
+    "an infinite input beside a cancelled one": rows(
+        "e = 1 - tanh(x) ** 2; e / sum(e)", [[0.5, 0.1, INF], [-INF, 12, 13]], tapes_inside=0
+    ),
     "a padded matrix": Program(
         Formula("s, a, b = svd(x); a @ diag(relu(s - 0.25)) @ transpose(b)", [(PADDED, np.zeros([0]))]), "float64"
     ),

@@ -106,10 +106,12 @@ def main() -> None:
     parser.add_argument("--xla", action="store_true", help="compile both forms")
     parser.add_argument("--rounds", type=int, default=21)
     arguments, shape = parser.parse_args(), [2048, 128]
-    print(f"{'formula':18}{'by hand':>11}  graphfix over by hand")
+    print(f"{'formula':18}{'by hand':>11}  graphfix over by hand; over the textbook form under tf.function")
     for name, (textbook, stable) in FORMS.items():
         forms = {"hand": (tf.function, stable), "graphfix": (graphfix.optimize, textbook)}
+        forms["stock"] = tf.function, textbook
         options = {"jit_compile": arguments.xla, "autograph": False}
         steps = {key: make_step(decorate(**options), loss, shape) for key, (decorate, loss) in forms.items()}
         timings = interleaved(steps, arguments.rounds)
-        print(f"{name:18}{timings['hand'].median * 1e3:8.2f} ms  {timings['graphfix'].over(timings['hand'])}")
+        ratios = "; ".join(str(timings["graphfix"].over(timings[other])) for other in ("hand", "stock"))
+        print(f"{name:18}{timings['hand'].median * 1e3:8.2f} ms  {ratios}")

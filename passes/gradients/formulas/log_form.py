@@ -21,6 +21,7 @@ from graphfix.passes.gradients.formulas.region import Region, Written, rerun, sc
 from graphfix.passes.gradients.formulas.scaled import Arithmetic, Scaled, exp
 
 _MOST_PRODUCTS = 1 << 16  # a matrix product of more terms is not written out term by term
+_SATURATED = 100  # an exponent beyond which `1 + exp(x)` is `exp(x)` in any type
 _HEADROOM = 0.45  # the share of the exponent's range that each operand of a larger product may keep
 
 
@@ -57,7 +58,18 @@ class LogForm:
 
     def of_ratio(self, ratio: Rational) -> Scaled:
         assert ratio.exponent is not None
-        x, power, found = self._exponent(ratio.exponent), ratio.power, self.math.constant(ratio.coefficient)
+        x, number = self._exponent(ratio.exponent), self.math.number
+        if len(ratio.factors) + bool(ratio.power and ratio.top_power) < 2:
+            return self._factors(ratio, x)
+        # At an infinite x, the logs of the parts would give inf - inf. There a saturated x serves, times 0 or infinity.
+        infinite = tf.abs(x) > self.math.limits.max
+        saturated = _SATURATED / float(min(polynomial[1][0] for polynomial, _ in ratio.factors))
+        ends = [math.copysign(math.inf, rate) if rate else 0 for rate in (ratio.top_power, -ratio.power)]
+        limit = tf.where(infinite, tf.where(x > 0, number(ends[0]), number(ends[1])), number(0))
+        return self._factors(ratio, tf.where(infinite, tf.sign(x) * saturated, x)) * exp(limit)
+
+    def _factors(self, ratio: Rational, x: tf.Tensor) -> Scaled:
+        power, found = ratio.power, self.math.constant(ratio.coefficient)
         for polynomial, times in ratio.factors:
             top, last = polynomial[-1]
             if abs(power + top * times) < abs(power):  # `E / (1 + E)` is best written as `1 / (1 + 1 / E)`

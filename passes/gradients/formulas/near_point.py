@@ -55,14 +55,14 @@ class Smooth:
     def expand(cls, terms: Factored, variable: Variable, factors: Term, z: Term, dtype: tf.DType) -> "Smooth":
         trial = Expansion(terms, factors, variable)
         lost = max(1, trial.pole, abs(trial.series.order))  # the user's formula loses digits as z**-lost
-        degree = (11 if dtype == tf.float64 else 5) + 2 * lost
+        degree = (13 if dtype == tf.float64 else 7) + 2 * lost
         found = Expansion(terms, factors, variable, degree + 6 + 3 * lost)
         first, *others = coefficients = found.series.coefficients
         # Inside the radius the terms shrink, and those left out change not even the curvature beyond rounding.
         eps, log_radii = float(np.finfo(dtype.as_numpy_dtype).eps), []
         for power, coefficient in enumerate(others, 1):
             if coefficient:
-                log_share = power * math.log(0.5) if power <= degree else math.log(eps / power**2)
+                log_share = power * math.log(0.5) if power <= degree else math.log(eps / (16 * power) ** 2)
                 log_radii.append((log_share + _log(first / coefficient)) / power)
         radius = min(found.radius, math.exp(min(log_radii, default=0)))
         scale = Fraction(2) ** math.floor(math.log2(radius))
