@@ -13,6 +13,7 @@ import tensorflow as tf
 from graphfix import _tf
 from graphfix._analysis.kernels import Target, target_of
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Stage, rule
+from graphfix._ir.calls import is_clustered
 from graphfix._ir.edit import Edit, is_emitted, replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import is_pure
@@ -39,7 +40,10 @@ def may_take_shortcut(context: Context, node: Node) -> bool:
     facts, options = context.facts, context.options
     if options.offline or not facts.is_on(rare_fallback.name) or facts[Reach].is_exposed(node):
         return False
-    return target_of(node, facts, options) is Target.CPU
+    target = target_of(node, facts, options)
+    if target is Target.XLA and options.target != "gpu" and not is_clustered(node):
+        return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+    return target is Target.CPU
 
 
 def select(all_sound: tf.Tensor, usual: list[tf.Tensor], general: list[tf.Tensor]) -> list[tf.Tensor]:
