@@ -26,7 +26,7 @@ from graphfix.passes.gradients.across_calls import inline_across
 from graphfix.passes.gradients.analysis.ingredients import Ingredients
 from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.ranges import Ranges
-from graphfix.passes.gradients.analysis.underflow import Nonzero, Underflows, is_bare_root
+from graphfix.passes.gradients.analysis.underflow import Nonzero, Underflows, is_bare_root, saturating_arguments
 from graphfix.passes.gradients.formulas.crossing import carry_to_backward
 from graphfix.passes.gradients.gradient_edits import in_float32, is_zero, number
 
@@ -106,7 +106,7 @@ class Supports:
                 magnified or is_steep_vector or query.part == Part.NORM or self.facts.sites.passed(value) is not None
             )
         elif known.nonzero in (Nonzero.AS_EXPONENTIAL, Nonzero.AS_SIGNED):
-            is_needed = magnified or value.op == "SquaredDifference"
+            is_needed = magnified or value.op == "SquaredDifference" or bool(_arguments_to_compare(query))
         else:
             is_needed = True
         return known.nonzero if is_needed else Nonzero.AS_COMPUTED
@@ -176,6 +176,8 @@ class Supports:
             inputs = [edit.tensor(x) for x in node.inputs[:2]]
             is_difference = node.op == "SquaredDifference"
             found = tf.not_equal(*inputs) if is_difference else _is_nonzero(edit.tensor(value))
+            if arguments := _arguments_to_compare(query):
+                found |= tf.not_equal(*map(edit.tensor, arguments))
             lost = {x: support & is_zero(edit.tensor(x)) for x, support in known.items()}
             return functools.reduce(operator.or_, _spread(edit, node, lost), found)
 
@@ -185,6 +187,11 @@ class Supports:
 def _place(edit: Edit, value: Value) -> Node:
     """The op whose device and cluster a support takes: the repaired one, unless that is in another function."""
     return edit.anchor if edit.anchor.graph is value.node.graph else value.node
+
+
+def _arguments_to_compare(query: Query) -> list[Value]:
+    """Only a direction magnifies a difference that was lost to saturation. A norm and its slope round to 0 with it."""
+    return saturating_arguments(query.value.node) if query.power == 0 else []
 
 
 def _spread(edit: Edit, node: Node, lost: dict[Value, tf.Tensor]) -> list[tf.Tensor]:

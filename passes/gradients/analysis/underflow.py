@@ -21,6 +21,7 @@ _TOTALS = kinds.ADDS | kinds.SUMS | kinds.SEGMENT_SUMS | kinds.EXTREMES | kinds.
 _PASSING = IDENTITIES | {"CheckNumerics", "EnsureShape", "IdentityN"}
 _MATRIX_PRODUCTS = kinds.CONTRACTIONS | kinds.CONVOLUTIONS
 _ASYMPTOTIC = kinds.UNDERFLOWING | {"Erf", "Tanh"}
+_SATURATING = {"Atan", "Erf", "Erfc", "Sigmoid", "Softsign", "Tanh"}  # one-to-one in the reals, and flat in floats
 _ALGEBRAIC = _POWERS | _PASSING | kinds.ADDS | kinds.MOVES | {"Mul", "Neg", "Sub"}
 
 
@@ -126,9 +127,17 @@ class Underflows(Analysis[Underflow]):
         if op in _TOTALS and (forms(value).flat or all(self.facts[Ranges](x).low >= 0 for x in floats)):
             return Nonzero.AS_ANY, floats, False
         if op in _TOTALS | _MATRIX_PRODUCTS | {"Sub", "SquaredDifference"}:
-            return Nonzero.AS_SIGNED, floats, op == "SquaredDifference"
+            return Nonzero.AS_SIGNED, floats, op == "SquaredDifference" or bool(saturating_arguments(node))
         return Nonzero.AS_COMPUTED, [], False
 
 
 def is_bare_root(facts: Facts, value: Value) -> bool:
     return is_steep(facts[Ranges], value.node) and not facts[Forms](value.node.inputs[0]).flat
+
+
+def saturating_arguments(node: Node) -> list[Value]:
+    """The `a` and `b` of a difference like `sigmoid(a) - sigmoid(b)`, which is really 0 only where they are equal."""
+    if node.op not in ("Sub", "SquaredDifference"):
+        return []
+    first, second = (skip(x, IDENTITIES).node for x in node.inputs)
+    return [first.inputs[0], second.inputs[0]] if first.op == second.op and first.op in _SATURATING else []

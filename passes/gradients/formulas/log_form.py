@@ -64,9 +64,11 @@ class LogForm:
         # At an infinite x, the logs of the parts would give inf - inf. There a saturated x serves, times 0 or infinity.
         infinite = tf.abs(x) > self.math.limits.max
         saturated = _SATURATED / float(min(polynomial[1][0] for polynomial, _ in ratio.factors))
-        ends = [math.copysign(math.inf, rate) if rate else 0 for rate in (ratio.top_power, -ratio.power)]
-        limit = tf.where(infinite, tf.where(x > 0, number(ends[0]), number(ends[1])), number(0))
-        return self._factors(ratio, tf.where(infinite, tf.sign(x) * saturated, x)) * exp(limit)
+        found = self._factors(ratio, tf.where(infinite, tf.sign(x) * saturated, x))
+        for rate, at_end in ((ratio.top_power, x > self.math.limits.max), (ratio.power, x < -self.math.limits.max)):
+            if rate:  # the log keeps the slope that it has on the way there
+                found *= exp(tf.where(at_end, x, number(0))) ** float(rate)
+        return found
 
     def _factors(self, ratio: Rational, x: tf.Tensor) -> Scaled:
         power, found = ratio.power, self.math.constant(ratio.coefficient)

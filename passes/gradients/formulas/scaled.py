@@ -30,6 +30,11 @@ class Scaled:
         if second.weight is not None:
             same_side = first.divides == second.divides
             first = replace(first, weight=first.weight * second.weight if same_side else first.weight / second.weight)
+            if not same_side:  # the 0 that an infinite divisor leaves is no mask: beside an infinite log it gives NaN
+                divisor = second.weight
+                infinite = tf.abs(divisor) > divisor.dtype.max
+                log = tf.where(infinite, tf.constant(-math.inf, divisor.dtype), tf.zeros([], divisor.dtype))
+                terms[id(log)] = log, 1
         return replace(first, terms=tuple(terms.values()), offset=self.offset + other.offset)
 
     def __pow__(self, power: float) -> "Scaled":

@@ -369,3 +369,28 @@ def test_the_tests_for_real_zeros_compile_and_convert():
 def test_a_vector_that_only_rounded_to_zero_has_its_direction_or_none(small):
     got = optimize(lambda x: (e := small(x)) / tf.norm(e))(tf.constant([120.0, 121.0])).numpy()
     assert np.isnan(got).all() or np.allclose(got, np.array([np.e, 1]) / np.hypot(np.e, 1))
+
+
+@pytest.mark.parametrize("squash", [tf.sigmoid, tf.tanh, tf.math.erf])
+def test_a_difference_lost_to_saturation_has_a_direction_and_equal_arguments_have_none(squash):
+    @conventions
+    def direction(a, b):
+        gap = squash(a) - squash(b)
+        return gap / norm(gap)
+
+    found = direction(tf.constant([[31.0, 5.0], [31.0, 5.0]]), tf.constant([[30.0, 5.0], [31.0, 5.0]])).numpy()
+    assert_true_or_loud(found[0], [1, 0])
+    np.testing.assert_array_equal(found[1], [0, 0])
+
+
+def test_a_share_of_an_infinite_sum_is_no_masked_one():
+    shares = optimize(lambda x, w: w * (e := tf.exp(x)) * (1 / total(e)))
+    found = shares(tf.constant([0.0, 1.0, np.inf]), tf.constant([2.0, 2.0, 2.0])).numpy()
+    np.testing.assert_array_equal(found[:2], [0, 0])
+    assert_true_or_loud(found[2], 2)
+
+
+def test_a_log_keeps_its_slope_at_an_infinite_exponent():
+    case = Case(lambda x: log(tf.exp(x) / (1 + tf.exp(2 * x))), [-np.inf, np.inf, 200.0], None)
+    _, gradient, _ = run(case, optimize, "inside")
+    assert_true_or_loud(gradient, [1, -1, -1])
