@@ -31,6 +31,9 @@ PLACES = 51.5 + 0.003 * np.random.default_rng(1).normal(size=[2, 12, 2])
 PADDED = np.array([[1.5, 1, 0, 0], [-0.5, 2, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
 PROGRAMS = {
     "the user's epsilon under a log": rows("log(sinh(x) ** 2 + 1e-8)", [[2e-4, -6e-4]]),
+    "guards of two widths on one backward pass": rows(
+        "atan2(where(above(x, 0), square(w * rsqrt(sum(square(w)))), x), w)", [[1, -1], [1, 1]], [[1, 2], [3, 1]]
+    ),
     "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
     "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),
     "a physical constant": rows("(sin(1.5e7 * x) / (1.5e7 * x)) ** 2", [[0, 1e-9, 1e-8]]),

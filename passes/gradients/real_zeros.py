@@ -100,6 +100,8 @@ class Supports:
     def _rule(self, query: Query) -> Nonzero:
         value, known = query.value, self.facts[Underflows](query.value)
         magnified = known.exponential and query.power < 1
+        if magnified and query.power == 0 and self._is_complement(value.node):
+            return Nonzero.ANYWHERE
         if known.nonzero == Nonzero.AS_ELSEWHERE:
             is_steep_vector = known.steep and query.part != Part.FACTOR
             is_needed = (
@@ -110,6 +112,14 @@ class Supports:
         else:
             is_needed = True
         return known.nonzero if is_needed else Nonzero.AS_COMPUTED
+
+    def _is_complement(self, node: Node) -> bool:
+        """Whether the op is like `1 - e / (1 + e)`: a share of exponentials may round to 1, whatever its range."""
+        if node.op != "Sub":
+            return False
+        ranges = self.facts[Ranges]
+        others = [x for x in node.inputs if not ranges(x).low == ranges(x).high == 1]
+        return len(others) == 1 and others[0].op != "Exp"
 
     def _has_a_limit(self, query: Query) -> bool:
         """Whether the formula may have a limit where this value is 0, so that no convention applies.

@@ -24,6 +24,7 @@ from graphfix.passes.gradients.analysis.norms import Forms
 from graphfix.passes.gradients.analysis.promises import RESTATED
 from graphfix.passes.gradients.analysis.ranges import Ranges, is_steep
 from graphfix.passes.gradients.analysis.risks import STRUCTURAL, Risks, is_weight
+from graphfix.passes.gradients.formulas.region import is_elementwise
 from graphfix.passes.gradients.gradient_edits import add_alarm, in_float32, is_zero, number, ones32, pull_back
 from graphfix.passes.gradients.real_zeros import Supports
 
@@ -66,6 +67,11 @@ def _any(masks: list[tf.Tensor | None]) -> tf.Tensor | None:
     return found
 
 
+def _needs_equal_shapes(node: Node) -> bool:
+    """Whether the op takes several tensors and does not broadcast them, as Select, AddN and RsqrtGrad do not."""
+    return not is_elementwise(node) and sum(map(is_float, node.inputs)) > 1
+
+
 class Shield:
     """`region` holds some maskers and the ops that lead to them from risky ones, each before its inputs."""
 
@@ -82,7 +88,10 @@ class Shield:
         self._weighed = set(walk(terms, lambda node: (x.node for x in node.inputs if x.node in inside)))
         self._tangents: dict[Node, tf.Tensor] = {}
         inner = [node for node in region if node not in self.maskers]
-        self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or node.op == "Select" for node in inner)
+        self.reshapes = any(node.op in STRUCTURAL | kinds.ROW_WISE or _needs_equal_shapes(node) for node in inner)
+        # A copy that one masker's mask has stretched would stretch a narrower masker that shares it.
+        shapes = [masker.output.shape for masker in maskers]
+        self.reshapes |= any(not shape.is_fully_defined() or shape != shapes[0] for shape in shapes[1:])
         # A value that two ops read counts wherever either does, so each must stop its own gradient on the way there.
         readers = Counter(source for node in region for source in {value.node for value in node.inputs})
         self.forks = {node for node in region if readers[node] > 1}

@@ -31,7 +31,7 @@ class Nonzero(enum.Enum):
     AS_COMPUTED = enum.auto()  # where the float is not 0
     AS_OPERAND = enum.auto()  # where its one operand is not 0
     AS_BOTH = enum.auto()  # where neither factor is 0
-    AS_ANY = enum.auto()  # where any element that it picks or adds up is not 0, since none can cancel another
+    AS_ANY = enum.auto()  # where the op gives no 0 for 1 in place of each nonzero element: none can cancel another
     AS_GUARDED = enum.auto()  # as the branch that it picks, or where the norm that it tests for 0 only underflowed
     AS_EXPONENTIAL = enum.auto()  # wherever its argument is finite
     ANYWHERE = enum.auto()  # no zero of it is known to be real, as `1 - sigmoid(x)` only rounds to 0
@@ -116,7 +116,7 @@ class Underflows(Analysis[Underflow]):
             return Nonzero.AS_OPERAND, floats[:1], True
         if op in kinds.LINEAR_AT_ZERO or op == "Cast":
             return Nonzero.AS_OPERAND, floats, any(x.dtype != value.dtype for x in floats)
-        if op in ("EuclideanNorm", "L2Loss"):
+        if op in ("Cumprod", "EuclideanNorm", "L2Loss", "Prod"):
             return Nonzero.AS_ANY, floats, True
         if op in kinds.SELECTS and (norm := self._tested_norm(node)) is not None:
             return Nonzero.AS_GUARDED, [*floats, norm], False

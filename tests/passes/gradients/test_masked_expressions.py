@@ -76,3 +76,15 @@ def check_random_expression(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_masked_element_adds_nothing_and_the_rest_is_exact(seed):
     check_random_expression(seed)
+
+
+def test_a_wide_mask_does_not_stretch_one_term_of_a_sum_that_cannot_broadcast():
+    @graphfix.optimize
+    def masked(x, w):
+        return tf.where(x > 0, tf.add_n([tf.math.log(w), x[:, :1]]) * x, x)
+
+    x, w = tf.constant([[1.0, -1.0], [-1.0, -1.0]]), tf.constant([[4.0], [0.0]])
+    with tf.GradientTape() as tape:
+        tape.watch(w)
+        y = masked(x, w)
+    np.testing.assert_array_equal(tape.gradient(y, w), [[0.25], [0]])

@@ -394,3 +394,22 @@ def test_a_log_keeps_its_slope_at_an_infinite_exponent():
     case = Case(lambda x: log(tf.exp(x) / (1 + tf.exp(2 * x))), [-np.inf, np.inf, 200.0], None)
     _, gradient, _ = run(case, optimize, "inside")
     assert_true_or_loud(gradient, [1, -1, -1])
+
+
+def test_a_share_that_rounds_to_one_leaves_a_complement_with_a_direction():
+    @conventions
+    def direction(x):
+        rest = 1 - tf.exp(x) / (1 + tf.exp(x))
+        return rest / norm(rest)
+
+    assert_true_or_loud(direction(tf.constant([[30.0, 30.0]])).numpy(), [[0.5**0.5, 0.5**0.5]])
+
+
+@pytest.mark.parametrize("product", [lambda p: tf.reduce_prod(p, 1), lambda p: tf.math.cumprod(p, 1)[:, -1]])
+def test_a_long_product_is_a_real_zero_only_if_a_factor_is(product):
+    direction = conventions(lambda p: (v := product(p)) / norm(v))
+    factors = np.full([2, 5, 2], 1e-10, np.float32)
+    factors[1, 3] = 0
+    found = direction(tf.constant(factors)).numpy()
+    assert_true_or_loud(found[0], [0.5**0.5, 0.5**0.5])
+    np.testing.assert_array_equal(found[1], [0, 0])
