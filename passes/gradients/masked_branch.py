@@ -20,6 +20,7 @@ from graphfix.passes.gradients.analysis.masks import (
     Zeros,
     guards_steep_norm,
     is_safe_divisor,
+    is_same_test,
     picks_by_mask,
     select_zeros,
 )
@@ -233,7 +234,7 @@ def _masks_its_input(facts: Facts, select: Node, risky: list[Value]) -> bool:
 
     def test(node: Node) -> Value:
         predicate = facts[Provenance].origin(node.inputs[0])
-        while predicate.op == "LogicalNot" or kinds.is_reshape(predicate.node):
+        while is_same_test(facts, predicate.node):
             predicate = facts[Provenance].origin(predicate.node.inputs[0])
         return predicate
 

@@ -3,13 +3,14 @@
 import enum
 import math
 
+import tensorflow as tf
+
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.links import same
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import skip
 from graphfix._ir.paths import RanOut, bounded, finds, walk
 from graphfix.passes.gradients.analysis.gates import comparison_in
 from graphfix.passes.gradients.analysis.makers import Maker, Makers
@@ -38,7 +39,7 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
         return Zeros.CHANCE
     if facts[Forms].is_fixed(select.inputs[position]) or is_promised(select):
         return Zeros.DROPPED
-    while (test.op == "LogicalNot" or kinds.is_reshape(test)) and _shares_data(facts, select.inputs[position], other):
+    while is_same_test(facts, test) and _shares_data(facts, select.inputs[position], other):
         test = facts.root(test.inputs[0]).node
     piecewise = test.op in kinds.COMPARISONS and is_float(test.inputs[0])
     piecewise = piecewise and (not facts[Forms].is_fixed(other) or same(facts, test.inputs[0], select.inputs[position]))
@@ -46,6 +47,19 @@ def select_zeros(facts: Facts, select: Node, position: int) -> Zeros:
     piecewise = piecewise or _tests_what_it_passes(facts, select, position)
     is_dropout = Maker.RANDOM in facts[Makers](predicate)
     return Zeros.DROPPED if piecewise or fill.low > _HUGE or is_dropout else Zeros.MASKED
+
+
+def is_same_test(facts: Facts, node: Node) -> bool:
+    """Whether the op only negates or reshapes the predicate that is its first input."""
+    return _negates(facts, node) or kinds.is_reshape(node)
+
+
+def _negates(facts: Facts, node: Node) -> bool:
+    """Repairs write `not p` as `p == False`, which Grappler does not turn into the opposite comparison."""
+    if node.op == "Equal" and node.inputs[1].dtype == tf.bool:
+        other = facts[Constants](node.inputs[1])
+        return other is not None and not other.any()
+    return node.op == "LogicalNot"
 
 
 def is_norm_test(facts: Facts, predicate: Value) -> bool:
@@ -75,7 +89,9 @@ def _tests_what_it_passes(facts: Facts, select: Node, position: int) -> bool:
         inputs = value.node.inputs
         return inputs[1:] if value.op in kinds.SELECTS else inputs if value.op in ("Identity", "EnsureShape") else []
 
-    test = facts.root(skip(facts.root(select.inputs[0]), ["LogicalNot"])).node
+    test = facts.root(select.inputs[0]).node
+    if _negates(facts, test):
+        test = facts.root(test.inputs[0]).node
     passed = walk([select.inputs[position]], chosen)
     return test.op in kinds.COMPARISONS and finds(lambda x: facts.root(x) is facts.root(test.inputs[0]), passed)
 
