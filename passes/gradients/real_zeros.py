@@ -100,7 +100,7 @@ class Supports:
     def _rule(self, query: Query) -> Nonzero:
         value, known = query.value, self.facts[Underflows](query.value)
         magnified = known.exponential and query.power < 1
-        if magnified and query.power == 0 and self._is_complement(value.node):
+        if known.exponential and query.power == 0 and self._is_complement(value.node):
             return Nonzero.ANYWHERE
         if known.nonzero == Nonzero.AS_ELSEWHERE:
             is_steep_vector = known.steep and query.part != Part.FACTOR

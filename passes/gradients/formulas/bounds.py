@@ -24,14 +24,6 @@ class Bound:
     low_gap: Gap | None = None
     high_gap: Gap | None = None
 
-    @property
-    def tight_low(self) -> bool:
-        return self.low_gap is not None
-
-    @property
-    def tight_high(self) -> bool:
-        return self.high_gap is not None
-
     def __mul__(self, scale: Fraction | float) -> "Bound":
         if scale < 0:
             return Bound(-self.high, -self.low, self.high_gap, self.low_gap) * -scale

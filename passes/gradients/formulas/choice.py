@@ -20,9 +20,8 @@ from graphfix.passes.gradients.formulas.lanes import Lanes
 from graphfix.passes.gradients.formulas.region import Region, Written, copy_op, is_elementwise
 from graphfix.passes.gradients.formulas.tensors import with_rank
 
-PromiseOf = Callable[
-    [Value], str | None
-]  # the name scope that holds for a value of the user's formula, where it is used
+# The name scope that holds for a value of the user's formula, where it is used.
+PromiseOf = Callable[[Value], str | None]
 
 _JOINING = f"{CHOSEN}/{FINITE}"
 

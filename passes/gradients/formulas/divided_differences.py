@@ -39,9 +39,8 @@ class Differences:
     def __init__(self, x: tf.Tensor, f: Jet) -> None:
         self.x, self.f = x, f
         self.eps = float(np.finfo(x.dtype.as_numpy_dtype).eps)
-        self.share = self.eps ** (
-            1 / 3
-        )  # a quotient over a smaller share of the scale loses more than a mean of slopes
+        # A quotient over a smaller share of the scale loses more than a mean of slopes.
+        self.share = self.eps ** (1 / 3)
         (x_i, x_j), (f_i, f_j), (d_i, d_j) = pairs(x), pairs(f.value), pairs(f.slope)
         self.gap, self.scale, self.mean_slope = x_i - x_j, largest(x_i), (d_i + d_j) / 2
         self.is_near = tf.abs(self.gap) <= self.share * self.scale

@@ -18,7 +18,7 @@ from graphfix.passes.gradients.formulas.magnitudes import Magnitudes, data_input
 from graphfix.passes.gradients.formulas.norm_guard import guarded_root
 from graphfix.passes.gradients.formulas.rational import ONE, Exponent, Polynomial, Rational
 from graphfix.passes.gradients.formulas.region import Region, Written, rerun, scalar, working_type
-from graphfix.passes.gradients.formulas.scaled import Arithmetic, Scaled, exp
+from graphfix.passes.gradients.formulas.scaled import Arithmetic, Scaled, exp, is_infinite
 
 _MOST_PRODUCTS = 1 << 16  # a matrix product of more terms is not written out term by term
 _SATURATED = 100  # an exponent beyond which `1 + exp(x)` is `exp(x)` in any type
@@ -62,7 +62,7 @@ class LogForm:
         if len(ratio.factors) + bool(ratio.power and ratio.top_power) < 2:
             return self._factors(ratio, x)
         # At an infinite x, the logs of the parts would give inf - inf. There a saturated x serves, times 0 or infinity.
-        infinite = tf.abs(x) > self.math.limits.max
+        infinite = is_infinite(x)
         saturated = _SATURATED / float(min(polynomial[1][0] for polynomial, _ in ratio.factors))
         found = self._factors(ratio, tf.where(infinite, tf.sign(x) * saturated, x))
         for rate, at_end in ((ratio.top_power, x > self.math.limits.max), (ratio.power, x < -self.math.limits.max)):
@@ -90,7 +90,7 @@ class LogForm:
     def _exponent(self, exponent: Exponent) -> tf.Tensor:
         x = self.plain(exponent.value)
         if exponent.gaussian and exponent not in self._plain:
-            infinite = tf.abs(x) > self.math.limits.max  # as an outer cut point is; its slope would be 0 * inf
+            infinite = is_infinite(x)  # as an outer cut point is; its slope would be 0 * inf
             finite = tf.where(infinite, self.math.number(0), x)
             log_odds = self.math.log_erfc(-finite) - self.math.log_erfc(finite)
             self._plain[exponent] = tf.where(infinite, tf.stop_gradient(x), log_odds)

@@ -77,7 +77,7 @@ def rounded_range(node: Node, context: Context) -> Outcome | None:
         restate(context, region, functools.partial(centred, region, variance), _FAULT, _ADVICE)
         message = "This variance was a difference of raw moments, which can round below 0."
         return Repaired(f"{message} It is now the mean square about the mean.", rule=name)
-    region = Region(facts, node.output, set(formula_of(terms, node)).__contains__)
+    region = _region(facts, terms, node)
     restate(context, region, functools.partial(_build, facts, region, terms, edge, variance), _FAULT, _ADVICE)
     return Repaired(f"{_FAULT} Near the edge it is now computed from differences; no epsilon was added.", rule=name)
 
@@ -115,6 +115,14 @@ def _edge(facts: Facts, node: Node, terms: Indexed) -> _Edge | None:
     return min(edges, key=lambda edge: edge.margin, default=None)
 
 
+def _region(facts: Facts, terms: Indexed, node: Node) -> Region:
+    return Region(facts, node.output, set(formula_of(terms, node)).__contains__)
+
+
+def _coarsest_share(region: Region) -> float:
+    return max(cancelling_share(node.output.dtype) for node in region.nodes)
+
+
 def _build(
     facts: Facts, region: Region, terms: Indexed, edge: _Edge, variance: Variance | None, written: Written
 ) -> Shortcut:
@@ -122,7 +130,7 @@ def _build(
         correct_mean(region, variance, written)
     node, meter = region.result.node, Meter(region, written, terms)
     x, *others = map(written, node.inputs)
-    share = max(cancelling_share(each.output.dtype) for each in region.nodes)
+    share = _coarsest_share(region)
 
     def as_written(operand: tf.Tensor) -> tf.Tensor:
         with tf.name_scope(f"{RESTATED}/{FINITE if node.op in _ANGLES else NONZERO}"):
@@ -176,8 +184,8 @@ def gap_below_one(context: Context, angle: Node) -> Value | None:
 
     if (terms := shortest_reading(facts, angle, top)) is None or (edge := top(terms)) is None:
         return None
-    region = Region(facts, angle.output, set(formula_of(terms, angle)).__contains__)
-    share = max(cancelling_share(each.output.dtype) for each in region.nodes)
+    region = _region(facts, terms, angle)
+    share = _coarsest_share(region)
 
     def measure(*inputs: tf.Tensor) -> tf.Tensor:
         with tf.name_scope(f"{RESTATED}/{NONZERO}"):

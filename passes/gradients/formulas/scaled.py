@@ -32,8 +32,7 @@ class Scaled:
             first = replace(first, weight=first.weight * second.weight if same_side else first.weight / second.weight)
             if not same_side:  # the 0 that an infinite divisor leaves is no mask: beside an infinite log it gives NaN
                 divisor = second.weight
-                infinite = tf.abs(divisor) > divisor.dtype.max
-                log = tf.where(infinite, tf.constant(-math.inf, divisor.dtype), tf.zeros([], divisor.dtype))
+                log = tf.where(is_infinite(divisor), tf.constant(-math.inf, divisor.dtype), tf.zeros([], divisor.dtype))
                 terms[id(log)] = log, 1
         return replace(first, terms=tuple(terms.values()), offset=self.offset + other.offset)
 
@@ -45,6 +44,10 @@ class Scaled:
 
 def exp(log: tf.Tensor, weight: tf.Tensor | None = None) -> Scaled:
     return Scaled(((log, 1),), weight=weight)
+
+
+def is_infinite(x: tf.Tensor) -> tf.Tensor:
+    return tf.abs(x) > x.dtype.max  # TFLite has no IsInf of its own
 
 
 class Arithmetic:
@@ -180,7 +183,7 @@ class Arithmetic:
         """An ordinary tensor with its size in the log. A zero stays in the weight, so that it keeps its gradient."""
         zero = tf.equal(x, 0)
         # An element that has overflowed before it came here has no known size, and must not pass for a huge one.
-        x *= tf.where(tf.abs(x) > self.limits.max, self.number(math.nan), self.number(1))
+        x *= tf.where(is_infinite(x), self.number(math.nan), self.number(1))
         return exp(tf.math.log(tf.abs(tf.where(zero, self.number(1), x))), tf.where(zero, x, tf.sign(x)))
 
     def power(self, x: Scaled, power: tf.Tensor) -> Scaled:
@@ -190,7 +193,7 @@ class Arithmetic:
             base, one = self.factor(x), self.number(1)
             positive = base > 0
             log, weight = log + tf.math.log(tf.where(positive, base, one)), tf.where(positive, one, base) ** power
-        unused = tf.equal(power, 0) & (tf.abs(log) > self.limits.max)  # 0 ** 0 is 1
+        unused = tf.equal(power, 0) & is_infinite(log)  # 0 ** 0 is 1
         return exp(tf.where(unused, self.number(0), log) * power, weight)
 
     def log_softplus(self, x: tf.Tensor) -> tf.Tensor:
