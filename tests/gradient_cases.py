@@ -298,3 +298,7 @@ REAL = {
     "custom gradient": Case(own_root, [0.0, 0.0], [NAN, NAN]),
     "custom formula": Case(own_softplus, [1.0], [7]),
 }
+
+
+def in_branch(f):
+    return lambda v: tf.cond(tf.reduce_all(v < 9), lambda: f(v), lambda: 2 * f(v))

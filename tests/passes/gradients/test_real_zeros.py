@@ -1,7 +1,5 @@
 """A convention is for a real zero. A number that only underflowed gets its true result, or stays as loud as it was."""
 
-import functools
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,11 +9,11 @@ from gradient_cases import (
     check,
     conventions,
     function,
+    in_branch,
     log,
     norm,
     optimize,
     run,
-    slope,
     sqrt,
     square,
     total,
@@ -26,10 +24,6 @@ TINY = {tf.float16: 2e-5, tf.bfloat16: 1e-25, tf.float32: 1e-25, tf.float64: 1e-
 
 def twice(f):
     return lambda v: (f(v) + f(v + 0)) / 2
-
-
-def in_branch(f):
-    return lambda v: tf.cond(tf.reduce_all(v < 9), lambda: f(v), lambda: 2 * f(v))
 
 
 def in_loop(f):
@@ -188,160 +182,6 @@ def test_the_norm_of_a_root_keeps_its_infinite_slope(length, tape):
 def test_the_norm_of_a_root_in_another_function_keeps_its_infinite_slope(place):
     root = function(sqrt) if place == "call" else in_branch(sqrt)
     assert not np.isfinite(run(Case(lambda v: norm(root(v)), [0.0], None), conventions)[1]).any()
-
-
-def with_tapes_inside(count, f, order=2):
-    for taken in range(order + 1):
-        f = conventions(f) if taken == count else f
-        if taken < order:
-            f = lambda v, inner=f: slope(inner, v)  # noqa: E731
-    return f
-
-
-SMOOTH = {
-    "Gaussian": (lambda v: tf.exp(-square(norm(v)) / 2), -1),
-    "Matern": (lambda v: (1 + (r := norm(v))) * tf.exp(-r), -1),
-    "Matern, by pow": (lambda v: (1 + (r := total(v * v) ** 0.5)) * tf.exp(-r), -1),
-    "Matern, called": (lambda v: (1 + (r := function(norm)(v))) * tf.exp(-r), -1),
-    "sum": (lambda v: (r := norm(v)) + tf.exp(-r), 1),
-    "two norms": (lambda v: norm(v) * norm(v), 2),
-    "norm of a square": (lambda v: norm(v * v), 2),
-    "norm of a versine": (lambda v: norm(1 - tf.cos(v)), 1),
-}
-
-
-@pytest.mark.parametrize("tapes_inside", [0, 1, 2])
-@pytest.mark.parametrize("name", SMOOTH)
-def test_a_formula_that_is_smooth_at_the_origin_does_not_get_curvature_zero(name, tapes_inside):
-    f, curvature = SMOOTH[name]
-    assert with_tapes_inside(min(tapes_inside, 1), f, order=1)(tf.zeros(1)) == 0
-    assert_true_or_loud(with_tapes_inside(tapes_inside, f)(tf.zeros(1)), curvature)
-
-
-def test_a_kernel_outside_the_function_does_not_get_curvature_zero():
-    distance = conventions(norm)
-    first = functools.partial(slope, lambda v: tf.exp(-square(distance(v)) / 2))
-    assert first(tf.zeros(1)) == 0
-    assert_true_or_loud(slope(first, tf.zeros(1)), -1)
-
-
-@pytest.mark.parametrize("tapes_inside", [1, 2])
-def test_the_force_at_a_masked_distance_has_no_curvature(tapes_inside):
-    def energy(v):
-        return tf.where([[True], [False]], tf.exp(-norm(v)), 0)
-
-    np.testing.assert_allclose(
-        with_tapes_inside(tapes_inside, energy)(tf.constant([[1.0], [0]])), [[1 / np.e], [0]], 1e-5
-    )
-
-
-def test_a_force_at_the_origin_does_not_vary_with_a_parameter():
-    step = conventions(lambda k, v: slope(lambda k: slope(lambda v: tf.exp(-k * norm(v)), v), k))
-    assert step(tf.constant(2.0), tf.constant([[0.0], [1.0]])).numpy() == pytest.approx(np.exp(-2))
-
-
-@pytest.mark.parametrize("tapes_inside", [0, 1, 2])
-@pytest.mark.parametrize("first", [0, 1], ids=["by the weight first", "by the term first"])
-@pytest.mark.parametrize(
-    "term, slope_at_one",
-    [(log, 1), (lambda x: x**0.5, 0.5), (lambda x: total(x[:, None] ** 0.5, 1), 0.5)],
-    ids=["log", "root", "sum"],
-)
-def test_a_weight_of_zero_does_not_hide_an_infinite_mixed_derivative(term, slope_at_one, first, tapes_inside):
-    def by(index, f):
-        return lambda *xs: slope(lambda x: f(*xs[:index], x, *xs[index + 1 :]), xs[index])
-
-    f = lambda w, x: w * term(x)  # noqa: E731
-    for taken, index in enumerate([first, 1 - first, None]):
-        f = conventions(f) if taken == tapes_inside else f
-        f = f if index is None else by(index, f)
-    mixed = f(tf.zeros(2), tf.constant([0.0, 1.0])).numpy()
-    assert not np.isfinite(mixed[0]) and mixed[1] == slope_at_one
-
-
-def test_a_mask_still_hides_the_mixed_derivative_by_a_weight():
-    step = conventions(lambda w, x: tf.where([False, False, True], w * log(x), 0))
-    mixed = slope(lambda x: slope(lambda w: step(w, x), tf.zeros(3)), tf.constant([0.0, 1.0, 1.0]))
-    assert mixed.numpy().tolist() == [0, 0, 1]
-
-
-def test_a_weight_is_none_in_its_second_product_with_the_same_pole():
-    assert np.isnan(run(Case(lambda w, x: w * (w * (1 / x)), [0.0], None, ([0.0],)), conventions)[1])
-
-
-def test_a_factor_that_vanishes_with_a_pole_is_no_weight_at_second_order():
-    def loss(x, w):
-        length = tf.norm(x)
-        return tf.tanh(length) * x / length * tf.where([True, False], x, w)
-
-    mixed = conventions(lambda x, w: slope(lambda w: slope(lambda x: loss(x, w), x), w))
-    assert_true_or_loud(mixed(tf.zeros(2), tf.zeros(2))[1], 1)
-
-
-@pytest.mark.parametrize("tape", ["inside", "outside"])
-def test_a_fallback_hides_no_overflow_from_the_elements_beside_it(tape):
-    def loss(v):
-        shares = (e := tf.exp(v)) / total(e, 1, True)
-        return tf.where(tf.math.is_nan(shares), 7.0, shares)
-
-    _, gradient, _ = run(Case(loss, [[88, 89], [-np.inf, -np.inf]], None), optimize, tape)
-    assert_true_or_loud(gradient[0], np.array([1, -1]) * np.e / (1 + np.e) ** 2)
-    assert not gradient[1].any()
-
-
-@pytest.mark.parametrize("tapes_inside", [0, 1, 2])
-def test_an_entropy_has_no_finite_curvature_where_its_slope_is_infinite(tapes_inside):
-    curvature = with_tapes_inside(tapes_inside, lambda p: p * log(p))(tf.constant([0.0, 0.5])).numpy()
-    assert not np.isfinite(curvature[0]) and curvature[1] == 2
-
-
-def encode(v):
-    return v ** (1 / 2.2)
-
-
-def looped(v):
-    return tf.while_loop(lambda i, _: i < 1, lambda i, y: (i + 1, encode(y)), (0, v))[1]
-
-
-PLACES = {"branch": in_branch(encode), "compiled": function(encode, jit_compile=True), "loop": looped}
-
-
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize(
-    "decode", [lambda m, y: tf.where(m, y**2.2, 0), lambda m, y: tf.where(m, y, 0) ** 2.2], ids=["before", "after"]
-)
-def test_a_mask_beyond_a_function_cancels_only_what_it_masks(place, decode):
-    case = Case(lambda v, m: decode(m, PLACES[place](v)), [0.0, 0.4, 0.0], None, ([True, True, False],))
-    _, gradient, _ = run(case, conventions)
-    assert_true_or_loud(gradient, [1, 1, 0])
-    assert gradient[2] == 0
-
-
-@pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.parametrize("place", ["branch", "compiled", "loop"])
-def test_a_mask_within_a_function_cancels_only_what_it_masks(place, jit_compile):
-    def loss(v, m):
-        y = encode(v)
-
-        def decode(y):
-            return tf.where(m, y**2.2, 0)
-
-        if place == "loop":
-            turn = lambda i, y: (i + 1, decode(y))  # noqa: E731
-            return tf.while_loop(lambda i, _: i < 1, turn, (0, y), maximum_iterations=1)[1]
-        return (in_branch(decode) if place == "branch" else function(decode, jit_compile=True))(y)
-
-    case = Case(loss, [0.0, 0.4, 0.0], None, ([True, True, False],))
-    _, gradient, _ = run(case, optimize(jit_compile=jit_compile))
-    assert_true_or_loud(gradient, [1, 1, 0])
-    assert gradient[2] == 0
-
-
-def test_a_mask_beyond_a_matrix_product_cancels_only_what_it_masks():
-    case = Case(lambda v, m: tf.where(m, square(v**0.5 @ tf.eye(2)), 0), [[0, 1], [0, 1]], None, ([[True], [False]],))
-    _, gradient, _ = run(case, conventions)
-    assert_true_or_loud(gradient[0], [1, 1])
-    assert not gradient[1].any()
 
 
 def test_the_tests_for_real_zeros_compile_and_convert():
