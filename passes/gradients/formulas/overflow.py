@@ -82,7 +82,7 @@ def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.T
         new = choice.new_form(lambda gated: in_logs(LogForm(context, region, gated)), sound)
         with choice.probing():  # infinite inputs can spoil the logarithms alone
             old = probe(region.result)
-            kept = sound | (is_finite(old) & tf.equal(is_finite(new), False))
+            kept = sound | (is_finite(old) & tf.equal(is_finite(new), False)) | tf.math.is_nan(new)
         if new.dtype.size > 2:  # in half precision, the new form has the more digits
             new = _with_digits_of(old, new, is_log=region.result.op in _LOGS)
         return Shortcut(choice.choose(kept, new, RESTATED, lambda _: NONZERO), sound, lambda: old)

@@ -253,3 +253,8 @@ def test_a_long_product_is_a_real_zero_only_if_a_factor_is(product):
     found = direction(tf.constant(factors)).numpy()
     assert_true_or_loud(found[0], [0.5**0.5, 0.5**0.5])
     np.testing.assert_array_equal(found[1], [0, 0])
+
+
+def test_a_finite_product_over_an_infinite_norm_is_zero():
+    direction = optimize(lambda x: (v := tf.math.cumprod(x, 1)) / sqrt(total(v * v, 1, True)))
+    np.testing.assert_array_equal(direction(tf.constant([[1, 2, -np.inf]])), [[0, 0, np.nan]])
