@@ -1,4 +1,4 @@
-"""Usage: python installed.py CLONE. Checks an installed graphfix against the clone that it was built from."""
+"""Usage: python installed.py CLONE native|portable. Checks an installed graphfix against the clone of its source."""
 
 import subprocess
 import sys
@@ -19,6 +19,8 @@ installed = {file.as_posix() for file in metadata.files("graphfix") or () if fil
 listed = subprocess.check_output(["git", "ls-files", "graphfix", "passes"], cwd=clone, text=True).split()
 wanted = {f"graphfix/{name.removeprefix('graphfix/')}" for name in listed} - {"graphfix/passes", "graphfix/BUILD"}
 shipped = {name for name in installed if ".dist-info/" not in name and not name.endswith("bin/graphfix")}
+is_native = sys.argv[2] == "native"
+wanted |= {"graphfix/passes/sparse/kernels/_native.abi3.so"} if is_native else set()
 assert shipped == wanted and "graphfix/py.typed" in shipped, shipped ^ wanted
 
 present = {distribution.name.lower().replace("_", "-") for distribution in metadata.distributions()}
@@ -39,13 +41,22 @@ def step(ids):
 
 step(tf.constant([1, 1, 1, 1]))
 np.testing.assert_allclose(table[:2, 0], [0, -0.1], rtol=1e-4)  # Adam's first step is its rate, whatever the repeats
+assert ("kernels are not used" in str(graphfix.report(step))) != is_native, graphfix.report(step)
 assert "<html" in graphfix.report(step).to_html()
 
 module = tf.Module()
 module.serve = tf.function(lambda x: tf.cond(x > 0, lambda: x, lambda: -x), input_signature=[tf.TensorSpec([None])])
+command = Path(sys.prefix, "bin", "graphfix")
 with tempfile.TemporaryDirectory() as folder:
     tf.saved_model.save(module, f"{folder}/old")
-    subprocess.run([Path(sys.prefix, "bin", "graphfix"), "rewrite", f"{folder}/old", f"{folder}/new"], check=True)
+    subprocess.run([command, "rewrite", f"{folder}/old", f"{folder}/new"], check=True)
     repaired = tf.saved_model.load(f"{folder}/new")
     np.testing.assert_array_equal(repaired.serve([-1.0, 2.0]), [1, 2])
+
+    script = Path(folder, "script.py")
+    script.write_text(
+        "import tensorflow as tf\nprint(tf.function(lambda x: x if x > 0 else -x)(tf.range(-1, 2)).numpy())"
+    )
+    ran = subprocess.run([command, "run", script], check=True, capture_output=True, text=True)
+    assert ran.stdout == "[1 0 1]\n" and "[select]" in ran.stderr, ran
 print(f"graphfix works from {package}")

@@ -29,7 +29,8 @@ def batch(random: np.random.Generator, outliers: int) -> tuple[np.ndarray, np.nd
 def make_step(decorate: Callable[..., Any]) -> Any:
     keras.utils.set_random_seed(0)
     layers = [keras.Input([1]), keras.layers.Dense(32, "tanh"), keras.layers.Dense(3 * COMPONENTS)]
-    network, optimizer = keras.Sequential(layers), keras.optimizers.Adam(0.02, global_clipnorm=1.0)
+    rate = keras.optimizers.schedules.InverseTimeDecay(0.02, decay_steps=25, decay_rate=1.0)  # or it would not settle
+    network, optimizer = keras.Sequential(layers), keras.optimizers.Adam(rate, global_clipnorm=1.0)
     optimizer.build(network.trainable_variables)
 
     @decorate

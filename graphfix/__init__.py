@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from graphfix._debug.benchmark import benchmark as benchmark
     from graphfix._debug.explain import explain as explain
     from graphfix._debug.verify import verify as verify
+    from graphfix._everywhere import enable as enable
     from graphfix._log.report import Report as Report
     from graphfix._runtime.hooks import flush as flush
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Report": "_log.report",
     "benchmark": "_debug.benchmark",
+    "enable": "_everywhere",
     "explain": "_debug.explain",
     "flush": "_runtime.hooks",
     "optimize": "_api",

@@ -5,21 +5,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import tensorflow as tf
-
-from graphfix import _tf
-from graphfix._debug.explain import story
+from graphfix import _everywhere, _tf
+from graphfix._debug.explain import explanation
 from graphfix._files.destination import check_destination
 from graphfix._files.graph_def import rewrite_bare, rewrite_file
 from graphfix._files.saved_model import rewrite_folder
 from graphfix._files.source import StrPath, locate
 from graphfix._log.report import Report
-from graphfix._recipe import make_recipe
+from graphfix._pipeline import make_pipeline
 from graphfix._tf import private
 from graphfix._tracing.function import adopt
 from graphfix._tracing.models import is_model, optimize_model
 from graphfix._tracing.on_demand import with_graph
-from graphfix._tracing.rewrite import REMARKS, rewrite
+from graphfix._tracing.rewrite import REMARKS, Pipeline, rewrite
 
 
 def optimize(
@@ -40,14 +38,15 @@ def optimize(
       disable: Names of rules to leave out.
       **tf_function_options: Passed to `tf.function`.
     """
-    recipe = replace(make_recipe(disable, sparse=sparse, on_nonfinite=on_nonfinite), story=story)
+    pipeline = replace(implicit_pipeline(sparse, on_nonfinite, disable), is_implicit=False)
+    pipeline = pipeline if _everywhere.is_enabled() else replace(pipeline, shared_log=None)
 
     def decorate(target: Any) -> Any:
         if is_model(target):
             if tf_function_options:
                 names = ", ".join(tf_function_options)
                 raise TypeError(f"A model takes no tf.function options ({names}). Pass jit_compile to model.compile.")
-            return optimize_model(target, recipe)
+            return optimize_model(target, pipeline)
         if not callable(target):
             raise TypeError(f"graphfix.optimize takes a function or a Keras model, not {type(target).__name__}.")
         options = tf_function_options
@@ -62,10 +61,16 @@ def optimize(
             if "experimental_implements" not in options:  # TensorFlow lets the attributes override it
                 inherited["experimental_attributes"] = dict(private.function_attributes(target)) or None
             target, options = target.python_function, inherited | options
-        own = replace(recipe.options, may_compile=options.get("jit_compile") is not False)
-        return adopt(tf.function(target, **options), replace(recipe, options=own))
+        own = replace(pipeline.options, may_compile=options.get("jit_compile") is not False)
+        return adopt(_tf.function(target, **options), replace(pipeline, options=own))
 
     return decorate if fn is None else decorate(fn)
+
+
+def implicit_pipeline(sparse: str, on_nonfinite: str, disable: Iterable[str]) -> Pipeline:
+    """For what `enable` optimizes."""
+    pipeline = make_pipeline(disable, sparse=sparse, on_nonfinite=on_nonfinite)
+    return replace(pipeline, explanation=explanation, is_implicit=True, shared_log=_everywhere.everything)
 
 
 def rewrite_concrete_function(
@@ -77,19 +82,19 @@ def rewrite_concrete_function(
             f"rewrite_concrete_function takes a ConcreteFunction, not {type(fn).__name__}. "
             "Call get_concrete_function first, or use graphfix.optimize."
         )
-    recipe = make_recipe(disable, sparse=sparse, on_nonfinite=on_nonfinite)
-    return with_graph(rewrite(copy.copy(fn), recipe, log=[]))
+    pipeline = make_pipeline(disable, sparse=sparse, on_nonfinite=on_nonfinite)
+    return with_graph(rewrite(copy.copy(fn), pipeline, log=[]))
 
 
-def report(step_or_model: Any) -> Report:
-    """The log of every trace so far. It is empty until the step has been called."""
-    remarks = getattr(step_or_model, REMARKS, None)
+def report(step_or_model: Any = None) -> Report:
+    """The log of every trace so far. With no argument, that of all that was optimized while `enable` was on."""
+    remarks = _everywhere.everything if step_or_model is None else getattr(step_or_model, REMARKS, None)
     if remarks is None:
         raise TypeError(
             f"There is no log for this {type(step_or_model).__name__}: "
             "it did not come from graphfix.optimize or graphfix.rewrite_concrete_function."
         )
-    return Report(remarks)
+    return Report.of(remarks)
 
 
 def rewrite_graph_def(
@@ -114,8 +119,8 @@ def rewrite_graph_def(
     """
     if not isinstance(graph_def, _tf.GraphDef):
         raise TypeError(f"rewrite_graph_def takes a GraphDef, not {type(graph_def).__name__}. Call as_graph_def().")
-    recipe = make_recipe(disable, sparse=sparse, merge_rows=merge_rows, target=target, offline=True)
-    rewritten, remarks = rewrite_bare(graph_def, _names(outputs), recipe)
+    pipeline = make_pipeline(disable, sparse=sparse, merge_rows=merge_rows, target=target, offline=True)
+    rewritten, remarks = rewrite_bare(graph_def, _names(outputs), pipeline)
     return rewritten, Report(remarks)
 
 
@@ -138,13 +143,13 @@ def rewrite_saved_model(
       overwrite: Replace a destination that exists.
       outputs: Names to keep, beside those that a SavedModel's signatures, collections and savers use.
     """
-    recipe = make_recipe(disable, sparse=sparse, merge_rows=merge_rows, target=target, offline=True)
+    pipeline = make_pipeline(disable, sparse=sparse, merge_rows=merge_rows, target=target, offline=True)
     found, names, path = locate(source), _names(outputs), None
     if destination is not None:
         path = check_destination(destination, found.path, folder=bool(found.models), overwrite=overwrite)
     if found.models:
-        return Report(rewrite_folder(found, path, overwrite, names or [], recipe))
-    return Report(rewrite_file(found.path, path, overwrite, names, recipe))
+        return Report(rewrite_folder(found, path, overwrite, names or [], pipeline))
+    return Report(rewrite_file(found.path, path, overwrite, names, pipeline))
 
 
 def _names(outputs: Any) -> list[str] | None:

@@ -15,32 +15,38 @@ from absl import app, logging
 from absl.flags import argparse_flags
 
 import graphfix
-from graphfix._engine.options import SPARSE_MODES, TARGETS
+from graphfix import _run
+from graphfix._engine.options import TARGETS
 from graphfix._errors import GraphfixError
 from graphfix._files.destination import check_destination, staged
 from graphfix._files.log import read_log, to_report
 from graphfix._files.source import Source, locate, real_path
 from graphfix._log.remarks import OUTCOMES, printable
+from graphfix._log.report import Report
+from graphfix._sparse_options import SPARSE_MODES
 
 CLEAN, FOUND, ERROR = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    argv = ["graphfix", *(sys.argv[1:] if argv is None else argv)]
+    if argv[1:2] == ["run"]:  # the program gets absl, the signals and the exit status as Python would leave them
+        return _run_program(parse(argv, argparse.ArgumentParser))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written files are removed
-    app.run(run, ["graphfix", *(sys.argv[1:] if argv is None else argv)], flags_parser=parse)
+    app.run(run, argv, flags_parser=parse)
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse_flags.ArgumentParser(
-        prog="graphfix", description="Repairs exported TensorFlow graphs. Every command exits with 2 on an error."
-    )
+def parse(argv: Sequence[str], kind: Any = argparse_flags.ArgumentParser) -> argparse.Namespace:
+    parser = kind(prog="graphfix", description="Repairs TensorFlow graphs. Every command exits with 2 on an error.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Any, summary: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary, inherited_absl_flags=None)
+        no_flags = {} if kind is argparse.ArgumentParser else {"inherited_absl_flags": None}
+        added = commands.add_parser(name, help=summary, description=summary, **no_flags)
         added.set_defaults(action=action)
         return added
 
+    _add_run_arguments(command("run", _run_program, "Run a Python program with all of its steps optimized."))
     rewrite = command("rewrite", _rewrite, "Write a repaired copy of a model, and print the log.")
     _add_model_arguments(rewrite)
     rewrite.add_argument("destination", metavar="DESTINATION", help="appears whole or not at all")
@@ -58,6 +64,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command("rules", _rules, "List the rules with their promises.")
     command("doctor", _doctor, "Try graphfix on the installed TensorFlow and Keras. Exit with 1 if anything fails.")
     return parser.parse_args(list(argv[1:]))
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
+    add("--sparse", choices=SPARSE_MODES, default="exact", help="lazy lets idle rows stand, which changes training")
+    add("--on-nonfinite", choices=("allow", "skip", "raise"), default="allow", help="for a step with a NaN")
+    _add_list(parser, "--disable", "rules to leave out")
+    add("--report", metavar="FILE", help="also write the log as JSON")
+    add("--html", metavar="FILE", help="also write the log as a page")
+    add("program", metavar="SCRIPT [ARGS]", nargs=argparse.REMAINDER, help="all that follows is the program's own")
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +110,34 @@ def run(arguments: argparse.Namespace) -> int:
         cause = f"{type(error).__name__}: {error}. Please report this as a bug, with the output of graphfix -v=1."
     _print(f"graphfix: error: {' '.join(cause.split())}", sys.stderr)
     return ERROR
+
+
+def _run_program(arguments: argparse.Namespace) -> None:
+    program = arguments.program[arguments.program[:1] == ["--"] :]
+    files: dict[str, Path] = {}
+
+    def check(_: argparse.Namespace) -> int:
+        if not program:
+            raise GraphfixError("Name the script to run, or -m and a module.")
+        _run.check(program[0], arguments.is_module)
+        source = Path(os.devnull if arguments.is_module else program[0]).resolve()
+        for role in (name for name in ("report", "html") if getattr(arguments, name) is not None):
+            files[role] = check_destination(getattr(arguments, role), source, folder=False, overwrite=True, role="log")
+        return CLEAN
+
+    def finish(report: Report) -> None:
+        def write(_: argparse.Namespace) -> int:
+            for role, path in files.items():
+                _write(path, report.to_html() if role == "html" else report.to_json() + "\n")
+            return CLEAN
+
+        _print(_run.on_one_screen(report), sys.stderr)
+        run(argparse.Namespace(action=write))
+
+    if status := run(argparse.Namespace(action=check)):
+        sys.exit(status)
+    options = {name: getattr(arguments, name) for name in ("sparse", "on_nonfinite", "disable")}
+    _run.run(program[0], arguments.is_module, program[1:], options, finish)
 
 
 def _rewrite(arguments: argparse.Namespace) -> int:
@@ -141,9 +186,9 @@ def _log(arguments: argparse.Namespace) -> int:
 
 def _rules(arguments: argparse.Namespace) -> int:
     _import_tensorflow()
-    from graphfix._recipe import make_recipe
+    from graphfix._pipeline import make_pipeline
 
-    rules = make_recipe().rules
+    rules = make_pipeline().rules
     for rule in rules:
         group = f" (also disabled by {rule.group})" if rule.group else ""
         summary = textwrap.fill(rule.summary, 100, initial_indent="    ", subsequent_indent="    ")
@@ -164,6 +209,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     for check, problems in doctor.examine():
         _print("\n    ".join([f"{'FAILED' if problems else 'ok':7}{check}", *problems]))
         status = FOUND if problems else status
+    losses = doctor.slowdowns()
+    _print("\n    ".join([f"{'SLOWER' if losses else 'ok':7}native CPU kernels", *losses]))
     if status != CLEAN:
         _print(textwrap.fill(doctor.ADVICE, 100))
     return status

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from typing import Any
@@ -13,17 +14,21 @@ _LIBRARY = re.compile(
     r"[/\\](tensorflow[/\\](python|core|compiler|_api)|(keras|tf_keras)[/\\]src|optree)[/\\]"
     r"|__autograph_generated_file|^<(frozen|graphfix)|[/\\]python[\d.]+[/\\](contextlib|threading|functools)\.py$"
 )
+_SPELLINGS = {"Select": "tf.where", "Mul": "product", "RealDiv": "division", "Pow": "power", "Add": "addition"}
+_SPELLINGS |= {"Sqrt": "square root", "MatMul": "matrix product", "BatchMatMul": "matrix product", "Sub": "subtraction"}
+_SPELLINGS |= {"StridedSlice": "slice", "MulNoNan": "product", "AddN": "addition"}
+_SPELLINGS |= {"If": "conditional", "StatelessIf": "conditional", "While": "loop", "StatelessWhile": "loop"}
 _WRAPPER = re.compile(r"[/\\](util|autograph)[/\\]|weak_tensor_ops|^<")
+_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("platlib", "purelib", "scripts", "stdlib")})
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _OWN = (_PACKAGE + os.sep, os.path.realpath(os.path.join(_PACKAGE, "passes")) + os.sep)
 
 
 def user_line(frames: Iterable[Any] | None) -> Line | None:
-    """The innermost frame outside TensorFlow, Keras and graphfix. Frames come outermost first."""
-    for frame in reversed(list(frames or ())):
-        if not _is_library(frame):
-            return frame.filename, frame.lineno
-    return None
+    """The innermost frame of the user's own code, or else of any package but the frameworks. Outermost come first."""
+    own = [frame for frame in reversed(list(frames or ())) if not _is_library(frame)]
+    found = next((frame for frame in own if not frame.filename.startswith(_INSTALLED)), own[0] if own else None)
+    return None if found is None else (found.filename, found.lineno)
 
 
 def called_by_user(frames: Iterable[Any]) -> str:
@@ -46,3 +51,14 @@ def describe(line: Line | None) -> str:
 
 def is_own(file: str) -> bool:
     return file.startswith((*_OWN, "<graphfix"))
+
+
+def as_written(op: str) -> str:
+    """What a user would call an op: "log" for Log, and "tf.where" for SelectV2."""
+    name = re.sub(r"V\d$", "", op)
+    return _SPELLINGS.get(name) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+
+
+def an_op(op: str) -> str:
+    name = as_written(op)
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"

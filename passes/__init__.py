@@ -11,40 +11,49 @@ from graphfix.passes.devices.host_trip import host_trip
 from graphfix.passes.devices.lazy_update import lazy_update
 from graphfix.passes.devices.missing_kernel import missing_bfloat16_kernel, missing_gather_kernel, missing_kernel
 from graphfix.passes.devices.portable_ops import portable_ops
-from graphfix.passes.gradients.formulas.marked_tanh import tanh_slope
-from graphfix.passes.gradients.formulas.overflow import (
+from graphfix.passes.gradients.backward.marked_tanh import tanh_slope
+from graphfix.passes.gradients.backward.shortcut import rare_fallback
+from graphfix.passes.gradients.backward.tapes import no_gradient
+from graphfix.passes.gradients.masks.clamped_power import clamped_power
+from graphfix.passes.gradients.masks.masked_branch import masked_branch
+from graphfix.passes.gradients.masks.masked_gradient import masked_gradient
+from graphfix.passes.gradients.masks.minus_infinity import impossible_state, masked_logit
+from graphfix.passes.gradients.masks.zero_factor import zero_factor
+from graphfix.passes.gradients.masks.zero_weight import zero_weight
+from graphfix.passes.gradients.norms.half_norm import half_precision
+from graphfix.passes.gradients.norms.infinite_slope import infinite_slope
+from graphfix.passes.gradients.norms.safe_norm import safe_angle, safe_norm, weighted_norm
+from graphfix.passes.gradients.norms.unit_vector import inverse_norm, unit_vector
+from graphfix.passes.gradients.overflow.determinants import log_determinant
+from graphfix.passes.gradients.overflow.rules import (
     hidden_tanh,
     log_across_calls,
     stable_log,
     stable_quotient,
     unstable_log,
 )
-from graphfix.passes.gradients.formulas.rounding import expanded_distance, rounded_range
-from graphfix.passes.gradients.formulas.shortcut import rare_fallback
-from graphfix.passes.gradients.formulas.singularities import removable_singularity
-from graphfix.passes.gradients.formulas.spectral import matrix_function
-from graphfix.passes.gradients.gradient_hazards import infinite_slope
-from graphfix.passes.gradients.masked_branch import masked_branch
-from graphfix.passes.gradients.masked_gradient import masked_gradient
-from graphfix.passes.gradients.safe_norm import safe_angle, safe_norm, weighted_norm
-from graphfix.passes.gradients.tapes import no_gradient
-from graphfix.passes.gradients.unit_vector import inverse_norm, unit_vector
-from graphfix.passes.gradients.zero_factor import zero_factor
-from graphfix.passes.gradients.zero_weight import zero_weight
+from graphfix.passes.gradients.rounding.rules import expanded_distance, rounded_range
+from graphfix.passes.gradients.singularities.rules import removable_singularity
+from graphfix.passes.gradients.spectral.rules import matrix_function
 from graphfix.passes.nonfinite.guard import nonfinite_guard
 from graphfix.passes.nonfinite.side_effect_warnings import dead_assert, py_func
-from graphfix.passes.sparse.dense_copy import dense_copy
-from graphfix.passes.sparse.joined_gradients import joined_gradients
-from graphfix.passes.sparse.moved_tables import moved_table
-from graphfix.passes.sparse.repeated_ids import repeated_ids
+from graphfix.passes.sparse.allocator import keep_memory
+from graphfix.passes.sparse.clipping.joined_gradients import joined_gradients
+from graphfix.passes.sparse.clipping.repeated_ids import repeated_ids
+from graphfix.passes.sparse.clipping.sparse_clipping import sparse_check, sparse_clipping
+from graphfix.passes.sparse.lookups.hidden_lookups import hidden_lookup
+from graphfix.passes.sparse.lookups.moved_tables import moved_table
+from graphfix.passes.sparse.lookups.per_example import per_example_gradients
+from graphfix.passes.sparse.lookups.sparse_branches import sparse_branches
+from graphfix.passes.sparse.lookups.sparse_lookup import sparse_lookup
+from graphfix.passes.sparse.lookups.sparse_loops import sparse_loops
+from graphfix.passes.sparse.lookups.transformed_tables import shifted_gradient, transformed_table
+from graphfix.passes.sparse.lookups.zero_penalty import zero_penalty
 from graphfix.passes.sparse.shims.replicas import sparse_all_reduce
-from graphfix.passes.sparse.sparse_branches import sparse_branches
-from graphfix.passes.sparse.sparse_clipping import sparse_check, sparse_clipping
-from graphfix.passes.sparse.sparse_lookup import sparse_lookup
-from graphfix.passes.sparse.sparse_loops import sparse_loops
-from graphfix.passes.sparse.transformed_tables import shifted_gradient, transformed_table
+from graphfix.passes.sparse.updates.dense_copy import dense_copy
+from graphfix.passes.sparse.updates.native_choice import native_kernels
+from graphfix.passes.sparse.updates.scalar_choices import scalar_choice
 from graphfix.passes.sparse.updates.sparse_apply import sparse_apply
-from graphfix.passes.sparse.zero_penalty import zero_penalty
 
 RULES: tuple[Rule, ...] = (
     # Stage.MEANING: what the step computes
@@ -59,8 +68,13 @@ RULES: tuple[Rule, ...] = (
     removable_singularity,
     rounded_range,
     expanded_distance,
+    log_determinant,
     stable_log,
     stable_quotient,
+    half_precision,
+    masked_logit,
+    impossible_state,
+    clamped_power,
     unit_vector,
     inverse_norm,
     zero_weight,
@@ -85,7 +99,9 @@ RULES: tuple[Rule, ...] = (
 
     # Stage.SPEED: the same results for less work
     tanh_slope,
+    hidden_lookup,
     sparse_loops,
+    per_example_gradients,
     joined_gradients,
     moved_table,
     shifted_gradient,
@@ -93,7 +109,10 @@ RULES: tuple[Rule, ...] = (
     sparse_check,
     sparse_branches,
     sparse_clipping,
-    replace(sparse_apply, waits=True),  # it must see each gradient as sparse as the rules above can make it
+    replace(scalar_choice, runs_last=True),
+    replace(sparse_apply, runs_last=True),  # it must see each gradient as sparse as the rules above can make it
+    native_kernels,
+    keep_memory,
     sparse_lookup,
     dense_copy,
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphfix import _tf
+
 
 def _python_control_flow(x: Any, flag: Any) -> Any:
     for _ in range(1):
@@ -34,6 +36,11 @@ def keras_code(library: Any) -> None:
     x = tf.compat.v1.placeholder(tf.float32, [1, 1])
     metric.update_state(x, layer(x))
     library.losses.MeanSquaredError()(x, x)
+    if library.__name__ == "keras":
+        with tf.init_scope():
+            model = library.Model(name="probe")
+            model.compile(None, metrics=[metric])
+        model.compute_metrics(x, x, x), model.losses
 
 
 def tapes(library: Any) -> None:
@@ -72,4 +79,4 @@ def replicas(library: Any) -> None:
 
 
 def nested_function(library: Any) -> None:
-    tf.function(lambda: None, autograph=False).get_concrete_function()  # traces even under run_functions_eagerly
+    _tf.function(lambda: None, autograph=False).get_concrete_function()  # traces even under run_functions_eagerly

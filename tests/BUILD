@@ -1,4 +1,4 @@
-# A sample of the decorator's tests and of the offline tool's. `pytest` runs these and all the others.
+# A sample of the decorator's tests, the kernels' and the offline tool's. `pytest` runs these and all the others.
 [
     py_test(
         name = suite + "_test",
@@ -17,6 +17,7 @@
     )
     for suite, sample in [
         ("files", "test_source.py"),
+        ("passes", "sparse/kernels/test_kernels.py"),
         ("tracing", "test_function.py"),
     ]
 ]

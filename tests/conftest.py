@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -22,6 +23,15 @@ def jit_compile(request):
     return request.param
 
 
+@pytest.fixture(params=["kernels", "ops"])
+def path(request):
+    """A sparse step runs on the native kernels, or on TensorFlow's ops."""
+    from training import without_kernels
+
+    with without_kernels() if request.param == "ops" else contextlib.nullcontext():
+        yield request.param
+
+
 # What CI also runs on the oldest TensorFlow: all that leans on its private names, and a sample of each repair.
 CORE = (
     "tracing/test_function.py",
@@ -32,8 +42,9 @@ CORE = (
     "engine/test_driver.py",
     "passes/sparse/updates/test_sparse_apply.py::test_optimizers_equal_dense[keras-clipnorm",
     "passes/sparse/updates/test_sparse_apply.py::test_optimizers_equal_dense[tf-keras-clipnorm",
-    "passes/sparse/updates/test_fused_rows.py::test_an_id_out_of_range",
-    "passes/sparse/test_sparse_clipping.py",
+    "passes/sparse/updates/test_both_paths.py::test_an_id_out_of_range",
+    "passes/sparse/kernels/",
+    "passes/sparse/clipping/test_sparse_clipping.py",
     "passes/conditionals/test_shims.py",
 )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from graphfix import _recipe, _tf
+from graphfix import _pipeline, _tf
 from graphfix._engine.rules import Promise, Repaired, rule
 
 v1 = tf.compat.v1
@@ -27,7 +27,7 @@ def negate(node, context):
 
 
 def use_rules(monkeypatch, *rules):
-    monkeypatch.setattr(_recipe, "RULES", rules)
+    monkeypatch.setattr(_pipeline, "RULES", rules)
 
 
 class Negator(tf.Module):

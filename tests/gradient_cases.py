@@ -19,7 +19,9 @@ optimize, function = (
 )
 
 # Without the rules that restate whole formulas, which would repair many cases before the conventions are asked.
-conventions = with_rules(*(r for r in RULES if r.apply.__module__.split(".")[-2] == "gradients"), autograph=False)
+CONVENTIONS = [r for r in RULES if r.apply.__module__.split(".")[-2] in ("masks", "norms")]
+assert {"masked-gradient", "safe-norm"} <= {r.name for r in CONVENTIONS}
+conventions = with_rules(*CONVENTIONS, autograph=False)
 
 NAN, INF = np.nan, np.inf
 log, total, sqrt, square = tf.math.log, tf.reduce_sum, tf.sqrt, tf.square

@@ -72,12 +72,23 @@ class Batch:
         return tf.cast(self.targets > -0.5, tf.float64)[:, None]
 
 
+def _by_sparse_features(table, ids):
+    count = tf.size(ids, tf.int64)
+    places = tf.stack([tf.range(count), tf.cast(ids, tf.int64)], 1)
+    features = tf.SparseTensor(places, tf.fill([count], tf.constant(0.5, tf.float64)), [count, ROWS])
+    return tf.ensure_shape(tf.sparse.sparse_dense_matmul(features, table), [ids.shape[0], WIDTH])
+
+
 LOOKUPS = {
     "gather": tf.gather,
     "embedding_lookup": lambda table, ids: tf.nn.embedding_lookup(table, tf.cast(ids, tf.int64)),
     "from a read": lambda table, ids: tf.gather(tf.convert_to_tensor(table), ids),
     "gather_nd": lambda table, ids: tf.gather_nd(table, ids[:, None]),
     "bag": lambda table, ids: tf.reduce_mean(tf.gather(table, tf.stack([ids, ids // 2], 1)), 1),
+    "one-hot": lambda table, ids: tf.one_hot(ids, ROWS, dtype=tf.float64) @ table,
+    "sparse features": _by_sparse_features,
+    "segment mean": lambda table, ids: tf.sparse.segment_mean(table, ids, tf.range(tf.size(ids))),
+    "with one row by index": lambda table, ids: tf.gather(table, ids) + table[ids[0]],
     "normalised": lambda table, ids: tf.gather(tf.math.l2_normalize(table, 1, epsilon=0.1), ids),
     "projected": lambda table, ids: tf.gather(tf.tanh(table @ tf.ones([WIDTH, WIDTH], tf.float64)) - table, ids),
     "padding row": lambda table, ids: tf.gather(tf.concat([tf.zeros([1, WIDTH], tf.float64), table], 0), ids),

@@ -61,7 +61,7 @@ class Program:
     schedule: tuple[tuple[int, str], ...] = ((6, "nothing"),)  # so many steps, then a visit from outside
     options: tuple = ()
     any_batch: bool = False
-    fused: bool = False  # the rows are computed by XLA, as those of a large table are
+    native: bool = True  # it may use the native kernels
     seed: int = 0
     applied: str = "beside the tape"
     penalty: str | None = None
@@ -100,7 +100,7 @@ programs = st.builds(
     schedule=st.lists(st.tuples(st.integers(2, 4), st.sampled_from(VISITS)), min_size=2, max_size=3).map(tuple),
     options=_mostly((), _RARE_OPTIONS, odds=3),
     any_batch=st.booleans(),
-    fused=_mostly(False, [True], odds=4),
+    native=_mostly(True, [False], odds=2),
     seed=st.integers(0, 2**32),
     applied=_mostly(PLACES[0], PLACES[1:], odds=2),
     penalty=_mostly(None, list(PENALTIES), odds=2),

@@ -7,13 +7,13 @@ import tensorflow as tf
 import graphfix
 from graphfix._engine.options import Options
 from graphfix._tracing.function import adopt
-from graphfix._tracing.rewrite import Recipe
+from graphfix._tracing.rewrite import Pipeline
 from graphfix.passes.shims import SHIMS
 
 
 def with_rules(*rules, target="auto", **tf_function_options):
     """A decorator like graphfix.optimize that runs only the given rules."""
-    return lambda fn: adopt(tf.function(fn, **tf_function_options), Recipe(rules, SHIMS, Options(target=target)))
+    return lambda fn: adopt(tf.function(fn, **tf_function_options), Pipeline(rules, SHIMS, Options(target=target)))
 
 
 def remarks(step, rule=None, outcome=None):

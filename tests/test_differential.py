@@ -12,11 +12,11 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from programs import Program, Run, programs
 from support import remarks
-from training import fusing_small_tables, with_costs
+from training import with_costs, without_kernels
 
-from graphfix._runtime import history
+from graphfix.passes.sparse.runtime import history
 from graphfix.passes.sparse.shims import slices
-from graphfix.passes.sparse.updates import emitting
+from graphfix.passes.sparse.updates import group_emitter
 
 LONG = int(os.environ.get("GRAPHFIX_LONG") or 0)
 SEEDED = settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -27,8 +27,8 @@ def check(program):
     want = Run(program, optimized=False).finish()
     with (
         with_costs(fixed=64),
-        mock.patch.object(emitting, "span_for", lambda *_: 4),
-        fusing_small_tables() if program.fused else contextlib.nullcontext(),
+        mock.patch.object(group_emitter, "span_for", lambda *_: 4),
+        contextlib.nullcontext() if program.native else without_kernels(),
     ):
         run = Run(program, optimized=True)
         got = run.finish()
@@ -54,7 +54,7 @@ def search(check, **options):
 
 
 def test_random_programs_equal_their_meaning():
-    search(check, max_examples=LONG or 30, derandomize=not LONG)
+    search(check, max_examples=LONG or 40, derandomize=not LONG)
 
 
 XLA = (("jit_compile", True),)
@@ -77,11 +77,11 @@ RARE = {
 
 
 @pytest.mark.parametrize("name", RARE)
-def test_programs_that_a_short_run_would_miss(name):
+def test_programs_that_a_short_run_would_miss(name, path):
     check(RARE[name])
 
 
-def test_tiny_tables_are_deferred():
+def test_tiny_tables_are_deferred(path):
     log = check(Program("gather", ("if", "norm"), ("norm",), ("by hand", ("adam",))))
     assert any(remark.outcome == "repaired" and "caught up" in remark.message for remark in log)
 
@@ -89,7 +89,7 @@ def test_tiny_tables_are_deferred():
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (history, "catch_up", lambda layout, entries, old, wanted: {index: old[index] for index in wanted}),
+        (history, "catch_up", lambda layout, column, old, wanted, library: {index: old[index] for index in wanted}),
         (slices, "sum_at_first_occurrence", lambda values, ids: values),
     ],
     ids=["idle rows are not caught up", "repeated ids are not summed"],

@@ -112,9 +112,9 @@ def test_what_mpmath_cannot_decide_is_counted():
     assert outcome("log(1 - tanh(x))", [1e6], [], "value", -INF, 2).startswith("undecided")
 
 
-def test_only_a_slope_through_tensorflows_own_norm_is_left_undecided():
+def test_only_a_slope_through_tensorflows_own_root_is_left_undecided():
     tiny = [3e-30, 4e-30]
-    assert "tf.norm" in outcome("norm(x)", tiny, [], "slope", NAN, 0)
+    assert "own root" in outcome("norm(x)", tiny, [], "slope", NAN, 0)
     assert outcome("sqrt(sum(x * x))", tiny, [], "slope", NAN, 0) == "harm"
     assert outcome("x / norm(x)", tiny, [], "value", NAN, 0) == "harm"
 

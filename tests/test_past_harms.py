@@ -34,6 +34,11 @@ PROGRAMS = {
     "guards of two widths on one backward pass": rows(
         "atan2(where(above(x, 0), square(w * rsqrt(sum(square(w)))), x), w)", [[1, -1], [1, 1]], [[1, 2], [3, 1]]
     ),
+    "a shield's copy, with one use of a cancelled value behind a gate": Program.draw(1_000_079),
+    "the second derivative of a tiny matrix's determinant": Program.draw(1_000_077),
+    "a derivative in the loss, through a join": Program.draw(1_000_189),
+    "a derivative in the loss, through a sum": Program.draw(1_000_194),
+    "a determinant of entries that nearly underflow": Program.draw(1_000_137),
     "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
     "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),
     "a physical constant": rows("(sin(1.5e7 * x) / (1.5e7 * x)) ** 2", [[0, 1e-9, 1e-8]]),
@@ -78,6 +83,47 @@ PROGRAMS = {
     "a masked angle beside its cosine": special("where(m, sin(acos(x)), x) / cos(x)", tapes_inside=0),
     "a vector behind a mask": special(
         "v = tanh(w) / x; where(above(x, 0), tanh(norm(v)) * v / norm(v), x)", order=2, tapes_inside=0
+    ),
+    "a cosine whose norm overflows, behind a fallback": rows(
+        "sum(x * w) / (norm(x) * norm(w))", [[7e175, -5e175]], [[2.25, 0.5]], dtype="float64", has_fallback=True
+    ),
+    "vectors that are one ulp apart": rows(
+        "sqrt(2 - 2 * sum(x * w) / (norm(x) * norm(w)))",
+        [[0.665610433, -0.0534932055, -0.58166784]],
+        [[0.665610433, -0.0534932092, -0.58166784]],
+    ),
+    "a cube that underflows beside an overflow": rows(
+        "log(sum((1 / (1 + exp(x))) * c([0, 0.5, 2])) * (1 - exp(0.5 * x) / (1 + exp(0.5 * x))))",
+        [[-31.25, 35.42, 30.78]],
+        order=2,
+        tapes_inside=0,
+    ),
+    "a temperature of 0, with the tape outside": rows("w * logsumexp(x / w)", [[-1, -0.7]], [[0]], tapes_inside=0),
+    "a root of a low power": rows("sqrt((x * rsqrt(sum(square(x)))) ** 1.5)", [[1.25, 0]], is_training=True),
+    "an angle whose operands vanish together": rows("atan2(square(x * rsqrt(sum(square(x)))), x)", [[0, -0.36]]),
+    "the length of a unit vector": rows("norm(x * rsqrt(sum(square(x)))) + w", [[0, 0]], [[0, 0]], tapes_inside=0),
+    "a zero by chance after a weight": rows("square(w * x ** 0.5)", [[-100, 1]], [[0, 0]], tapes_inside=0),
+    "a weight whose norm underflows": rows("log(x) * (norm(w) + 0.5 * w)", [[-100, -1]], [[3e-27, 0]]),
+    "a log that rounds to 0": rows("b = w - log(1 - x); b / norm1(b)", [[-9e-30, 1e-30]], [[0, 0]]),
+    "a spline whose radius underflows": rows("r = sum(square(x)); r * log(r)", [[-5e-31, 2e-31]], tapes_inside=0),
+    "the curvature of a log of a negative number": rows("x * log(x)", [[-0.5, 2]], order=2, tapes_inside=2),
+    "products near the end of the range": rows(
+        "prod(x) / (prod(x) + prod(w))", [[2.59e8, 9.68e7, 3.23e8, 3.2e8]], [[2.88e8, 3.01e8, 5.82e7, 2.64e8]]
+    ),
+    "a huge exponent beside an epsilon": rows(
+        "(exp(x) - 1) / (exp(x) + 1e-12)", [[113.05, 1001.2585608105142]], dtype="float64", tapes_inside=0
+    ),
+    "the slope of two saturated terms": rows(
+        "e = (0.5 + 0.5 * tanh(x)) + (0.5 + 0.5 * tanh(0.5 * x)); e * (1 / sum(e))",
+        [[-4.47180843, -13.1093998, 14.0450888]],
+        tapes_inside=0,
+    ),
+    "a root at 0 that gets no gradient": rows("abs(sqrt(expm1(w)))", [[1, 1]], [[0.99, 0]], is_training=True),
+    "an entropy of error functions, whose graph grew thirtyfold": rows(
+        "e = (1 + erf(x / 8)) * cosh(-x); p = e / sum(e); p * log(p)", [[1, -2, 3]], is_training=True
+    ),
+    "a numerator that has lost some digits": rows(
+        "(sigmoid(-x) - 0.5) / (exp(-x) + 0.001)", [[-0.015633612775687922]], dtype="float64"
     ),
 }
 

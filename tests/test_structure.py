@@ -49,8 +49,8 @@ def users_of(package):
 
 
 def test_the_engine_knows_no_law():
-    entry_points = ("graphfix._api", "graphfix._cli", "graphfix._recipe", "graphfix._debug")
-    for package in ("graphfix.passes", "graphfix._recipe"):
+    entry_points = ("graphfix._api", "graphfix._cli", "graphfix._pipeline", "graphfix._debug")
+    for package in ("graphfix.passes", "graphfix._pipeline"):
         assert not {module for module in users_of(package) if not module.startswith((*entry_points, "graphfix.passes"))}
 
 
@@ -72,6 +72,18 @@ def test_a_layer_knows_nothing_above_it(layer, below):
     assert not {name for name in used if name.startswith("graphfix") and not name.startswith(allowed)}
 
 
+def test_only_the_entry_points_and_its_own_law_read_the_sparse_options():
+    allowed = ("graphfix._cli", "graphfix._pipeline", "graphfix._debug", "graphfix.passes.sparse")
+    assert all(module.startswith(allowed) for module in users_of("graphfix._sparse_options"))
+
+
+def test_only_one_module_decodes_a_slice():
+    decoders = [
+        module for module, path in SOURCES.items() if re.search(r'"(ellipsis|begin)(_mask)?"', path.read_text())
+    ]
+    assert decoders == ["graphfix._analysis.slicing"]
+
+
 def test_private_tensorflow_names_are_imported_in_one_folder():
     importers = users_of(("tensorflow.python", "tensorflow.core", "tensorflow.compiler", "keras.src", "tf_keras.src"))
     assert importers and all(module.startswith("graphfix._tf") for module in importers)
@@ -91,7 +103,7 @@ def private_names(module):
 
 
 def test_private_attributes_are_used_in_one_folder():
-    own = {"_recipe", "_shortcuts", "_summary", "_replace"}  # graphfix's, and a named tuple's
+    own = {"_pipeline", "_shortcuts", "_summary", "_replace"}  # graphfix's, and a named tuple's
     checked = {item.name for item in vars(private).values() if isinstance(item, private.Attribute)}
     assert not [
         (module, name)
@@ -111,7 +123,7 @@ def test_the_wheel_lists_every_package():
 
 
 def test_the_public_names():
-    functions = ["benchmark", "explain", "flush", "optimize", "report", "verify"]
+    functions = ["benchmark", "enable", "explain", "flush", "optimize", "report", "verify"]
     rewriters = [f"rewrite_{kind}" for kind in ("concrete_function", "graph_def", "saved_model")]
     assert sorted(graphfix.__all__) == sorted(["Report", *functions, *rewriters])
 

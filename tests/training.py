@@ -12,11 +12,13 @@ from support import remarks
 
 import graphfix
 from graphfix import _tf
-from graphfix._runtime import deferral, flushing, xla
-from graphfix._runtime.store import HANDLE
+from graphfix._ir.paths import walk
 from graphfix._runtime.watch import watching
-from graphfix._tracing.on_demand import forms_of
-from graphfix.passes.sparse import costs
+from graphfix._tracing.on_demand import variants_of
+from graphfix.passes.sparse.rows import costs
+from graphfix.passes.sparse.runtime import flushing, xla
+from graphfix.passes.sparse.runtime.store import HANDLE
+from graphfix.passes.sparse.updates import native_choice
 
 ROWS, WIDTH = 10_000, 8  # a little above the size at which graphfix keeps an update sparse
 
@@ -101,7 +103,7 @@ def assert_trains_as_dense(make_optimizer, data=None, **kwargs):
 
 def function_that_runs(step, *args):
     """The AtomicFunction of an eager call. `get_concrete_function` would build the graph for other callers too."""
-    forms = forms_of(_tf.Function._get_concrete_function_garbage_collected(step, *args))
+    forms = variants_of(_tf.Function._get_concrete_function_garbage_collected(step, *args))
     return forms.bare if forms and forms.bare else step.get_concrete_function(*args)._inference_function
 
 
@@ -116,14 +118,16 @@ def watch_of(variable):
 
 def whole_table_ops(step, *args, rows=ROWS):
     """The ops that give a tensor as long as the table, in any function but a flush or a pass that the log tells of."""
-    proto = graph_that_runs(step, *args).as_graph_def(add_shapes=True)
+    graph = graph_that_runs(step, *args)
+    ends = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
+    needed = {op.name for op in walk(ends, lambda op: [*(tensor.op for tensor in op.inputs), *op.control_inputs])}
+    proto = graph.as_graph_def(add_shapes=True)
     bodies = {function.signature.name: function.node_def for function in proto.library.function}
 
     def look_in(nodes, function="", is_main=False):
-        used = {name.partition(":")[0] for node in nodes for name in node.input}
         for node in nodes:
-            if node.op == "Fill" and node.name not in used and is_main:
-                continue  # a tape makes such zeros for a custom gradient, and TensorFlow prunes them
+            if is_main and node.name not in needed:
+                continue  # as a custom gradient or a vectorized map leaves behind, and TensorFlow prunes
             if any(shape.dim and shape.dim[0].size == rows for shape in node.attr["_output_shapes"].list.shape):
                 yield node.op
             is_sweep = node.op == "While" and "graphfix" in function + node.name  # the flush of a compiled step
@@ -146,13 +150,20 @@ def with_costs(**changes):
 
 
 @contextlib.contextmanager
-def fusing_small_tables():
+def without_kernels():
+    """As where the kernels were not built, but with no remark on that. Small tables get what large ones do."""
     with (
-        with_costs(compiled_pass=0, compiled_rows=0, compilation=0),
-        mock.patch.object(deferral, "ELEMENTS_THAT_REPAY_COMPILING", 0),
+        mock.patch.object(native_choice, "is_place_for_kernels", lambda *_: False),
+        with_costs(compiled_pass=0),
         mock.patch.object(flushing, "PIECE_ELEMENTS", 300 * WIDTH),  # so that the last piece is short
     ):
         yield
+
+
+def native_ops(step, *args):
+    proto = graph_that_runs(step, *args).as_graph_def()
+    nodes = (node for nodes in (proto.node, *(f.node_def for f in proto.library.function)) for node in nodes)
+    return sorted(node.op for node in nodes if node.op.startswith("Graphfix"))
 
 
 def adam():

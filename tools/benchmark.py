@@ -14,6 +14,7 @@ BENCHMARKS = {
     "offline": "time and memory of rewriting a file",
     "optimizers": "whether a step grows with the table, for each optimizer",
     "overheads": "what graphfix costs where it has little to gain",
+    "reads": "a round of predict and train, over the two apart",
     "replicas": "time and bytes of a step on two worker processes",
     "tracing": "the time to trace a large step, against tf.function",
 }

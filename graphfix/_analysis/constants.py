@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._analysis.base import Analysis
+from graphfix._analysis.slicing import Kind, written_indices
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import CASES, IFS
@@ -56,11 +57,10 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def _strided_slice(node: Node, x: Any, begin: Any, end: Any, strides: Any) -> Any:
-    if x.ndim != 1 or node.attr("ellipsis_mask") or node.attr("new_axis_mask"):
+    written = written_indices(node) or []
+    if x.ndim != 1 or [index.kind for index in written] not in ([Kind.RANGE], [Kind.SINGLE]):
         return None
-    if node.attr("shrink_axis_mask"):
-        return x[begin[0]]
-    return x[None if node.attr("begin_mask") else begin[0] : None if node.attr("end_mask") else end[0] : strides[0]]
+    return x[written[0].in_python(begin, end, strides)]
 
 
 _SHAPED: dict[str, Callable[..., Any]] = {

@@ -96,5 +96,5 @@ def _knows_gpu() -> bool:
 def _xla_backends() -> list[str]:
     """XLA registers its kernels when it first compiles something."""
     with eagerly(), tf.device("CPU:0"):
-        tf.function(lambda: tf.constant(0), jit_compile=True, autograph=False)()
+        _tf.function(lambda: tf.constant(0), jit_compile=True, autograph=False)()
     return [backend for backend in ("XLA_CPU_JIT", "XLA_GPU_JIT") if _registered("MatMul", backend)]

@@ -5,13 +5,12 @@ from collections.abc import Generator
 from graphfix._analysis.base import Analysis, Facts
 from graphfix._ir.calls import bodies, is_loop_invariant, operands
 from graphfix._ir.graph import ARG, SINK, Node, Value
-from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES, is_pure
+from graphfix._ir.ops import CASES, IDENTITIES, IFS, WHILES
 from graphfix._ir.paths import walk
 
 _PASS_ON = IDENTITIES | {"EnsureShape", "CheckNumerics", "Switch", "RefSwitch", "Enter", "Exit", "NextIteration"}
 _STACK_OPS = ("TensorListPushBack", "TensorListPopBack")
 _NEW_CONTAINERS = ("OptionalFromValue", "OptionalNone", "EmptyTensorList")
-_DEEPEST_COMPARISON = 5
 _SMALL_CONSTANT_BYTES = 4096  # a backward function holds its own copy of a constant
 
 
@@ -100,21 +99,3 @@ class Origins(Analysis[Value | None]):
 
     def of(self, value: Value) -> Value:
         return self(value) or value
-
-
-def same(facts: Facts, first: Value, second: Value, depth: int = _DEEPEST_COMPARISON) -> bool:
-    """Whether two values are always equal: the same ops on the same inputs, or two reads with no write between."""
-    first, second = facts.root(first), facts.root(second)
-    if first is second:
-        return True
-    a, b = first.node, second.node
-    if not depth or a.op != b.op or first.index != second.index or len(a.inputs) != len(b.inputs):
-        return False
-    if a.op in ("ReadVariableOp", "ResourceGather"):
-        if a.graph is not b.graph or a.controls.keys() != b.controls.keys():
-            return False
-    elif not is_pure(a) or not (a.inputs or a.op == "Const"):
-        return False
-    if any(a.attrs.get(name) != b.attrs.get(name) for name in {*a.attrs, *b.attrs} if not name.startswith("_")):
-        return False
-    return all(same(facts, x, y, depth - 1) for x, y in zip(a.inputs, b.inputs))

@@ -12,14 +12,16 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.effects import is_variable_write
 from graphfix._debug.call import Call
+from graphfix._debug.from_stock import distance_from_stock
+from graphfix._debug.state import State, same_noise
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Rule
 from graphfix._ir.graph import Node
-from graphfix._ir.state import is_variable_write
 from graphfix._log.outline import TableGroup, table_groups
 from graphfix._log.remarks import Remark, counted
 from graphfix._log.report import Report
-from graphfix._recipe import make_recipe
+from graphfix._pipeline import make_pipeline
 from graphfix._runtime.hooks import flush
 from graphfix._tf.steps import untraced_copy
 from graphfix._tracing.function import adopt
@@ -56,10 +58,10 @@ def benchmark(step_or_model: Any, *args: Any, **kwargs: Any) -> Report:
     calls = Call.over(step_or_model, args, kwargs, _MOST_BATCHES, takes_dataset=False)
     if not calls[0].can_retrace:
         raise TypeError("benchmark traces the step again, so it needs the tf.function itself.")
-    recipe = calls[0].recipe or make_recipe()
+    pipeline = calls[0].pipeline or make_pipeline()
 
     def copy(*rules: Rule) -> Any:
-        return adopt(untraced_copy(calls[0].function), replace(recipe, rules=rules))
+        return adopt(untraced_copy(calls[0].function), replace(pipeline, rules=rules))
 
     # This trace is never run. It makes the step's variables, so that neither side is charged for them.
     state = replace(calls[0], function=copy())
@@ -70,11 +72,11 @@ def benchmark(step_or_model: Any, *args: Any, **kwargs: Any) -> Report:
             with state.restoring():
                 return _time([replace(call, function=function) for call in calls], bar)
 
-        ours = measure(function := copy(*recipe.rules), "graphfix")
+        ours = measure(function := copy(*pipeline.rules), "graphfix")
         groups = table_groups(getattr(function, REMARKS))
         costly = [group for group in groups if group.first.method != "sparse" and group.members[0][1].advice]
         bar.total = (_ROUNDS + 1) * (2 + len(costly[:_MOST_TRIALS]))
-        floors = [measure(copy(*recipe.rules, _without(g)), g.first.name).warm_step for g in costly[:_MOST_TRIALS]]
+        floors = [measure(copy(*pipeline.rules, _without(g)), g.first.name).warm_step for g in costly[:_MOST_TRIALS]]
         stock: _Times | str
         try:
             # AutoGraph converts the source once, and for graphfix it did so in the trace that was never run.
@@ -82,7 +84,12 @@ def benchmark(step_or_model: Any, *args: Any, **kwargs: Any) -> Report:
             stock = replace(measure(untraced_copy(function), "tf.function"), flush=0.0)
         except Exception as error:  # as a conditional on a tensor does
             stock = type(error).__name__
-    return _report(stock, ours, calls, groups, dict(zip(map(id, costly), floors)))
+    note = ""
+    if not isinstance(stock, str):
+        seeded = calls[0].under(replace(pipeline, rules=(same_noise, *pipeline.rules)))
+        before = State(seeded)
+        note = distance_from_stock(seeded, pipeline, before, before.after(seeded)[0])
+    return _report(stock, ours, calls, groups, dict(zip(map(id, costly), floors)), note)
 
 
 def _time(calls: Sequence[Call], bar: Any) -> _Times:
@@ -136,7 +143,12 @@ def break_even(stock: _Times, ours: _Times) -> float:
 
 
 def _report(
-    stock: _Times | str, ours: _Times, calls: Sequence[Call], groups: Sequence[TableGroup], floors: dict[int, float]
+    stock: _Times | str,
+    ours: _Times,
+    calls: Sequence[Call],
+    groups: Sequence[TableGroup],
+    floors: dict[int, float],
+    note: str,
 ) -> Report:
     sides = {"graphfix": ours} if isinstance(stock, str) else {"stock": stock, "graphfix": ours}
     timings = {f"{side}_{name}": value for side, times in sides.items() for name, value in vars(times).items()}
@@ -156,6 +168,7 @@ def _report(
     for label, name in (rows | {"final flush": "flush"}).items():
         if any(cells := [getattr(times, name) for times in sides.values()]):
             lines.append(f"  {label:20}" + "".join(f"{_duration(cell):>12}" for cell in cells))
+    lines += [f"  {note}"] if note else []
     remarks = [
         _cost(group, ours.warm_step, floors.get(id(group))) for group in groups if group.first.method != "sparse"
     ]

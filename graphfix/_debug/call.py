@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._analysis.base import Facts
+from graphfix._analysis.effects import TABLE_WRITES
 from graphfix._debug.models import as_arguments, fit_batches, step_of
 from graphfix._errors import GraphfixError
 from graphfix._ir.calls import bodies, operands
@@ -20,13 +21,13 @@ from graphfix._ir.graph import Module, Node, Value
 from graphfix._ir.live import read_concrete_function
 from graphfix._ir.ops import IDENTITIES
 from graphfix._ir.paths import walk
-from graphfix._ir.state import TABLE_WRITES
 from graphfix._runtime.hooks import flush
+from graphfix._sparse_options import SparseOptions
 from graphfix._tf.steps import flat_arguments, untraced_copy
 from graphfix._tracing.function import adopt
 from graphfix._tracing.models import is_model
-from graphfix._tracing.rewrite import Recipe
-from graphfix.passes.sparse.origins import Origins
+from graphfix._tracing.rewrite import Pipeline
+from graphfix.passes.sparse.rows.owners import Owners
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Call:
             batches = fit_batches(step, args, kwargs, most)
             function = step_of(step, batches[0])
             return [cls(function, as_arguments(batch), {}) for batch in batches]
-        function = step if isinstance(step, (_tf.Function, _tf.ConcreteFunction)) else tf.function(step)
+        function = step if isinstance(step, (_tf.Function, _tf.ConcreteFunction)) else _tf.function(step)
         if len(args) != 1 or not isinstance(args[0], tf.data.Dataset):
             return [cls(function, args, kwargs)]
         takes_one = _accepts(function, args, kwargs)
@@ -98,17 +99,24 @@ class Call:
         return [cls(function, batch if spreads else (batch,), kwargs) for batch in batches]
 
     @property
-    def recipe(self) -> Recipe | None:
-        return getattr(self.function, "_recipe", None)
+    def pipeline(self) -> Pipeline | None:
+        """A copy of the step that is made with this stays out of `graphfix.report()`."""
+        pipeline = getattr(self.function, "_pipeline", None)
+        return pipeline and replace(pipeline, shared_log=None, is_implicit=False)
 
     @property
     def can_retrace(self) -> bool:
         return isinstance(self.function, _tf.Function)
 
-    def under(self, recipe: Recipe, **options: Any) -> "Call":
+    def under(self, pipeline: Pipeline, **options: Any) -> "Call":
         """The same call, traced afresh."""
         clone = untraced_copy(self.function)
-        return replace(self, function=adopt(clone, replace(recipe, options=replace(recipe.options, **options))))
+        return replace(self, function=adopt(clone, replace(pipeline, options=replace(pipeline.options, **options))))
+
+    def undeferred(self, pipeline: Pipeline, **options: Any) -> "Call":
+        """The same call, traced afresh as one function that updates every row in every step."""
+        immediate = replace(pipeline, options=pipeline.options.having(SparseOptions("immediate")))
+        return self.under(immediate, one_pipeline=True, **options)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -131,14 +139,14 @@ class Call:
         given, captured = flat_arguments(self.concrete, args, kwargs)
         passed = [item for item in tf.nest.flatten([self.args, self.kwargs]) if isinstance(item, tf.Variable)]
         variables = {id(variable.handle): variable for variable in (*self.concrete.variables, *passed)}
-        inputs, origins = [], Origins(Facts(self.module))
+        inputs, owners = [], Owners(Facts(self.module))
         for index, (node, tensor) in enumerate(zip(self.module.main.args, [*given, *captured])):
             tensor = tensor.handle if isinstance(tensor, tf.Variable) else tf.convert_to_tensor(tensor)
             variable = variables.get(id(tensor))
             name = (
                 node.attr("_user_specified_name", node.name)
                 if variable is None
-                else origins.path(tensor) or variable.name
+                else owners.path(tensor) or variable.name
             )
             trainable = variable is not None and variable.trainable
             inputs.append(Input(node.output, tensor, name.removesuffix(":0"), index >= len(given), trainable))

@@ -10,11 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 import graphfix
-from graphfix._recipe import make_recipe
+from graphfix import _tf
+from graphfix._pipeline import make_pipeline
 from graphfix._runtime import hooks
 from graphfix._tf import private
 from graphfix._tracing.models import other_backend
 from graphfix._tracing.shims import failed_shims
+from graphfix.passes.sparse.kernels import library
 
 ADVICE = (
     "graphfix supports TensorFlow 2.16 to 2.22, with Keras on its tensorflow backend and tf-keras of the same release "
@@ -35,7 +37,7 @@ def examine() -> Iterator[tuple[str, list[str]]]:
     checks: dict[str, Callable[[], list[str]]] = {
         "Keras backend": lambda: [f"it is {backend}, not tensorflow"] if (backend := other_backend()) else [],
         "private attributes": private.missing,
-        "shims": lambda: [f"{shim}: {why}" for shim, why in failed_shims(make_recipe().shims).items()],
+        "shims": lambda: [f"{shim}: {why}" for shim, why in failed_shims(make_pipeline().shims).items()],
         "hooks for deferred rows": hooks.missing,
         "a conditional on a tensor": _conditional,
         "the gradient of a norm at zero": _norm,
@@ -46,6 +48,12 @@ def examine() -> Iterator[tuple[str, list[str]]]:
             yield name, check()
         except Exception as error:
             yield name, [f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}"]
+
+
+def slowdowns() -> list[str]:
+    """What is no fault, but costs speed."""
+    failure = library.library().failure
+    return [f"{failure}. {library.LOSS} {library.ADVICE}"] if failure else []
 
 
 def _differences(got: Any, expected: Any) -> list[str]:
@@ -69,7 +77,7 @@ def _sparse_adam() -> list[str]:
     got, step = _train(graphfix.optimize, lambda gradient: gradient)
     outcomes = {remark.outcome for remark in graphfix.report(step).remarks if remark.rule == "sparse-apply"}
     dense = [] if "repaired" in outcomes else ["the update stayed dense"]
-    return dense + _differences(got, _train(tf.function, tf.convert_to_tensor)[0])
+    return dense + _differences(got, _train(_tf.function, tf.convert_to_tensor)[0])
 
 
 def _train(decorate: Callable[..., Any], prepare: Callable[[Any], Any]) -> tuple[np.ndarray, Any]:

@@ -20,7 +20,7 @@ from graphfix._ir.paths import walk
 from graphfix._log.drawing import draw_path
 from graphfix._log.remarks import Remark
 from graphfix._log.report import Report
-from graphfix._recipe import make_recipe
+from graphfix._pipeline import make_pipeline
 from graphfix._source import Line
 from graphfix._tracing.models import is_model
 from graphfix._tracing.rewrite import REMARKS
@@ -65,7 +65,7 @@ def explain(step: Any, *args: Any, **kwargs: Any) -> Report:
     return Report(summary=f"every result and variable of {batch} is finite, apart from intended masks")
 
 
-def story(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def explanation(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The explanation for the error of a dropped step, if its batch can be run again."""
     try:
         call = Call(step, args, kwargs)
@@ -79,8 +79,8 @@ def story(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 def _unguarded(call: Call) -> Call:
     """An optimized step keeps its repairs, but holds back no write and defers no row."""
-    recipe = call.recipe
-    return call.under(recipe, on_nonfinite="allow", sparse="immediate", one_recipe=True) if recipe else call
+    pipeline = call.pipeline
+    return call.undeferred(pipeline, on_nonfinite="allow") if pipeline else call
 
 
 def _explain(call: Call, spare_python: bool) -> Remark | None:
@@ -94,7 +94,7 @@ def _explain(call: Call, spare_python: bool) -> Remark | None:
     others = f" (and {len(ends) - 1} more results or variables)" if len(ends) > 1 else ""
     lines = [words.origin(), words.values(), *words.turn(), f"Path: {words.path()} -> {end}{others}"]
     advice = words.cure()
-    optimized = _optimized(call) if call.recipe is None and call.can_retrace else None
+    optimized = _optimized(call) if call.pipeline is None and call.can_retrace else None
     cures = optimized is not None and _is_finite(optimized)
     if cause := _formula_at_fault(optimized or call, [words.line(link.event.node) for link in chain], cures):
         lines.append(f"Cause, at {cause.file}:{cause.line}: {cause.message.partition('. ')[0].removesuffix('.')}.")
@@ -106,12 +106,12 @@ def _explain(call: Call, spare_python: bool) -> Remark | None:
 
 
 def _optimized(call: Call) -> Call:
-    return call.under(make_recipe(sparse="immediate"), one_recipe=True)
+    return call.undeferred(make_pipeline())
 
 
 def _formula_at_fault(call: Call, lines: list[Line | None], cured: bool) -> Remark | None:
     """What a rule for formulas says of a line on the bad value's path. A repair counts only if the batch is cured."""
-    formulas = {rule.name for rule in make_recipe().rules if rule.group == "formulas"}
+    formulas = {rule.name for rule in make_pipeline().rules if rule.group == "formulas"}
     try:
         remarks = [remark for remark in getattr(call.concrete, REMARKS, ()) if remark.rule in formulas]
     except Exception:  # only one line of the explanation depends on this

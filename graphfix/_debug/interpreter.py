@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from graphfix._analysis.effects import PY_FUNCS, is_collective, is_variable_write
 from graphfix._debug.blame import LAST, Event, Seen, arrive, observe
 from graphfix._debug.call import Call, Input, named_results
 from graphfix._debug.kernels import Kernel, kernel
@@ -15,7 +16,6 @@ from graphfix._ir.calls import bodies, is_compiled, must_compile
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS, IDENTITIES, IFS, VARIABLE_READS, WHILES, is_pure
 from graphfix._ir.paths import upstream
-from graphfix._ir.state import PY_FUNCS, is_collective, is_variable_write
 
 _PASS_ON = IDENTITIES | {"IdentityN", "CheckNumerics", "CheckNumericsV2"}
 _SILENCED = ("Assert", "PrintV2", "Write", "FlushSummaryWriter", "Save", "NoOp")

@@ -32,7 +32,7 @@ def kernel(node: Node, variables: Sequence[int], xla: bool, wide: bool = False) 
     if node.op == "ReadVariableOp" and variables:
         return list
     if xla and not variables and (node.op in _BACKENDS_DIFFER or node.op.startswith("Xla")):
-        compiled = tf.function(lambda inputs: replay(node, inputs), jit_compile=True, autograph=False)
+        compiled = _tf.function(lambda inputs: replay(node, inputs), jit_compile=True, autograph=False)
         return lambda inputs: compiled.get_concrete_function(inputs)(inputs)  # a plain call would warn of retracing
     declared = {attr.name for attr in getattr(op_def(node.op), "attr", ())}
     attrs = tuple(item for name in declared & node.attrs.keys() for item in (name, _python(node.attrs[name], wide)))

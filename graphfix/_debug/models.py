@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphfix import _tf
 from graphfix._errors import GraphfixError
 from graphfix._tracing.function import adopt
-from graphfix._tracing.models import recipe_of
+from graphfix._tracing.models import pipeline_of
 
 _WHOLE = 2**30  # as a batch size: arrays are one batch
 _OVERRIDDEN = {"epochs": 1, "initial_epoch": 0, "shuffle": False, "verbose": 0, "callbacks": None}
@@ -65,13 +66,13 @@ def step_of(model: Any, batch: Any) -> Any:
         return strategy.experimental_local_results(results)[0]
 
     converts = _library(model).__name__ == "tf_keras"  # Keras 3 runs without AutoGraph
-    function = tf.function(
+    function = _tf.function(
         step if converts else tf.autograph.experimental.do_not_convert(step),
         jit_compile=getattr(model, "jit_compile", None) is True,
         reduce_retracing=True,
     )
-    recipe = recipe_of(model)
-    return function if recipe is None else adopt(function, recipe)
+    pipeline = pipeline_of(model)
+    return function if pipeline is None else adopt(function, pipeline)
 
 
 def _library(model: Any) -> Any:

@@ -1,9 +1,6 @@
 """Compares a rewritten step with its plain dense meaning."""
 
-import contextlib
 import copy
-import zlib
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,35 +8,28 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from graphfix import _tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import Provenance
-from graphfix._debug.call import Call, Input, named_results
+from graphfix._debug.call import Call
 from graphfix._debug.conditional_gradients import GradientCheck
-from graphfix._debug.differences import Arrays, at, beyond_rounding, gaps, is_inexact
+from graphfix._debug.differences import Arrays, at, gaps, is_inexact
 from graphfix._debug.findings import FIND_THE_RULE, Findings
 from graphfix._debug.float64 import check_repairs
+from graphfix._debug.from_stock import distance_from_stock
 from graphfix._debug.numpy_meaning import ConditionalCheck, ConditionalWatch
-from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Rule, rule
+from graphfix._debug.state import State, same_noise
+from graphfix._engine.rules import Context, Outcome, Promise, Restructured, Rule, rule
 from graphfix._ir.calls import must_compile
 from graphfix._ir.graph import SINK, Module, Node
-from graphfix._ir.ops import CALLS, is_pure
-from graphfix._ir.state import written_variables
+from graphfix._ir.ops import CALLS
 from graphfix._log.remarks import Remark, counted
 from graphfix._log.report import Report
-from graphfix._recipe import make_recipe
-from graphfix._tracing.rewrite import REMARKS, Recipe
-from graphfix.passes.nonfinite.runtime import GUARD, Skips
+from graphfix._pipeline import make_pipeline
+from graphfix._sparse_options import SparseOptions
+from graphfix._tracing.rewrite import REMARKS, Pipeline
+from graphfix.passes.nonfinite.runtime import GUARD
 
 _MOST_LINES = 10  # of each list in the text
-
-_STATELESS: dict[str, Callable[..., tf.Tensor]] = {
-    "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(shape, seed, dtype=dtype),
-    "RandomUniformInt": lambda seed, dtype, shape, *ends: tf.random.stateless_uniform(shape, seed, *ends, dtype),
-    "RandomStandardNormal": lambda seed, dtype, shape: tf.random.stateless_normal(shape, seed, dtype=dtype),
-    "TruncatedNormal": lambda seed, dtype, shape: tf.random.stateless_truncated_normal(shape, seed, dtype=dtype),
-    "Multinomial": lambda seed, dtype, logits, count: tf.random.stateless_categorical(logits, count, seed, dtype),
-}
 
 
 def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
@@ -56,45 +46,45 @@ def verify(step: Any, *args: Any, **kwargs: Any) -> Report:
     (call,) = Call.over(step, args, kwargs, most=1)
     if not call.can_retrace:
         raise TypeError("verify traces the step again for its plain meaning, so it needs the tf.function itself.")
-    recipe = call.recipe or make_recipe()
-    plain = _meaning(call, recipe)
-    if any(remark.rule == _same_noise.name for remark in getattr(plain.concrete, REMARKS)):
-        call = call.under(replace(recipe, rules=(_same_noise, *recipe.rules)))
-    elif call.recipe is None:
-        call = call.under(recipe)
-    state = _State(plain)
+    pipeline = call.pipeline or make_pipeline()
+    plain = _meaning(call, pipeline)
+    if any(remark.rule == same_noise.name for remark in getattr(plain.concrete, REMARKS)):
+        call = call.under(replace(pipeline, rules=(same_noise, *pipeline.rules)))
+    elif call.pipeline is None:
+        call = call.under(pipeline)
+    state = State(plain)
     got, skipped = state.after(call)
     if skipped:
         headline = "on_nonfinite dropped this batch, so every variable should be as it was"
-        return _compare(got, state.before, state, headline, recipe, [])
+        return _compare(got, state.before, state, headline, pipeline, [])
 
     def dense(*rules: Rule) -> Arrays:
         try:
-            return state.after(_meaning(call, recipe, *rules) if rules else plain)[0]
+            return state.after(_meaning(call, pipeline, *rules) if rules else plain)[0]
         except tf.errors.InvalidArgumentError:  # XLA may lack a kernel that a rule did away with
-            return state.after(_meaning(call, recipe, *rules, _uncompiled))[0]
+            return state.after(_meaning(call, pipeline, *rules, _uncompiled))[0]
 
     want, headline = dense(), "the largest differences from the plain dense step"
-    findings = _check_conditionals(call, recipe, state)
-    repairs = [rule for rule in recipe.rules if rule.promise is Promise.KEEPS_FINITE_VALUES]
+    findings = _check_conditionals(call, pipeline, state)
+    repairs = [rule for rule in pipeline.rules if rule.promise is Promise.KEEPS_FINITE_VALUES]
     logged = {remark.rule for remark in getattr(call.concrete, REMARKS, ()) if remark.outcome == "repaired"}
     if repairs and state.differ(got, want) and state.differ(repaired := dense(*repairs), want):
-        found, is_judged = _check_repairs(call, recipe, repairs)
+        found, is_judged = _check_repairs(call, pipeline, repairs)
         findings.append(found)
         want = repaired if is_judged else {name: _mended(x, repaired.get(name, x)) for name, x in want.items()}
         headline = "the largest differences from the dense step with its NaN repairs"
     elif idle := sorted(logged & {rule.name for rule in repairs}):
         findings.append(Findings(unchecked=[f"{', '.join(idle)}: this batch meets no point that needs the repair"]))
-    return _compare(got, want, state, headline, recipe, findings)
+    return _compare(got, want, state, headline, pipeline, findings, distance_from_stock(call, pipeline, state, got))
 
 
-def _meaning(call: Call, recipe: Recipe, *more: Rule, on_nonfinite: str = "allow") -> Call:
+def _meaning(call: Call, pipeline: Pipeline, *more: Rule, on_nonfinite: str = "allow") -> Call:
     """The shims write the plain meaning down. It needs only the rules without which the graph would not run."""
-    rules = (_same_noise, *(rule for rule in recipe.rules if rule.promise is Promise.WAS_AN_ERROR), *more)
-    return call.under(replace(recipe, rules=rules), on_nonfinite=on_nonfinite, sparse="immediate", one_recipe=True)
+    rules = (same_noise, *(rule for rule in pipeline.rules if rule.promise is Promise.WAS_AN_ERROR), *more)
+    return call.undeferred(replace(pipeline, rules=rules), on_nonfinite=on_nonfinite)
 
 
-def _check_conditionals(call: Call, recipe: Recipe, state: "_State") -> list[Findings]:
+def _check_conditionals(call: Call, pipeline: Pipeline, state: State) -> list[Findings]:
     remarks = [
         r for r in getattr(state.plain.concrete, REMARKS) if r.outcome == "repaired" and r.rule.startswith("select")
     ]
@@ -103,7 +93,7 @@ def _check_conditionals(call: Call, recipe: Recipe, state: "_State") -> list[Fin
 
     def error_in(check: ConditionalWatch, doing: str) -> str:
         try:
-            state.after(_meaning(call, replace(recipe, shims=(*recipe.shims, *check.shims())), _uncompiled))
+            state.after(_meaning(call, replace(pipeline, shims=(*pipeline.shims, *check.shims())), _uncompiled))
         except Exception as error:  # such as a lookup that is out of range for the elements that take another branch
             logging.vlog(1, "graphfix: could not check the conditionals", exc_info=True)
             return f"the branches cannot be {doing} on every element ({type(error).__name__})"
@@ -122,11 +112,11 @@ def _differentiates(module: Module) -> bool:
     return any(is_backward(node) for graph in module.graphs() for node in graph.nodes.values())
 
 
-def _check_repairs(call: Call, recipe: Recipe, repairs: list[Rule]) -> tuple[Findings, bool]:
+def _check_repairs(call: Call, pipeline: Pipeline, repairs: list[Rule]) -> tuple[Findings, bool]:
     """The findings, and whether float64 could be asked. With "skip" but no guard, the gradients keep their marks."""
-    recipe = replace(recipe, options=replace(recipe.options, disable=recipe.options.disable - {GUARD}))
+    pipeline = replace(pipeline, options=replace(pipeline.options, disable=pipeline.options.disable - {GUARD}))
     try:
-        return check_repairs(*(_meaning(call, recipe, *rules, on_nonfinite="skip") for rules in (repairs, ()))), True
+        return check_repairs(*(_meaning(call, pipeline, *rules, on_nonfinite="skip") for rules in (repairs, ()))), True
     except Exception as error:  # such as an op without a float64 kernel
         logging.vlog(1, "graphfix: could not run the step in float64", exc_info=True)
         reason = f"the step cannot be run op by op in float64 ({type(error).__name__})"
@@ -136,22 +126,6 @@ def _check_repairs(call: Call, recipe: Recipe, repairs: list[Rule]) -> tuple[Fin
 def _mended(plain: np.ndarray, repaired: np.ndarray) -> np.ndarray:
     comparable = is_inexact(plain) and plain.shape == repaired.shape
     return np.where(np.isfinite(plain), plain, repaired) if comparable else plain
-
-
-@rule("same-noise", on=None, promise=Promise.CHANGES_TRAINING)
-def _same_noise(node: Node, context: Context) -> Outcome | None:
-    """Seed each random op by its name, so that two traces draw the same numbers."""
-    seed = zlib.crc32(node.name.encode())
-    if "seed2" not in node.attrs or is_pure(node) or (node.attr("seed"), node.attr("seed2") > 0) == (-1, True):
-        return None
-    if draw := _STATELESS.get(node.op):  # XLA ignores the seed of a stateful op
-        noise = context.edit.emit(draw, [1, seed], node.output.dtype, *node.inputs)
-        context.edit.replace(node.output, noise)
-        context.edit.remove(node)
-    else:
-        node.graph.set_attr(node, "seed", _tf.AttrValue(i=-1))
-        node.graph.set_attr(node, "seed2", _tf.AttrValue(i=seed + 1))
-    return Repaired("Seeded.")
 
 
 @rule("uncompiled", on=CALLS | {SINK}, promise=Promise.SAME_VALUES)
@@ -165,61 +139,14 @@ def _uncompiled(node: Node, context: Context) -> Outcome | None:
         del graph.proto.attr["_XlaMustCompile"]
     else:
         return None
-    return Repaired("")
+    return Restructured()
 
 
-class _State:
-    """The variables of a step, as they were before it."""
-
-    def __init__(self, plain: Call) -> None:
-        self.plain = plain
-        self.variables: dict[str, Input] = {}
-        for item in plain.inputs:
-            if item.dtype is not None:
-                names = (f"variable {item.name}" + f" ({n})" * (n > 1) for n in range(1, len(self.variables) + 2))
-                self.variables[next(name for name in names if name not in self.variables)] = item
-        handles = {handle for node in plain.module.main.nodes.values() for handle in written_variables(node)}
-        self.written = {name for name, item in self.variables.items() if item.value in handles}
-        self.before = self._read()
-
-    def _read(self) -> Arrays:
-        return {name: np.asarray(item.read()) for name, item in self.variables.items()}
-
-    def differ(self, got: Arrays, want: Arrays) -> bool:
-        return any(
-            name not in got or beyond_rounding(got[name], x, self.before.get(name)).any() for name, x in want.items()
-        )
-
-    def after(self, call: Call) -> tuple[Arrays, bool]:
-        """The results and variables after one call, and whether the call was dropped."""
-        counts = [r.skips for r in getattr(call.concrete, REMARKS, ()) if isinstance(r.skips, Skips)]
-        before = sum(count() for count in counts)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.plain.restoring())
-            for count in counts:
-                stack.enter_context(count.uncounted())
-            try:
-                results = call.run()
-            except FloatingPointError:
-                results = None
-                if sum(count() for count in counts) == before:
-                    raise
-            return dict(_arrays(results)) | self._read(), sum(count() for count in counts) > before
-
-
-def _arrays(results: Any) -> Iterator[tuple[str, np.ndarray]]:
-    for name, item in named_results(results):
-        if isinstance(item, tf.IndexedSlices | tf.Variable):
-            item = tf.convert_to_tensor(item)
-        parts = [part for part in tf.nest.flatten(item, expand_composites=True) if isinstance(part, tf.Tensor)]
-        for index, part in enumerate(parts):
-            if part.dtype not in (tf.resource, tf.variant):
-                yield name + f" part {index}" * (len(parts) > 1), np.asarray(part)
-
-
-def _compare(got: Arrays, want: Arrays, state: _State, headline: str, recipe: Recipe, checks: list[Findings]) -> Report:
+def _compare(
+    got: Arrays, want: Arrays, state: State, headline: str, pipeline: Pipeline, checks: list[Findings], note: str = ""
+) -> Report:
     differences, remarks, advice = {}, [], FIND_THE_RULE
-    if recipe.options.sparse == "lazy":
+    if pipeline.options.of(SparseOptions).is_lazy:
         advice = f'sparse="lazy" leaves idle rows standing, so tables and slots do differ. For anything else: {advice}'
     for name, wanted in want.items():
         apart, before = gaps(got[name], wanted) if name in got else np.asarray(np.inf), state.before.get(name)
@@ -234,6 +161,14 @@ def _compare(got: Arrays, want: Arrays, state: _State, headline: str, recipe: Re
             remarks.append(Remark("verify", "warning", f"{message}.", advice))
     wrong, unchecked = [r for found in checks for r in found.wrong], [x for found in checks for x in found.unchecked]
     verdict = f"{len(remarks)} of {len(differences)} differ" if remarks else f"all {len(differences)} agree"
+    if spoilt := [name for name in _not_finite(got, state) if name in want]:
+        verdict = f"{len(spoilt)} of {len({*differences, *spoilt})} hold a NaN or an infinity" + (
+            f"; {verdict}" if remarks else ""
+        )
+        message = f"The step is not finite on this batch: {spoilt[0]} holds a NaN or an infinity, which proves nothing."
+        remarks.insert(
+            0, Remark("verify", "warning", message, "graphfix.explain(step, ...) finds where it comes from.")
+        )
     verdict += f"; {counted(len(wrong), 'repair')} failed an independent check" if wrong else ""
     verdict += f"; {counted(len(unchecked), 'item')} unchecked" if unchecked else ""
     ranked = sorted(differences.items(), key=lambda item: -item[1])
@@ -241,9 +176,23 @@ def _compare(got: Arrays, want: Arrays, state: _State, headline: str, recipe: Re
     lines += _first([f"{most:<9.3g} {name}" for name, most in ranked])
     for title, items in (("confirmed", [x for found in checks for x in found.confirmed]), ("unchecked", unchecked)):
         lines += [f"  {title}:", *_first(items)] if items else []
+    lines += [f"  {note}"] if note else []
     report = Report([*wrong, *remarks], "\n".join(lines), differences)
     report.unchecked = unchecked
     return report
+
+
+def _not_finite(got: Arrays, state: State) -> list[str]:
+    """The results and variables that hold a NaN or an infinity, where they did not before the step."""
+
+    def spoilt(name: str) -> bool:
+        before = state.before.get(name)
+        was_finite = np.isfinite(before) if before is not None and before.shape == got[name].shape else True
+        # An infinite result may well be meant, as a masked logit is.
+        bad = ~np.isfinite(got[name]) if before is not None or not got[name].ndim else np.isnan(got[name])
+        return bool((bad & was_finite).any())
+
+    return [name for name, array in got.items() if is_inexact(array) and spoilt(name)]
 
 
 def _first(items: list[str]) -> list[str]:

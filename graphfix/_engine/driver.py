@@ -12,7 +12,18 @@ from absl import logging
 
 from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
-from graphfix._engine.rules import Context, Decline, Declined, Outcome, Promise, Repaired, Rule, Stage, is_final
+from graphfix._engine.rules import (
+    Context,
+    Decline,
+    Declined,
+    Outcome,
+    Promise,
+    Repaired,
+    Restructured,
+    Rule,
+    Stage,
+    is_final,
+)
 from graphfix._errors import GraphfixError
 from graphfix._ir.edit import Edit, OverBudget
 from graphfix._ir.graph import Graph, Module, Node
@@ -23,6 +34,8 @@ from graphfix._log.remarks import Remark
 _MOST_ROUNDS = 24  # a round peels one level of nesting
 # In one stage, a rule may add this many nodes, and this many more for each node that the stage was given or inlined.
 _FREE_NODES, _NODES_FOR_EACH = 2000, 30
+
+_Result = tuple[Remark | None, bool]  # what to log, and whether it came with an edit that was kept
 
 
 @contextlib.contextmanager
@@ -53,13 +66,13 @@ def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Rem
     sweeper = _Sweeper(module, options)
     for turn in range(_MOST_ROUNDS * len(rules)):
         index = turn % len(rules)
-        if rules[index].waits and quiet < index:
+        if rules[index].runs_last and quiet < index:
             quiet = 0
             continue
         remarks = sweeper.sweep(rules[index])
         repaired = [remark for remark, with_repair in remarks if with_repair]
-        repairs += [remark for remark in repaired if remark.message]
-        standing[index] = [remark for remark, with_repair in remarks if not with_repair]
+        repairs += filter(None, repaired)
+        standing[index] = [remark for remark, with_repair in remarks if remark and not with_repair]
         if repaired:
             quiet, busy = 0, rules[index]
         elif (quiet := quiet + 1) == len(rules):
@@ -84,7 +97,7 @@ class _Sweeper:
         self.nodes = [node for node in nodes if not is_final(node)]
         self.ops = {node.op for node in self.nodes}
 
-    def sweep(self, rule: Rule) -> list[tuple[Remark, bool]]:
+    def sweep(self, rule: Rule) -> list[_Result]:
         """Offer each node to the rule once. Cycles are looked for once at the end, and edit by edit only if found."""
         if rule.ops is not None and rule.ops.isdisjoint(self.ops):
             return []
@@ -117,9 +130,8 @@ class _Sweeper:
         self._stopped[rule.name] = self._remark(rule, node, outcome, lambda: None)
         return self._stopped[rule.name]
 
-    def _offer(self, rule: Rule, careful: bool) -> list[tuple[Remark, bool]]:
-        """Each remark, and whether it came with a repair."""
-        remarks: list[tuple[Remark, bool]] = []
+    def _offer(self, rule: Rule, careful: bool) -> list[_Result]:
+        remarks: list[_Result] = []
         nodes, ops = self._users_first() if rule.users_first else self.nodes, rule.ops
         for node in nodes if ops is None else (node for node in nodes if node.op in ops):
             if node.alive or node is node.graph.sink:
@@ -130,7 +142,9 @@ class _Sweeper:
                 if outcome is not None:
                     repaired = isinstance(outcome, Repaired)
                     drawn = functools.cache(functools.partial(draw_edit, node, self.module.rewired))
-                    remarks += [(self._remark(rule, node, part, drawn), repaired) for part in (outcome, *outcome.also)]
+                    for part in (outcome, *outcome.also):
+                        is_logged = not isinstance(part, Restructured)
+                        remarks.append((self._remark(rule, node, part, drawn) if is_logged else None, repaired))
         return remarks
 
     def _users_first(self) -> list[Node]:
@@ -138,13 +152,14 @@ class _Sweeper:
         return [node for graph in self.module.graphs() for node in reversed(graph.ordered()) if node in offered]
 
     def _remark(self, rule: Rule, node: Node, outcome: Outcome, drawn: Callable[[], Any]) -> Remark:
-        if not outcome.message:
-            return Remark(rule.name, outcome.kind, "")
         at = outcome.at or node
         file, line = (outcome.table and outcome.table.line) or self.facts.sites.line(at) or (None, None)
         before, after = drawn() if isinstance(outcome, Repaired) else (draw_place(at), None)
         words = outcome.rule or rule.name, outcome.kind, outcome.message, outcome.advice
-        return Remark(*words, file, line, before=before, after=after, skips=outcome.skips, table=outcome.table)
+        remark = Remark(*words, file, line, before=before, after=after, skips=outcome.skips, table=outcome.table)
+        function = "" if at.graph is self.module.main and not at.graph.args else f" of function {at.graph.name!r}"
+        node_name = f"node {at.name!r}{function}" if file is None and self.options.offline and at.name else ""
+        return replace(remark, effect=rule.effect if isinstance(outcome, Repaired) else "", node=node_name)
 
     def _attempt(self, rule: Rule, node: Node, careful: bool) -> Outcome | None:
         module, edit = self.module, Edit(node, self._budget() - self._spent[rule.name])
@@ -185,9 +200,10 @@ class _Sweeper:
 def _keeps_facts(rule: Rule, repair: Outcome) -> bool:
     """What is known of a value stays true when an equal value replaces it, so such repairs share one analysis.
 
-    Analysing again after each would take quadratic time. A preparatory step exists to show the analyses more.
+    Analysing again after each would take quadratic time. A restructuring exists to show the analyses more.
     """
-    return bool(repair.message) and rule.promise in (Promise.SAME_VALUES, Promise.KEEPS_FINITE_VALUES)
+    keeps_values = rule.promise in (Promise.SAME_VALUES, Promise.KEEPS_FINITE_VALUES)
+    return keeps_values and not isinstance(repair, Restructured)
 
 
 def _acyclic(graphs: Sequence[Graph]) -> bool:

@@ -10,7 +10,7 @@ from graphfix._analysis.base import Facts
 from graphfix._engine.options import Options
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Node
-from graphfix._log.remarks import TableRecord
+from graphfix._log.remarks import ERROR, GUARD, TableRecord
 
 # A name scope for ops that only spell a finished repair in another way. They are offered to no rule, which would take
 # them for the fault again when a repaired file is rewritten.
@@ -53,9 +53,16 @@ class Outcome:
 
 
 class Repaired(Outcome):
-    """Keep the edit. With an empty message it is a preparatory step, which the log leaves out."""
+    """Keep the edit, and log it."""
 
     kind = "repaired"
+
+
+@dataclass(frozen=True)
+class Restructured(Repaired):
+    """Keep an edit that has no remark of its own, such as inlining a call, and work all facts out again."""
+
+    message: str = field(default="", init=False)
 
 
 class Declined(Outcome):
@@ -84,6 +91,11 @@ class Context:
     facts: Facts
     options: Options
 
+    def look_again(self) -> None:
+        """For a rule that edits in stages, and needs facts about the graph as the last stage left it."""
+        self.edit.sweep()
+        self.facts.forget()
+
 
 Apply = Callable[[Node, Context], Outcome | None]
 
@@ -98,7 +110,12 @@ class Rule:
     group: str | None = None  # another name by which `disable` can leave it out
     stage: Stage = Stage.MEANING
     users_first: bool = False  # it is offered each node before the nodes that compute its inputs
-    waits: bool = False  # it runs only once the earlier rules of its stage find nothing more to do
+    runs_last: bool = False  # it runs only once the earlier rules of its stage find nothing more to do
+
+    @property
+    def effect(self) -> str:
+        """What the user will notice of its repairs."""
+        return {Promise.WAS_AN_ERROR: ERROR, Promise.KEEPS_FINITE_VALUES: GUARD}.get(self.promise, "")
 
     @property
     def names(self) -> set[str]:

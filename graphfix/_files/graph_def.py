@@ -23,7 +23,7 @@ from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import default_attrs
 from graphfix._ir.protos import read_graph_def, write_function, write_graph_def
 from graphfix._log.remarks import Remark
-from graphfix._tracing.rewrite import Recipe
+from graphfix._tracing.rewrite import Pipeline
 
 
 def read(graph_def: Any, debug_info: Any = None) -> Module:
@@ -45,10 +45,10 @@ def read(graph_def: Any, debug_info: Any = None) -> Module:
     return module
 
 
-def repair(module: Module, recipe: Recipe, fetched: Iterable[str], fed: Iterable[str] = ()) -> list[Remark]:
+def repair(module: Module, pipeline: Pipeline, fetched: Iterable[str], fed: Iterable[str] = ()) -> list[Remark]:
     interface = Interface(module.main, fetched, fed)
     try:
-        remarks = driver.run(module, recipe.rules, recipe.options)
+        remarks = driver.run(module, pipeline.rules, pipeline.options)
     except GraphfixError:
         raise
     except Exception:
@@ -82,15 +82,15 @@ def _defaults(node: Node) -> dict[str, Any]:
     return {} if node.op == ARG else default_attrs(node.op)
 
 
-def rewrite_bare(graph_def: Any, outputs: Sequence[str] | None, recipe: Recipe) -> tuple[Any, list[Remark]]:
-    rewritten, remarks = _rewrite(graph_def, outputs, recipe)
+def rewrite_bare(graph_def: Any, outputs: Sequence[str] | None, pipeline: Pipeline) -> tuple[Any, list[Remark]]:
+    rewritten, remarks = _rewrite(graph_def, outputs, pipeline)
     return copy.deepcopy(graph_def) if rewritten is graph_def else rewritten, remarks
 
 
-def _rewrite(graph_def: Any, outputs: Sequence[str] | None, recipe: Recipe) -> tuple[Any, list[Remark]]:
+def _rewrite(graph_def: Any, outputs: Sequence[str] | None, pipeline: Pipeline) -> tuple[Any, list[Remark]]:
     """Returns the very same GraphDef if nothing changed."""
     module = read(graph_def)
-    remarks = repair(module, recipe, leaves(module.main) if outputs is None else outputs)
+    remarks = repair(module, pipeline, leaves(module.main) if outputs is None else outputs)
     if not is_changed(module):
         return graph_def, remarks
     _rename_changed_functions(module)
@@ -98,12 +98,12 @@ def _rewrite(graph_def: Any, outputs: Sequence[str] | None, recipe: Recipe) -> t
 
 
 def rewrite_file(
-    source: Path, destination: Path | None, overwrite: bool, outputs: list[str] | None, recipe: Recipe
+    source: Path, destination: Path | None, overwrite: bool, outputs: list[str] | None, pipeline: Pipeline
 ) -> list[Remark]:
     graph_def, text = read_message(source, _tf.GraphDef)
     if not graph_def.node:
         raise GraphfixError(f"{quoted(source)} holds no GraphDef with nodes. For a SavedModel, name its folder.")
-    rewritten, remarks = _rewrite(graph_def, outputs, recipe)
+    rewritten, remarks = _rewrite(graph_def, outputs, pipeline)
     if destination is not None:
         wants_text = {".pb": False, ".pbtxt": True}.get(destination.suffix, text)
         with staged(destination, overwrite) as path:

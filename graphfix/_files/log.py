@@ -15,6 +15,7 @@ _ADVICE = "Write it again with --report or Report.to_json()."
 
 _REQUIRED: dict[str, type] = {"rule": str, "outcome": str, "message": str}
 _OPTIONAL = {"advice": str, "file": str, "line": int, "source": str, "before": dict, "after": dict, "table": dict}
+_OPTIONAL |= {"effect": str, "node": str}
 _TABLE: dict[str, type] = {"name": str, "shape": list, "method": str, "cause": str}
 _TOTALS = {"summary": str, "skipped": int}
 

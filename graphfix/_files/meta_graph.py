@@ -16,12 +16,14 @@ from graphfix._files.validate import parse
 from graphfix._ir.graph import Module, Value
 from graphfix._ir.ops import op_def
 from graphfix._log.remarks import Remark
-from graphfix._tracing.rewrite import Recipe
+from graphfix._tracing.rewrite import Pipeline
 
 _REVISION = "graphfix/revision_"
 
 
-def rewrite_meta_graph(meta: Any, debug_info: Any, outputs: Sequence[str], recipe: Recipe) -> tuple[bool, list[Remark]]:
+def rewrite_meta_graph(
+    meta: Any, debug_info: Any, outputs: Sequence[str], pipeline: Pipeline
+) -> tuple[bool, list[Remark]]:
     """Rewrites in place. Returns whether anything changed, and the log."""
     aliases, sealed = meta.meta_info_def.function_aliases, set[str]()
     possible: list[Remark] = []
@@ -31,7 +33,7 @@ def rewrite_meta_graph(meta: Any, debug_info: Any, outputs: Sequence[str], recip
         module.sealed.update(sealed)
         calls = count_calls(module, aliases)
         traced, captured = _stated_shapes(meta, module), CapturedTensors(module, meta.object_graph_def)
-        remarks = _repair(meta, module, outputs, recipe)
+        remarks = _repair(meta, module, outputs, pipeline)
         bypassed = set(calls - count_calls(module, aliases)) - sealed
         if not bypassed:
             break
@@ -54,7 +56,7 @@ def rewrite_meta_graph(meta: Any, debug_info: Any, outputs: Sequence[str], recip
     return True, remarks
 
 
-def _repair(meta: Any, module: Module, outputs: Sequence[str], recipe: Recipe) -> list[Remark]:
+def _repair(meta: Any, module: Module, outputs: Sequence[str], pipeline: Pipeline) -> list[Remark]:
     main, objects = module.main, meta.object_graph_def
     signatures = meta.signature_def.values()
     fed = [name for signature in signatures for info in signature.inputs.values() for name in _names(info)]
@@ -66,7 +68,7 @@ def _repair(meta: Any, module: Module, outputs: Sequence[str], recipe: Recipe) -
     fetched += [meta.saver_def.save_tensor_name, meta.saver_def.restore_op_name, *_collected_names(meta)]
     fetched += [node.constant.operation for node in objects.nodes]
     fed, fetched = ([name for name in names if resolve(main, name) is not None] for names in (fed, fetched))
-    return graph_def.repair(module, recipe, [*fetched, *outputs, *leaves(main)], fed)
+    return graph_def.repair(module, pipeline, [*fetched, *outputs, *leaves(main)], fed)
 
 
 def _mark_revision(graph: Any) -> None:

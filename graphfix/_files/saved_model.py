@@ -13,7 +13,7 @@ from graphfix._files.messages import encode, read_message
 from graphfix._files.meta_graph import assets, rewrite_meta_graph
 from graphfix._files.source import MODEL_FILES, Source, entries, quoted
 from graphfix._log.remarks import Remark
-from graphfix._tracing.rewrite import Recipe
+from graphfix._tracing.rewrite import Pipeline
 
 _FINGERPRINT = "fingerprint.pb"
 _KERAS_REBUILDS = Remark(
@@ -25,7 +25,7 @@ _KERAS_REBUILDS = Remark(
 
 
 def rewrite_folder(
-    source: Source, destination: Path | None, overwrite: bool, outputs: Sequence[str], recipe: Recipe
+    source: Source, destination: Path | None, overwrite: bool, outputs: Sequence[str], pipeline: Pipeline
 ) -> list[Remark]:
     """With no destination, only the log is made. What no rule changed is copied byte for byte."""
     contents = entries(source.path)
@@ -33,7 +33,7 @@ def rewrite_folder(
     rewritten: dict[Path, bytes] = {}
     for model in source.models:
         for path in (model / name for name in MODEL_FILES if (model / name).exists()):
-            data, found = _rewrite_file(path, outputs, recipe)
+            data, found = _rewrite_file(path, outputs, pipeline)
             remarks += found if model == source.path else [_of_version(remark, model.name) for remark in found]
             if data is not None:
                 rewritten[path.relative_to(source.path)] = data
@@ -52,7 +52,7 @@ def _of_version(remark: Remark, version: str) -> Remark:
     return replace(remark, message=f"Version {version}: {remark.message}")
 
 
-def _rewrite_file(path: Path, outputs: Sequence[str], recipe: Recipe) -> tuple[bytes | None, list[Remark]]:
+def _rewrite_file(path: Path, outputs: Sequence[str], pipeline: Pipeline) -> tuple[bytes | None, list[Remark]]:
     saved_model, text = read_message(path, _tf.SavedModel)
     if not saved_model.meta_graphs or not all(meta.HasField("graph_def") for meta in saved_model.meta_graphs):
         raise GraphfixError(f"{quoted(path)} holds no meta graph. If it is a bare GraphDef, give it another name.")
@@ -61,7 +61,7 @@ def _rewrite_file(path: Path, outputs: Sequence[str], recipe: Recipe) -> tuple[b
             _check_asset(path.parent, asset.filename)
     check_variables(path.parent, saved_model)
     debug_info = _debug_info(path.parent / "debug" / "saved_model_debug_info.pb")
-    results = [rewrite_meta_graph(meta, debug_info, outputs, recipe) for meta in saved_model.meta_graphs]
+    results = [rewrite_meta_graph(meta, debug_info, outputs, pipeline) for meta in saved_model.meta_graphs]
     remarks = [remark for _, found in results for remark in found]
     if not any(changed for changed, _ in results):
         return None, remarks

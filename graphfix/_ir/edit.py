@@ -17,7 +17,7 @@ from graphfix._ir.live import add_live_functions, rename_callees
 from graphfix._ir.ops import cluster_of, is_pure, is_removable
 from graphfix._ir.paths import downstream, upstream
 from graphfix._ir.protos import read_node
-from graphfix._ir.sharing import twin_of
+from graphfix._ir.sharing import existing_equal
 from graphfix._ir.sketch import Sketch, signature
 from graphfix._tf import private
 
@@ -235,11 +235,11 @@ class Edit:
     def _share(self, nodes: dict[str, Node]) -> None:
         fresh = set(nodes.values())
         for name, node in nodes.items():
-            if (twin := twin_of(node, fresh)) is not None:
-                for own, other in zip(node.outputs, twin.outputs):
+            if (existing := existing_equal(node, fresh)) is not None:
+                for own, other in zip(node.outputs, existing.outputs):
                     for user, index in list(own.uses):
                         node.graph.set_input(user, index, other)
-                nodes[name] = twin
+                nodes[name] = existing
 
     def _join_frame(self, nodes: Collection[Node], like: Node) -> None:
         """Put new nodes in the TF1 branch or loop that `like` is in."""

@@ -19,6 +19,15 @@ def read_concrete_function(function: Any) -> Module:
     return module
 
 
+def read_atomic_function(atomic: Any) -> Module:
+    """With no argument bound to a tensor."""
+    module = Module()
+    add_live_functions(module, atomic.children)
+    module.main = _read(module, atomic)
+    module.journal.clear()
+    return module
+
+
 def _captures(function: Any, count: int) -> list[Any]:
     """For each argument, the tensor that is captured for it, if there is one."""
     captures = private.captured_inputs(function)

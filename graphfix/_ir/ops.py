@@ -110,3 +110,9 @@ def skip(value: Value, ops: Iterable[str] = IDENTITIES) -> Value:
     while value.op in ops:
         value = value.node.inputs[0]
     return value
+
+
+def operation_key(node: Node) -> tuple[str, tuple[tuple[str, bytes], ...]]:
+    """The op with the attributes that bear on what it computes. Pure nodes with equal keys and inputs are equal."""
+    named = sorted((name, attr) for name, attr in node.attrs.items() if not name.startswith("_"))
+    return node.op, tuple((name, attr.SerializeToString(deterministic=True)) for name, attr in named)

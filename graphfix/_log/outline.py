@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from graphfix._log.remarks import Remark, TableRecord, counted
+from graphfix._log.remarks import ERROR, GUARD, RESULTS, Remark, TableRecord, counted
 
 Item = TypeVar("Item")
 
@@ -44,7 +44,7 @@ def table_groups(remarks: Iterable[Remark]) -> list[TableGroup]:
 
 
 def remark_groups(remarks: Iterable[Remark]) -> list[list[Remark]]:
-    """Remarks that differ only in names, sizes and lines. Declines and warnings come first, the costliest on top."""
+    """Remarks that differ only in names, sizes and lines. Of declines and warnings, the costliest are on top."""
     by_size = sorted(remarks, key=lambda remark: -_elements([remark]))
     return sorted(_grouped(by_size, _kind), key=_precedence)
 
@@ -65,12 +65,12 @@ def _kind(remark: Remark) -> Hashable:
     return remark.outcome, remark.rule, what, _PARTICULARS.sub("", remark.advice)
 
 
-def _precedence(group: Sequence[Remark]) -> tuple[bool, bool, int]:
+def _precedence(group: Sequence[Remark]) -> tuple[int, bool, int]:
     """A table that is declined without advice is too small to matter. What is not about a table has no known cost."""
     first = group[0]
     if first.outcome == "repaired":
-        return True, False, 0
-    return False, bool(first.table and not first.advice), -_elements(group)
+        return {ERROR: -2, RESULTS: -1, GUARD: 2}.get(first.effect, 1), False, 0
+    return 0, bool(first.table and not first.advice), -_elements(group)
 
 
 def _elements(remarks: Sequence[Remark]) -> int:

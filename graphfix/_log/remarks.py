@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, SupportsInt
 
 OUTCOMES = ("repaired", "declined", "warning")
+# What a user will notice of a repair: it mends an error, changes results, or is a guard that may never act.
+ERROR, RESULTS, GUARD = "error", "results", "guard"
 METHODS = ("sparse", "one pass", "dense")
 
 _MOST_ELEMENTS = 2**63  # no tensor has as many
@@ -58,6 +60,8 @@ class Remark:
     after: Drawing | None = field(default=None, compare=False, repr=False)
     skips: Callable[[], int] | None = field(default=None, repr=False)  # the live count of a guard's skipped steps
     table: TableRecord | None = None
+    effect: str = ""  # ERROR, RESULTS, GUARD or nothing
+    node: str = ""  # its function and node, where the graph has no source lines
 
     def __str__(self) -> str:
         heading = one_line(f"{self.outcome} [{self.rule}]" + (f" at {self.place}" if self.place else ""))
@@ -65,7 +69,7 @@ class Remark:
 
     @property
     def place(self) -> str:
-        return f"{self.file}:{self.line}" if self.file else ""
+        return f"{self.file}:{self.line}" if self.file else self.node
 
     @property
     def source_text(self) -> str:
@@ -79,7 +83,15 @@ class Remark:
         data = {name: getattr(self, name) for name in ("rule", "outcome", "message", "advice", "file", "line")}
         table = self.table and {name: getattr(self.table, name) for name in ("name", "shape", "method", "cause")}
         extras = {"source": self.source_text, "table": table, "before": self.before, "after": self.after}
+        extras |= {"effect": self.effect, "node": self.node}
         return data | {name: extra for name, extra in extras.items() if extra}
+
+
+class Log(list[Remark]):
+    """The remarks of all traces so far."""
+
+    is_traced = False
+    caveat = ""  # for the summary, where there is no remark
 
 
 def printable(text: str) -> str:

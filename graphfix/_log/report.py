@@ -6,9 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from graphfix._log import page, text
-from graphfix._log.remarks import OUTCOMES, Remark, counted, printable
+from graphfix._log.remarks import GUARD, RESULTS, Log, Remark, counted, printable
 
 FORMAT_VERSION = 1
+
+_NOT_TRACED = """nothing was traced, so no graph was seen
+  A function is traced when it is first called, and a model by its own fit, evaluate or predict.
+  graphfix does not see a model that runs in a custom loop, inside an outer model, as a clone or
+  with run_eagerly. Optimize the outermost step, or use graphfix.enable() or `graphfix run`."""
 
 
 class Report:
@@ -33,11 +38,20 @@ class Report:
         self.timings: dict[str, float] = {}
         self._given_summary = summary
 
+    @classmethod
+    def of(cls, remarks: list[Remark]) -> "Report":
+        """An empty log means that there is nothing to repair only if something was traced."""
+        if remarks or not isinstance(remarks, Log):
+            return cls(remarks)
+        return cls(summary=remarks.caveat if remarks.is_traced else _NOT_TRACED)
+
     def _summary(self) -> str:
-        counts = Counter(remark.outcome for remark in self.remarks)
-        parts = [counted(n, o) if o == "warning" else f"{n} {o}" for o in OUTCOMES if (n := counts[o])]
+        counts = Counter(GUARD if remark.effect == GUARD else remark.outcome for remark in self.remarks)
+        kinds = ("repaired", GUARD, "declined", "warning")
+        parts = [counted(n, x) if x in (GUARD, "warning") else f"{n} {x}" for x in kinds if (n := counts[x])]
         parts += [f"{counted(self.skipped, 'step')} skipped"] if self.skipped else []
-        return self._given_summary or ", ".join(parts) or "nothing to repair"
+        changes = "; results differ from stock TensorFlow's" * any(x.effect == RESULTS for x in self.remarks)
+        return self._given_summary or ", ".join(parts) + changes or "nothing to repair"
 
     def __str__(self) -> str:
         return "\n".join([f"graphfix: {printable(self._summary())}", *text.lines(self.remarks)])

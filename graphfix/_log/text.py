@@ -1,9 +1,9 @@
-"""The log as text: a summary of the tables, then one entry for each group of like remarks."""
+"""The log as text: a summary of the tables, one entry for each group of like remarks, and a line for the guards."""
 
 from collections.abc import Iterator, Sequence
 
 from graphfix._log.outline import TableGroup, particulars, remark_groups, table_groups
-from graphfix._log.remarks import Remark, indented, one_line
+from graphfix._log.remarks import ERROR, GUARD, RESULTS, Remark, counted, indented, one_line
 
 _ALL_TABLES = 10  # a model with more shows only the largest few of each group
 _FEW = 3
@@ -12,7 +12,21 @@ _MOST_NAMED = 12  # of a group of declines or warnings, each of which may need t
 
 
 def lines(remarks: Sequence[Remark]) -> Iterator[str]:
+    """What the user will notice comes first: errors that were mended, results that changed, and tables."""
+    yield from _entries([remark for remark in remarks if remark.effect in (ERROR, RESULTS)])
     yield from _summary(table_groups(remarks))
+    yield from _entries([remark for remark in remarks if remark.effect not in (ERROR, RESULTS, GUARD)])
+    yield from _guards([remark for remark in remarks if remark.effect == GUARD])
+
+
+def _guards(guards: Sequence[Remark]) -> Iterator[str]:
+    places = list(dict.fromkeys(f"[{x.rule}]" + (f" at {x.place}" if x.place else "") for x in guards))
+    if guards:
+        yield f"{counted(len(guards), 'guard')} against NaN and overflow, which may never need to act:"
+        yield from indented(one_line("; ".join(places[:_MOST_NAMED])) + ("; ..." if places[_MOST_NAMED:] else ""))
+
+
+def _entries(remarks: Sequence[Remark]) -> Iterator[str]:
     for first, *others in remark_groups(remarks):
         yield str(first)
         if others:

@@ -1,1 +1,1 @@
-"""Deferred rows: the history from which they are caught up, and the hooks that keep them from being seen."""
+"""Notices each use of a variable from outside the step that keeps state beside it. It knows nothing of optimizers."""

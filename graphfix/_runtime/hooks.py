@@ -10,17 +10,19 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._runtime import escapes
+from graphfix._runtime import escapes, keras_take
 from graphfix._runtime.waiting import eager_op_may_wait, function_may_wait
-from graphfix._runtime.watch import Watch, everything, long_visit, visit, watching
+from graphfix._runtime.watch import Watch, detoured, everything, locked, long_visit, visit, watching
 from graphfix._tf import hooked, private
-from graphfix._tf.eager import eagerly
+from graphfix._tf.eager import eagerly, synchronously
 
 _PLAIN_CLASS = "_graphfix_plain_class"
 
 _lock = threading.RLock()
 _originals: dict[str, Any] = {}  # kept after the hooks are removed, as another thread may still be inside one
 _installed: set[str] = set()
+_undo: list[Callable[[], None]] = []
+_this_thread = threading.local()
 
 
 def flush() -> None:
@@ -41,6 +43,8 @@ def acquire(watch: Watch) -> None:
                 _originals[name] = getattr(owner, name)
                 setattr(owner, name, hook)
                 _installed.add(name)
+        if not _undo:
+            _undo.append(keras_take.install())
 
 
 def release(watch: Watch) -> None:
@@ -59,6 +63,17 @@ def call_unhooked(function: Any, arguments: Sequence[Any]) -> Any:
     return _originals[hooked.CALL](function, *arguments)
 
 
+def execute_unhooked(op: str, inputs: Sequence[Any], attributes: tuple[Any, ...], output_count: int) -> Any:
+    """The results of an eager op whose caller has seen to the flushing."""
+    context = _tf.context.context()
+    execute = _originals.get(hooked.SLOW_OP) or getattr(_tf.pywrap_tfe, hooked.SLOW_OP)
+    arguments = private.context_handle(context), context.device_name, op, list(inputs), attributes, output_count
+    try:
+        return execute(*arguments)
+    except _tf.NotOkStatusException as error:
+        raise _tf.status_to_exception(error) from None
+
+
 @functools.cache
 def missing() -> list[str]:
     """The hooks that do not catch what they are for, in this release of TensorFlow. Each is tried on a variable."""
@@ -68,7 +83,7 @@ def missing() -> list[str]:
         probe = _Probe([handle], None)
         probe.variables = [weakref.ref(variable)]
         read = tf.autograph.experimental.do_not_convert(lambda *_: variable + 0)
-        function = tf.function(read, autograph=False).get_concrete_function()
+        function = _tf.function(read, autograph=False).get_concrete_function()
         dtype = ("dtype", variable.dtype.as_datatype_enum)
         trials = {
             "ResourceVariable._handle": lambda: tf.raw_ops.Neg(x=variable),
@@ -122,6 +137,8 @@ def _retire_if_unowned(watch: Watch) -> None:
         while _installed and not everything():
             name = _installed.pop()
             setattr(_HOOKS[name][0], name, _originals[name])
+        while _undo and not everything():
+            _undo.pop()()
 
 
 def _visit(tensors: Sequence[Any], action: Callable[[], Any]) -> Any:
@@ -131,7 +148,27 @@ def _visit(tensors: Sequence[Any], action: Callable[[], Any]) -> Any:
     return _visit_watches(found, tensors, action, may_wait=False)
 
 
+def _visit_rows(handle: Any, ids: Any, action: Callable[[], Any]) -> Any:
+    """For an action that only reads these rows. It passes further hooks, which must leave the variable alone."""
+    found = watching([handle])
+    if not found or not tf.executing_eagerly() or any(watch.mirrors for watch in found):
+        return _visit([handle], action)
+
+    def when_current() -> Any:
+        for watch in found:
+            watch.before_rows_are_read(handle, ids)
+        try:
+            _this_thread.reads_rows_of = handle
+            return action()
+        finally:
+            _this_thread.reads_rows_of = None
+
+    return locked(found, when_current)
+
+
 def _visit_watches(watches: Sequence[Watch], tensors: Sequence[Any], action: Callable[[], Any], may_wait: bool) -> Any:
+    if (handle := getattr(_this_thread, "reads_rows_of", None)) is not None:
+        tensors = [tensor for tensor in tensors if tensor is not handle]
     result = long_visit(watches, action) if may_wait else visit(watches, tensors, action)
     for watch in watches:
         _retire_if_unowned(watch)
@@ -142,12 +179,16 @@ def _call_function(function: Any, *args: Any) -> Any:
     if not (found := watching(args)) or not tf.executing_eagerly():
         return _originals[hooked.CALL](function, *args)
 
+    called, arguments, needed = detoured(found, function, args)
+
     def call() -> Any:
-        results = _originals[hooked.CALL](function, *args)
-        escapes.follow_call(found, function, results)
+        results = _originals[hooked.CALL](called, *arguments)
+        escapes.follow_call(watching(needed), function, results)
         return results
 
-    return _visit_watches(found, args, call, function_may_wait(function))
+    if function_may_wait(function) and needed is not args:  # it takes the watches' mutexes where it needs them
+        return synchronously(call)
+    return _visit_watches(found, needed, call, function_may_wait(function))
 
 
 def _run_fast_op(*args: Any) -> Any:
@@ -215,9 +256,15 @@ def _hooked_class(plain: type) -> type:
 
         return tf.autograph.experimental.do_not_convert(call)
 
+    @tf.autograph.experimental.do_not_convert
+    def sparse_read(variable: Any, indices: Any, name: str | None = None) -> Any:
+        read = functools.partial(plain.sparse_read, variable, indices, name)  # type: ignore[attr-defined]
+        return _visit_rows(handle_behind(variable), indices, read)
+
     names = [name for name in dir(plain) if name.startswith(hooked.VARIABLE_METHODS)]
     members: dict[str, Any] = {name: held(getattr(plain, name)) for name in names}
     members |= {
+        "sparse_read": sparse_read,
         private.handle.name: property(get_handle, set_handle),
         "device": property(lambda variable: handle_behind(variable).device),
         _PLAIN_CLASS: plain,

@@ -7,15 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphfix._analysis.effects import PY_FUNCS
 from graphfix._ir.ops import op_def
 from graphfix._ir.paths import walk
-from graphfix._ir.state import PY_FUNCS
 
 # The ops with state that finish by themselves. A call, a conditional or a loop waits only if an op inside it does.
 _NEVER_WAITS = re.compile(
     r"Resource.*|.*Variable(Op|Shape)|Var(Handle|IsInitialized)Op|Rng.*|Stateful.*|.*Random.*|.*Normal|Multinomial"
     r"|.*CandidateSampler|LookupTable.*|TensorArray.*|Collective.*|Nccl.*|Cudnn.*|Xla.*|.*Summary"
-    r"|_Arg|If|Case|While|Assert|CheckNumerics(V2)?|Print(V2)?|Timestamp|Empty"
+    r"|_Arg|If|Case|While|Assert|CheckNumerics(V2)?|Print(V2)?|Timestamp|Empty|Graphfix.*"
 )
 
 _known: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()

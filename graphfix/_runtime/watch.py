@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -28,6 +29,15 @@ _long_visits: dict[object, Collection["Watch"]] = {}
 _this_thread = threading.local()
 
 
+@dataclass(frozen=True)
+class Detour:
+    """Another way to make a call from outside, for which some watched variables need not be made plain."""
+
+    function: Any  # an AtomicFunction that takes the call's arguments and then `state`; None to call the usual one
+    state: Sequence[Any]
+    spared: frozenset[int]  # the ids of those variables' handles
+
+
 class Watch:
     """Subclasses keep the state that a sparse update adds, and say how to do without it."""
 
@@ -43,6 +53,9 @@ class Watch:
         self.has_stepped = False  # since `make_plain` last looked
         self.banned = False  # something that no hook can see may read the variables at any time
         self.owners = 0
+        self.find_detour: Callable[[Any, Sequence[Any], Sequence[Watch]], Detour | None] = lambda *_: None
+        self.visitors: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # its notes, by function
+        self.is_outdated = False  # the steps that keep this state would now be faster if they were rewritten
         self._holds_mutex = False
 
     @property
@@ -53,6 +66,17 @@ class Watch:
     def make_plain(self, handles: Collection[int] | None = None) -> None:
         """Under the lock: let the variables with these handle ids, or all, be read and written like any other."""
         raise NotImplementedError
+
+    def before_rows_are_read(self, handle: Any, ids: Any) -> None:
+        """Under the lock: let these rows of one variable be read. That needs nothing, unless rows can be behind."""
+
+    def elements_at_stake(self) -> int:
+        """How many elements would have to be passed over, now or in the next step, if `make_plain` were called."""
+        return self.element_count if self.has_stepped else 0
+
+    @functools.cached_property
+    def element_count(self) -> int:
+        return sum(map(_element_count, self.handles))
 
     def before_call(self, steps: int | None) -> None:
         """Under the lock: a call is about to take at most this many steps, or with None any number."""
@@ -164,11 +188,21 @@ def make_plain(watches: Iterable[Watch], tensors: Sequence[Any] | None) -> None:
         watch.make_plain(None if whole else ids)
 
 
+def detoured(
+    watches: Sequence[Watch], function: Any, arguments: Sequence[Any]
+) -> tuple[Any, Sequence[Any], Sequence[Any]]:
+    """The function to call in this one's place, its arguments, and those of them that must be made plain first."""
+    if not watches or (detour := watches[0].find_detour(function, arguments, watches)) is None:
+        return function, arguments, arguments
+    needed = [argument for argument in arguments if id(argument) not in detour.spared]
+    return detour.function or function, [*arguments, *detour.state], needed
+
+
 def visit(watches: Sequence[Watch], tensors: Sequence[Any] | None, action: Callable[[], Result]) -> Result:
     """Run something that cannot wait, with the variables plain and no step in between."""
 
     def when_plain() -> Result:
-        make_plain(watches, tensors)
+        make_plain(watches if tensors is None else watching(tensors), tensors)
         return action()
 
     return locked(watches, when_plain)
@@ -184,6 +218,11 @@ def long_visit(watches: Sequence[Watch], action: Callable[[], Result]) -> Result
         return synchronously(action)
     finally:
         _long_visits.pop(token, None)
+
+
+def _element_count(handle: Any) -> int:
+    known = _tf.resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+    return (tf.TensorShape(known[0].shape).num_elements() or 0) if known else 0
 
 
 def _forget_carrier(carriers: dict[int, Any], key: int, _: object) -> None:

@@ -21,6 +21,7 @@ try:
     from tensorflow.python.autograph.impl import api as autograph_api
     from tensorflow.python.autograph.impl.conversion import is_allowlisted
     from tensorflow.python.autograph.operators import control_flow as autograph_flow
+    from tensorflow.python.autograph.operators.conditional_expressions import if_exp as autograph_if_exp
     from tensorflow.python.autograph.operators.variables import Undefined, UndefinedReturnValue
     from tensorflow.python.client.pywrap_tf_session import TF_SetOpStackTrace
     from tensorflow.python.data.ops.dataset_ops import DatasetV2
@@ -29,6 +30,8 @@ try:
     from tensorflow.python.distribute.input_lib import _SingleWorkerOwnedDatasetIterator as WorkerIterator
     from tensorflow.python.distribute.values import PerReplica
     from tensorflow.python.eager import context, execute, record
+    from tensorflow.python.eager.core import _NotOkStatusException as NotOkStatusException
+    from tensorflow.python.eager.core import _status_to_exception as status_to_exception
     from tensorflow.python.eager.polymorphic_function import (
         atomic_function,
         function_context,
@@ -36,7 +39,7 @@ try:
         tracing_compilation,
     )
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-    from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+    from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, function
     from tensorflow.python.framework import func_graph, kernels, meta_graph, op_def_registry, ops
     from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
     from tensorflow.python.framework.composite_tensor import CompositeTensor

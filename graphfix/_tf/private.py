@@ -54,6 +54,8 @@ get_gradient_function = Attribute("ConcreteFunction", "_get_gradient_function")
 inference_function = Attribute("ConcreteFunction", "_inference_function")
 num_positional_args = Attribute("ConcreteFunction", "_num_positional_args")
 
+context_handle = Attribute("Context", "_handle")
+
 cached_graph = Attribute("AtomicFunction", "_cached_graph")
 
 add_function_recursive = Attribute("FuncGraph", "_add_function_recursive")
@@ -89,6 +91,12 @@ registry = Attribute("Registry", "_registry")
 
 keras_value = Attribute("keras.Variable", "_value")
 keras_trainable_variables = Attribute("keras.Optimizer", "_trainable_variables")
+keras_variable_indices = Attribute("keras.Optimizer", "_trainable_variables_indices")
+keras_learning_rate = Attribute("keras.Optimizer", "_learning_rate")
+keras_metrics = Attribute("keras.CompileMetrics", "_user_metrics")
+keras_weighted_metrics = Attribute("keras.CompileMetrics", "_user_weighted_metrics")
+keras_variable_key = Attribute("keras.Optimizer", "_var_key")
+tf_keras_variable_indices = Attribute("tf_keras.Optimizer", "_index_dict")
 
 
 def missing() -> list[str]:
@@ -102,10 +110,11 @@ def _samples() -> dict[str, Any]:
     from graphfix import _tf
 
     variable = tf.Variable([1.0])
-    function = tf.function(lambda: variable + 1, autograph=False)
+    function = _tf.function(lambda: variable + 1, autograph=False)
     concrete = function.get_concrete_function()
     worker = _tf.WorkerIterator(tf.data.Dataset.range(1), "/device:CPU:0", ["/device:CPU:0"])
     samples = {
+        "Context": _tf.context.context(),
         "Function": function,
         "ConcreteFunction": concrete,
         "AtomicFunction": inference_function.get(concrete),

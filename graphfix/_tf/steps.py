@@ -5,10 +5,14 @@ from typing import Any
 
 from graphfix._tf import Function, private
 
+STAYS_PLAIN = "_graphfix_stays_plain"  # on a tf.function that `graphfix.enable` must leave alone
+
 
 def untraced_copy(function: Any) -> Any:
     """A plain tf.function with the same code and options."""
-    return private.clone(Function)(function, function.python_function)
+    clone = private.clone(Function)(function, function.python_function)
+    setattr(clone, STAYS_PLAIN, True)
+    return clone
 
 
 def flat_arguments(concrete: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -65,8 +66,13 @@ def until_traced(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def tracing(attempt: Attempt, function: Callable[..., Any], inputs: Arguments, in_keras: bool) -> Iterator[None]:
-    """Describe the current call in `attempt` while `function` is traced on the placeholders in `inputs`."""
+def tracing(
+    attempt: Attempt, function: Callable[..., Any], inputs: Arguments, in_keras: bool, may_retry: Callable[[], bool]
+) -> Iterator[None]:
+    """Describe the current call in `attempt` while `function` is traced on the placeholders in `inputs`.
+
+    After a failure, `may_retry` says whether the same attempt may succeed on other placeholders.
+    """
     call = _calls.current
     if call is not None:
         attempt.number, attempt.examples = call.failures, _examples(function, inputs, call.given)
@@ -76,6 +82,8 @@ def tracing(attempt: Attempt, function: Callable[..., Any], inputs: Arguments, i
     try:
         yield
     except Exception:
+        if may_retry() and call is not None:
+            raise _TraceAgain from None
         if call is None or not attempt.has_alternative:
             raise
         call.failures += 1
@@ -96,12 +104,17 @@ def _examples(function: Callable[..., Any], inputs: Arguments, given: Arguments)
     return {key.op: value for key, value in zip(tf.nest.flatten(placeholders), values) if tf.is_symbolic_tensor(key)}
 
 
-def _keras_data() -> tuple[Any, int | None] | None:
-    """Keras hands its step an iterator, so only the frame of the method that made it says what the batches are."""
+def keras_frame() -> types.FrameType | None:
+    """Keras hands its step one batch or an iterator, so only the frame of its caller says what the batches are."""
     frame = inspect.currentframe()
     while frame is not None:
         library = frame.f_globals.get("__name__", "").partition(".")[0]
         if library in ("keras", "tf_keras") and frame.f_code.co_name in _KERAS_CALLS and "x" in frame.f_locals:
-            return frame.f_locals["x"], frame.f_locals.get("batch_size")
+            return frame
         frame = frame.f_back
     return None
+
+
+def _keras_data() -> tuple[Any, int | None] | None:
+    frame = keras_frame()
+    return None if frame is None else (frame.f_locals["x"], frame.f_locals.get("batch_size"))

@@ -12,9 +12,9 @@ from graphfix import _tf
 from graphfix._errors import GraphfixError
 from graphfix._ir.paths import walk
 from graphfix._keras_compile import was_told_not_to_compile
-from graphfix._log.remarks import Remark
+from graphfix._log.remarks import Log
 from graphfix._tracing.function import OptimizedFunction, adopt
-from graphfix._tracing.rewrite import REMARKS, Recipe
+from graphfix._tracing.rewrite import REMARKS, Pipeline
 from graphfix._tracing.shims import shimmed
 
 _KINDS = ("train", "test", "predict")
@@ -31,56 +31,78 @@ def other_backend() -> str | None:
     return None if backend == "tensorflow" else backend
 
 
-def optimize_model(model: Any, recipe: Recipe) -> Any:
+def optimize_model(model: Any, pipeline: Pipeline) -> Any:
     """Only the instance changes, and nothing that Keras saves, so its files open without graphfix."""
     if (backend := other_backend()) and isinstance(model, sys.modules["keras"].Model):
         raise GraphfixError(
             f"This model runs on the {backend} backend of Keras, so it has no TensorFlow graph to repair. "
             "Set KERAS_BACKEND=tensorflow before Keras is imported."
         )
-    log: list[Remark] = []
-    vars(model)[REMARKS] = log
-    recipe = replace(recipe, outermost_only=True)  # with steps_per_execution, one function loops over another
-    unguarded = replace(recipe, options=replace(recipe.options, on_nonfinite="allow"))  # a metric must show a NaN
+    log = _start_anew(model)
     for kind in _KINDS:
-        own = recipe if kind == "train" else unguarded
-        vars(model)[f"make_{kind}_function"] = functools.partial(_make_function, model, kind, own, log)
-        setattr(model, f"{kind}_function", None)
+        name = f"make_{kind}_function"
+        vars(model)[name] = functools.partial(_make_function, None, model, kind, _for(kind, pipeline), log)
     return model
 
 
-def recipe_of(model: Any) -> Recipe | None:
+def make_unless_optimized(
+    make: Callable[..., Any], model: Any, kind: str, pipeline: Pipeline, /, *args: Any, **kwargs: Any
+) -> Any:
+    """For `graphfix.enable`: Keras's own `make_train_function` or its like, with what it makes optimized."""
+    if pipeline_of(model) is not None or other_backend():
+        return make(model, *args, **kwargs)
+    log = vars(model)[REMARKS] if REMARKS in vars(model) else _start_anew(model)
+    return _make_function(make, model, kind, _for(kind, replace(pipeline, is_implicit=False)), log, *args, **kwargs)
+
+
+def _start_anew(model: Any) -> Log:
+    for kind in _KINDS:
+        setattr(model, f"{kind}_function", None)
+    log = vars(model)[REMARKS] = Log()
+    log.caveat = "nothing to repair in evaluate or predict. No training step was traced"
+    return log
+
+
+def _for(kind: str, pipeline: Pipeline) -> Pipeline:
+    pipeline = replace(pipeline, outermost_only=True)  # with steps_per_execution, one function loops over another
+    unguarded = replace(pipeline.options, on_nonfinite="allow")  # a metric must show a NaN
+    return pipeline if kind == "train" else replace(pipeline, options=unguarded)
+
+
+def pipeline_of(model: Any) -> Pipeline | None:
     """What an optimized model trains with."""
     make = vars(model).get("make_train_function")
-    recipe = next((item for item in getattr(make, "args", ()) if isinstance(item, Recipe)), None)
-    return recipe and _as_compiled(model, recipe)
+    pipeline = next((item for item in getattr(make, "args", ()) if isinstance(item, Pipeline)), None)
+    return pipeline and _as_compiled(model, pipeline)
 
 
-def _as_compiled(model: Any, recipe: Recipe) -> Recipe:
+def _as_compiled(model: Any, pipeline: Pipeline) -> Pipeline:
     """After `compile(jit_compile=False)`, graphfix hands nothing to XLA either."""
     is_keras_3 = isinstance(model, getattr(sys.modules.get("keras"), "Model", ()))
     refuses = was_told_not_to_compile(model) if is_keras_3 else model.jit_compile is False
-    return replace(recipe, options=replace(recipe.options, may_compile=False)) if refuses else recipe
+    return replace(pipeline, options=replace(pipeline.options, may_compile=False)) if refuses else pipeline
 
 
-def _make_function(model: Any, kind: str, recipe: Recipe, log: list[Remark], *args: Any, **kwargs: Any) -> Any:
+def _make_function(make: Any, model: Any, kind: str, pipeline: Pipeline, log: Log, /, *args: Any, **kwargs: Any) -> Any:
     attribute = f"{kind}_function"
     before = getattr(model, attribute, None)
-    result = getattr(type(model), f"make_{kind}_function")(model, *args, **kwargs)
+    result = (make or getattr(type(model), f"make_{kind}_function"))(model, *args, **kwargs)
     made = getattr(model, attribute, None)
     if made is None or made is before:
         return result
-    functions, recipe = _tf_functions(made), _as_compiled(model, recipe)
+    functions, pipeline = _tf_functions(made), _as_compiled(model, pipeline)
     for function in functions:
         if not isinstance(function, OptimizedFunction) and not function.experimental_get_tracing_count():
-            adopt(function, recipe, log)
+            adopt(function, pipeline, log)
+    if functions and kind == "train":
+        log.caveat = ""
     if not functions:  # run_eagerly
-        setattr(model, attribute, functools.partial(_run_eagerly, made, recipe))
+        setattr(model, attribute, functools.partial(_run_eagerly, made, pipeline))
     return result and getattr(model, attribute)
 
 
-def _run_eagerly(function: Callable[..., Any], recipe: Recipe, *args: Any, **kwargs: Any) -> Any:
-    with shimmed(recipe.shims, recipe.options):
+def _run_eagerly(function: Callable[..., Any], pipeline: Pipeline, *args: Any, **kwargs: Any) -> Any:
+    with shimmed(pipeline.shims, pipeline.options):
         return function(*args, **kwargs)
 
 

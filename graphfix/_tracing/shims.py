@@ -53,11 +53,18 @@ class Session:
     _places: dict[Remark, tuple[Any, int]] = field(default_factory=dict)  # a graph, and a position among its ops
 
     def note(
-        self, rule: str, outcome: str, message: str, advice: str = "", line: Line | None = None, at: Any = None
+        self,
+        rule: str,
+        outcome: str,
+        message: str,
+        advice: str = "",
+        line: Line | None = None,
+        at: Any = None,
+        effect: str = "",
     ) -> None:
         """`at` is the tf.Operation to draw; by default, those that are being traced."""
         file, number = line or current_line() or (None, None)
-        self.remarks.append(Remark(rule, outcome, message, advice, file, number))
+        self.remarks.append(Remark(rule, outcome, message, advice, file, number, effect=effect))
         if not tf.executing_eagerly():
             graph = tf.compat.v1.get_default_graph() if at is None else at.graph
             position = graph.version if at is None else graph.get_operations().index(at)
@@ -168,8 +175,7 @@ def _run_probe(probe: Callable[[Any], None], library: str, shims: Sequence[Shim]
 
 def _do_without(shim: Shim, why: str, session: Session) -> None:
     options, off = session.options, [name for name in (shim.rule, *shim.needed_by) if name]
-    sparse = "immediate" if options.sparse == "exact" else options.sparse
-    session.options = replace(options, disable=options.disable.union(off), sparse=sparse)
+    session.options = replace(options, disable=options.disable.union(off), may_keep_state=False)
     library = "TensorFlow" if shim.library == "tensorflow" else "Keras"
     loss = f"These repairs are off: {', '.join(off)}. " if off else ""
     message = f"graphfix cannot intercept {shim} in this release of {library}: {why}. {loss}No row is deferred."

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphfix._analysis.sizes import Layout, Symbols
 from graphfix._ir.graph import Value
 from graphfix._tracing.attempts import Attempt
-from graphfix.passes.conditionals.sizes import Layout, Symbols
 
 _KERAS_BATCH = 32  # its default
 

@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.op_kinds import BROADCASTING, INTEGER_DIVISIONS, REDUCTIONS
+from graphfix._analysis.sizes import related
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES
 from graphfix._ir.paths import walk
-from graphfix.passes.conditionals.sizes import Sizes, related
+from graphfix.passes.conditionals.sizes import Sizes
 
 # Ops with a pole, a bounded domain or overflow, and the input that decides it. All their derivatives are finite at 0.5.
-STEEP = dict.fromkeys(["Log", "Log1p", "Sqrt", "Rsqrt", "Reciprocal", "Pow", "Exp", "Asin", "Acos", "Atanh"], 0)
-STEEP |= dict.fromkeys(["Expm1", "Sinh", "Cosh", "Lgamma", "Digamma", "Erfinv", "Ndtri"], 0)
-STEEP["RealDiv"] = 1
+STEEP = dict.fromkeys(sorted(kinds.RISKY), 0) | {"RealDiv": 1}
 
 
 @dataclass(frozen=True)

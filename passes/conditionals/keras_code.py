@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
 from graphfix.passes.conditionals import wording
 
@@ -89,9 +90,58 @@ def _converting_in(owners: Iterable[Any], names: Iterable[str]) -> Iterator[None
                     state[name] = own
 
 
+@contextlib.contextmanager
+def _converting_calls(objects: Iterable[Any], name: str = "__call__") -> Iterator[None]:
+    """The same for a method that is looked up on the class. Outside a trace, the converted one runs the plain one."""
+    with _lock:
+        kinds = {type(item) for item in objects if item is not None}
+        owners = {next((base for base in kind.__mro__ if name in vars(base)), object) for kind in kinds}
+        swaps: list[Any] = [(owner, code) for owner in owners if _is_users(code := vars(owner).get(name))]
+        for owner, code in swaps:
+            setattr(owner, name, _converted(code))
+    try:
+        yield
+    finally:
+        with _lock:
+            for owner, code in swaps:
+                setattr(owner, name, code)
+
+
 def _calling(names: tuple[str, ...], original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _converting_in([owner], names):
+    with _converting_in([owner], names), _converting_calls(getattr(owner, name, None) for name in names):
         return original(owner, *args, **kwargs)
+
+
+def _calling_objects(
+    objects_of: Callable[[Any], Iterable[Any]], original: Original, owner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    with _converting_calls(objects_of(owner)):
+        return original(owner, *args, **kwargs)
+
+
+def _regularizers(layer: Any) -> list[Any]:
+    return [variable.regularizer for variable in layer.trainable_weights]
+
+
+def _applying(original: Original, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    variables = None if trainable_variables is None else list(trainable_variables)
+    trained = variables or private.keras_trainable_variables.get(optimizer, ())
+    objects = [private.keras_learning_rate.get(optimizer), *(getattr(x, "constraint", None) for x in trained)]
+    with _converting_calls(objects), _converting_in([optimizer], [private.keras_learning_rate.name]):
+        return original(optimizer, grads, variables)
+
+
+def _applying_in_tf_keras(original: Original, optimizer: Any, pairs: Any, *args: Any, **kwargs: Any) -> Any:
+    pairs = list(pairs)
+    objects = [private.keras_learning_rate.get(optimizer), *(variable.constraint for _, variable in pairs)]
+    with _converting_calls(objects):
+        return original(optimizer, pairs, *args, **kwargs)
+
+
+def _calling_metrics(name: str, original: Original, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = tf.nest.flatten([private.keras_metrics.get(compiled), private.keras_weighted_metrics.get(compiled)])
+    with _converting_calls(given, name):
+        return original(compiled, *args, **kwargs)
 
 
 def _calling_in_tf_keras(names: tuple[str, ...], original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +190,22 @@ def _builtin(original: Original, builtin: Callable[..., Any]) -> Callable[..., A
             return builtin(*args, **kwargs)
         return overload(*args, **kwargs)
 
+    if builtin in (max, min):
+        return functools.partial(_extreme, builtin)
     return call if overload is not builtin and is_plain_python() else overload
+
+
+def _extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`max(a, b)` is `b if b > a else a`. One iterable, or a key, keeps Python's meaning."""
+    is_traced = any(tf.is_tensor(item) and not _has_truth_value(item) for item in args) and not tf.executing_eagerly()
+    if len(args) < 2 or kwargs or not is_traced:
+        return builtin(*args, **kwargs)
+
+    def better(a: Any, b: Any) -> Any:
+        return _tf.autograph_if_exp(b > a if builtin is max else b < a, lambda: b, lambda: a, builtin.__name__)
+
+    with _Converting():  # Python's own raises for any such tensor, so one element has no other meaning to keep
+        return functools.reduce(better, args)
 
 
 def _entry(module: str, name: str, code: tuple[str, ...]) -> Shim:
@@ -152,14 +217,22 @@ def _operator(name: str, plain: Callable[..., Any]) -> Shim:
     return Shim(f"{_AUTOGRAPH}.operators.logical", name, functools.partial(_logical, plain), wording.RULE)
 
 
-_AUTOGRAPH = "tensorflow.python.autograph"
+_AUTOGRAPH, _COMPILED = "tensorflow.python.autograph", "keras.src.trainers.compile_utils"
+_REGULARIZING = functools.partial(_calling_objects, _regularizers)
 
 SHIMS = (
     _entry("keras.src.layers.layer", "Layer.__call__", _LAYER_CODE),
     _entry("keras.src.losses.loss", "Loss.__call__", _LOSS_CODE),
     _entry("keras.src.metrics.reduction_metrics", "MeanMetricWrapper.update_state", _METRIC_CODE),
+    Shim("keras.src.layers.layer", "Layer._get_regularization_losses", _REGULARIZING, wording.RULE),
+    Shim(_COMPILED, "CompileMetrics.update_state", functools.partial(_calling_metrics, "update_state"), wording.RULE),
+    Shim(_COMPILED, "CompileMetrics.result", functools.partial(_calling_metrics, "result"), wording.RULE),
     _entry("tf_keras.src.engine.base_layer", "Layer.__call__", _LAYER_CODE),
     _entry("tf_keras.src.losses", "Loss.__call__", _LOSS_CODE),
+)
+OPTIMIZER_SHIMS = (
+    Shim("keras.src.optimizers.base_optimizer", "BaseOptimizer.apply", _applying, wording.RULE),
+    Shim("tf_keras.src.optimizers.optimizer", "_BaseOptimizer.apply_gradients", _applying_in_tf_keras, wording.RULE),
 )
 AUTOGRAPH_SHIMS = (
     Shim("tensorflow.python.distribute.distribute_lib", "StrategyBase.run", _run_step, wording.RULE),

@@ -1,6 +1,6 @@
 """A loop on a whole tensor has no elementwise meaning. Left alone it fails obscurely, or never ends."""
 
-from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._engine.rules import Context, Outcome, Promise, Restructured, rule
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import WHILES, skip
@@ -23,7 +23,7 @@ def loop_condition(node: Node, context: Context) -> Outcome | None:
     if not may_be_one(wide.shape):
         raise error
     context.edit.replace(scalar, context.edit.emit(only_element, wide, error, like=scalar.node))
-    return Repaired("", also=(wording.loop_declined(),))
+    return Restructured(also=(wording.loop_declined(),))
 
 
 def _own_condition(loop: Node) -> Value | None:

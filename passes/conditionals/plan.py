@@ -10,6 +10,7 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.op_kinds import BROADCASTING, INTEGER_DIVISIONS, REDUCTIONS
+from graphfix._analysis.sizes import ExactSizes, Layout, Size, broadcast, related
 from graphfix._engine.rules import Outcome, Repaired, Warned
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import ARG, Node, Value
@@ -18,16 +19,7 @@ from graphfix._ir.paths import walk
 from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.effects import side_effects
 from graphfix.passes.conditionals.guards import Guard, find_guards
-from graphfix.passes.conditionals.sizes import (
-    ExactSizes,
-    Layout,
-    Size,
-    Sizes,
-    before_narrowing,
-    broadcast,
-    elementwise_path,
-    related,
-)
+from graphfix.passes.conditionals.sizes import Sizes, before_narrowing, elementwise_path
 
 # With these, no one can tell whether a branch that was not taken has run.
 _NEVER_FAIL = (
@@ -59,7 +51,7 @@ class Alignment:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SelectPlan:
     alignments: list[Alignment]  # one for each result
     guards: list[Guard]
     remarks: list[Outcome]
@@ -84,7 +76,7 @@ def make_plan(
     nodes: Sequence[Node],
     facts: Facts,
     gaps: Collection[tuple[int, int]] = (),
-) -> Plan:
+) -> SelectPlan:
     """`results` has, for each result, its value in each branch; `nodes` are the branches. Raises Obstacle.
 
     `gaps` has each result and branch whose value only fills a place, and will never be read.
@@ -103,12 +95,12 @@ def make_plan(
     if any(_summarizes(values, facts) for values in results):
         remarks.append(Warned(wording.WHOLE_BATCH, wording.REDUCE_FIRST))
     if not may_be_one(selector.shape):
-        return Plan(alignments, guards, remarks)
+        return SelectPlan(alignments, guards, remarks)
     may_fail = not all(map(_never_fails, set(nodes) - {guard.node for guard in guards}))
     reshaped = frozenset(i for i, values in enumerate(results) if not _keeps_shape(selector, values, facts))
     unlike_a_batch = frozenset(i for i in reshaped if not _is_like_a_batch(selector, results[i], facts))
     lost = frozenset(i for i in reshaped if not _can_narrow(selector, results[i], facts))
-    return Plan(alignments, guards, remarks, may_fail, reshaped, unlike_a_batch, lost)
+    return SelectPlan(alignments, guards, remarks, may_fail, reshaped, unlike_a_batch, lost)
 
 
 def _followers(own: Layout, branches: Sequence[Layout]) -> frozenset[int]:

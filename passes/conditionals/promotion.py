@@ -1,7 +1,7 @@
 """Gives the branches of one result a common type, as NumPy does: a plain number takes the type of a tensor."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,21 @@ def remember_numbers(result: tf.Tensor, items: Sequence[Any]) -> None:
     numbers = [_numbers(item) for item in items]
     if all(numbers):
         setattr(result, _MARK, [number for some in numbers for number in some])
+
+
+def converted_as_a_number(original: Callable[..., Any], tensor: Any, dtype: Any = None, name: Any = None) -> Any:
+    """A shim for the conversion of a tensor. One that was selected from plain numbers takes a type as they do."""
+    numbers = getattr(tensor, _MARK, None) if dtype is not None and dtype != tensor.dtype else None
+    if numbers and dtype.is_numeric and functools.reduce(_admit, numbers, dtype) == dtype:
+        return convert(tensor, dtype)
+    return original(tensor, dtype, name)
+
+
+def dividing(original: Callable[..., Any], x: Any, y: Any, name: Any = None) -> Any:
+    """A division converts each operand by itself, and then compares their types."""
+    if _numbers(y) and tf.is_tensor(y) and isinstance(x, tf.Tensor) and x.dtype.is_floating:
+        y = tf.convert_to_tensor(y, x.dtype)
+    return original(x, y, name)
 
 
 def convert(item: Any, dtype: tf.DType) -> tf.Tensor:

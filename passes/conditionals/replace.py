@@ -8,7 +8,7 @@ from graphfix._engine.rules import Context
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
 from graphfix.passes.conditionals import wording
-from graphfix.passes.conditionals.plan import Alignment, Plan, Reading
+from graphfix.passes.conditionals.plan import Alignment, Reading, SelectPlan
 from graphfix.passes.conditionals.select import line_up, narrow, select
 from graphfix.passes.conditionals.shapes import ShapeAssumed, replace_and_reshape
 
@@ -34,7 +34,7 @@ def replace_by_select(
     return lined_up
 
 
-def check_gradient_can_follow(plan: Plan, results: Iterable[Sequence[Value]]) -> None:
+def check_gradient_can_follow(plan: SelectPlan, results: Iterable[Sequence[Value]]) -> None:
     for alignment, values in zip(plan.alignments, results):
         if any(values[branch].dtype != tf.bool for branch in alignment.followers):
             raise wording.gradient_taken("its branches differ in rank")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
+from graphfix._engine.rules import Context, Outcome, Promise, Restructured, rule
 from graphfix._ir import calls
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import CALLS, IFS
@@ -39,7 +39,7 @@ def select_conditional(node: Node, context: Context) -> Outcome | None:
         # Go on at once: another rule that edited the backward branches first could hide their upstream gradients.
         copies = [node, *(copy for copy in context.edit.created if copy.op in CONDITIONALS)]
         outcomes = [outcome for copy in copies if copy.alive and (outcome := select_conditional.apply(copy, context))]
-        return Repaired("", also=tuple(part for outcome in outcomes for part in (outcome, *outcome.also)))
+        return Restructured(also=tuple(part for outcome in outcomes for part in (outcome, *outcome.also)))
     mark = len(module.journal)
     try:
         repair = _Repair(context)
@@ -84,7 +84,7 @@ def _refuse(node: Node, selector: Value, obstacle: Obstacle, context: Context) -
     checked = context.edit.emit(only_element, selector, obstacle.error(node.line))
     for member in (node, *gradients_beside(node)):
         context.edit.set_input(member, 0, checked)
-    return Repaired("", also=(obstacle.declined(),))
+    return Restructured(also=(obstacle.declined(),))
 
 
 class _Repair:

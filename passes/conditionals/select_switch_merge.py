@@ -7,6 +7,7 @@ for a tensor when the results have its shape, or are plain numbers: for a scalar
 import dataclasses
 
 from graphfix._analysis.constants import Constants
+from graphfix._analysis.sizes import ExactSizes
 from graphfix._engine.rules import Context, Outcome, Promise, rule
 from graphfix._ir.frames import SWITCHES, Frames
 from graphfix._ir.graph import Node, Value
@@ -16,7 +17,6 @@ from graphfix.passes.conditionals import wording
 from graphfix.passes.conditionals.plan import make_plan
 from graphfix.passes.conditionals.replace import replace_by_select
 from graphfix.passes.conditionals.select import own_share
-from graphfix.passes.conditionals.sizes import ExactSizes
 from graphfix.passes.conditionals.traced import is_stored_flag
 from graphfix.passes.conditionals.wording import Obstacle
 

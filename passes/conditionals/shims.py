@@ -12,7 +12,7 @@ from graphfix import _tf
 from graphfix._errors import GraphfixError
 from graphfix._source import describe, is_own
 from graphfix._tracing.shims import Shim, current_line
-from graphfix.passes.conditionals import loops, wording
+from graphfix.passes.conditionals import loops, promotion, wording
 from graphfix.passes.conditionals.keras_code import is_plain_python
 from graphfix.passes.conditionals.plan import may_be_one
 from graphfix.passes.conditionals.recording import Branch
@@ -106,8 +106,17 @@ def _ternary(original: Original, cond: Any, if_true: Branch, if_false: Branch, e
         return original(predicate, first, second, expr_repr)
 
     if not is_tensor_wide(cond):
-        return stock(cond)
+        given: list[Any] = []
+        result = stock(cond, *(functools.partial(_noting, branch, given) for branch in (if_true, if_false)))
+        if tf.is_symbolic_tensor(result):
+            promotion.remember_numbers(result, given)
+        return result
     return Conditional(_flags(cond), [if_true, if_false], stock, is_elementwise=is_plain_python()).trace()
+
+
+def _noting(branch: Branch, given: list[Any]) -> Any:
+    given.append(branch())
+    return given[-1]
 
 
 def _if_statement(
@@ -241,6 +250,8 @@ SHIMS = (
     Shim(f"{_AUTOGRAPH}.operators.control_flow", "_verify_tf_condition", _loop_condition, wording.LOOP_RULE),
 )
 DIRECT_SHIMS = (
+    Shim("tensorflow.python.framework.tensor", "Tensor.__tf_tensor__", promotion.converted_as_a_number, wording.RULE),
+    Shim(f"{_OPS}.math_ops", "_truediv_python3", promotion.dividing, wording.RULE),
     Shim("tf_keras.src.backend", "switch", _backend_switch, wording.RULE),
     Shim("keras.src.legacy.backend", "switch", _backend_switch, wording.RULE),
     Shim("tensorflow.python.util.traceback_utils", "include_frame", _hide_own_frames),

@@ -11,16 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._analysis.sizes import ExactSizes
 from graphfix._engine.rules import Outcome
+from graphfix._log.remarks import ERROR
 from graphfix._tf import private
 from graphfix._tracing.mirror import current_mirror
 from graphfix._tracing.shims import current_line, current_session
 from graphfix.passes.conditionals import batches, loops, promotion, wording
 from graphfix.passes.conditionals.containers import Containers
-from graphfix.passes.conditionals.plan import Plan, make_plan, may_be_one
+from graphfix.passes.conditionals.plan import SelectPlan, make_plan, may_be_one
 from graphfix.passes.conditionals.recording import Branch, Recording
 from graphfix.passes.conditionals.select import by_size, guarded, line_up, narrow, only_element, select, take_one
-from graphfix.passes.conditionals.sizes import ExactSizes
 from graphfix.passes.conditionals.wording import Obstacle
 
 
@@ -48,7 +49,7 @@ class _Results:
     values: list[list[tf.Tensor]]  # the same, as tensors of one type
     gaps: set[tuple[int, int]]  # each result and branch where the branch gave nothing, and has another's value
     hidden: set[int]  # the results that the user never sees
-    plan: Plan
+    plan: SelectPlan
 
 
 class Conditional:
@@ -214,7 +215,8 @@ class Conditional:
 
     def _note(self, outcome: Outcome) -> None:
         if session := current_session():
-            session.note(wording.RULE, outcome.kind, outcome.message, outcome.advice, self.line)
+            effect = ERROR if outcome.kind == "repaired" else ""
+            session.note(wording.RULE, outcome.kind, outcome.message, outcome.advice, self.line, effect=effect)
 
 
 def _rows(results: Sequence[Any]) -> list[tuple[Any, ...]]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from graphfix._analysis.sizes import Layout, Size
 from graphfix._engine.rules import Declined
 from graphfix._errors import GraphfixError
 from graphfix._ir.graph import Node
 from graphfix._source import Line, describe
-from graphfix.passes.conditionals.sizes import Layout, Size
 
 RULE = "select"
 LOOP_RULE = "loop-condition"

@@ -8,13 +8,13 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.kernels import Target, target_of
+from graphfix._analysis.op_kinds import WRITES
+from graphfix._analysis.variables import accesses, outermost, spread, written_variables
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, Stage, rule
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import CASES, IFS, WHILES
 from graphfix._ir.paths import downstream, upstream
-from graphfix._ir.state import written_variables
-from graphfix.passes.sparse.variables import WRITES, accesses, outermost, spread
 
 
 @rule("known-height", on="UnsortedSegmentSum", promise=Promise.DENSE_RESULT, stage=Stage.TARGET)

@@ -1,5 +1,6 @@
 """Says when an update that the user's optimizer chose leaves idle rows standing."""
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._engine.rules import Context, Outcome, Promise, Warned, rule
@@ -10,7 +11,6 @@ from graphfix.passes.sparse.updates.sparse_apply_ops import FORMULAS
 
 _APPLY_OPS = {*FORMULAS, *(op.removeprefix("Resource") for op in FORMULAS)}
 _SCATTERS = {"ResourceScatterAdd", "ResourceScatterSub"}
-_SUMS = {"Add", "AddN", "AddV2", "Sub"}
 
 
 @rule("lazy-update", on=_APPLY_OPS | _SCATTERS, promise=Promise.ONLY_WARNS)
@@ -50,6 +50,6 @@ def _moves_without_gradient(scatter: Node) -> bool:
         return False
     for node in (node for node in scatter.graph.ordered() if node in before and node.inputs):
         inputs = [value.node in zero for value in node.inputs]
-        if any(inputs) if node.op == "Mul" else all(inputs) if node.op in _SUMS else inputs[0]:
+        if any(inputs) if node.op == "Mul" else all(inputs) if node.op in kinds.ADDITIVE else inputs[0]:
             zero.add(node)
     return scatter.inputs[2].node not in zero

@@ -11,14 +11,14 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.kernels import Target, has_kernel, target_of
-from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Stage, rule
+from graphfix._engine.rules import Context, Declined, Outcome, Promise, Repaired, Restructured, Stage, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import CALLS, named_inputs, skip
-from graphfix._runtime.store import keep_out_of_clusters
-from graphfix.passes.sparse.merging import unable_to_wrap
-from graphfix.passes.sparse.placement import colocate, is_remote
+from graphfix.passes.sparse.rows.merging import unable_to_wrap
+from graphfix.passes.sparse.rows.placement import colocate, is_remote
+from graphfix.passes.sparse.rows.reads import Lookup
+from graphfix.passes.sparse.runtime.store import keep_out_of_clusters
 from graphfix.passes.sparse.updates.sparse_apply_ops import FORMULAS, Rows, flags
-from graphfix.passes.sparse.variables import Lookup
 
 Update = Callable[[Rows, tf.Tensor], Rows]
 
@@ -77,7 +77,7 @@ def missing_gather_kernel(node: Node, context: Context) -> Outcome | None:
     if returning := [call for call in calls if any(value.dtype == tf.resource for value in call.outputs)]:
         for call in returning:
             edit.inline_call(call)
-        return Repaired("")
+        return Restructured()
 
     def build(table: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         fetch = functools.partial(tf.raw_ops.ResourceGather, resource=table, dtype=node.output.dtype)

@@ -10,21 +10,19 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
+from graphfix._analysis.effects import is_variable_write
 from graphfix._analysis.kernels import Target, target_of
-from graphfix._engine.rules import FINAL, Context, Outcome, Promise, Repaired, Stage, rule
+from graphfix._analysis.slicing import slice_masks
+from graphfix._engine.rules import FINAL, Context, Outcome, Promise, Restructured, Stage, rule
 from graphfix._ir.edit import is_emitted
 from graphfix._ir.graph import Graph, Node
-from graphfix._ir.state import is_variable_write
-
-_MASKS = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"
 
 
 def _strided_slice_grad(node: Node, shape: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
     """Slice an array of positions in the same way, to learn where each element came from."""
     *bounds, sliced = rest
     size = tf.reduce_prod(shape)
-    masks = {name: node.attr(name, 0) for name in _MASKS}
-    positions = tf.strided_slice(tf.reshape(tf.range(size), shape), *bounds, **masks)
+    positions = tf.strided_slice(tf.reshape(tf.range(size), shape), *bounds, **slice_masks(node))
     return [tf.reshape(tf.scatter_nd(tf.reshape(positions, [-1, 1]), tf.reshape(sliced, [-1]), [size]), shape)]
 
 
@@ -145,4 +143,4 @@ def portable_ops(node: Node, context: Context) -> Outcome | None:
 
     for old, new in zip(node.outputs, context.edit.emit(build, *node.inputs)):
         context.edit.replace(old, new)
-    return Repaired("")
+    return Restructured()

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from graphfix._analysis.effects import PY_FUNCS, holds, is_collective, is_write
 from graphfix._analysis.provenance import is_float
+from graphfix._analysis.variables import written_variables
 from graphfix._ir import calls
 from graphfix._ir.branching import add_result
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import IFS, WHILES, skip
 from graphfix._ir.paths import downstream, upstream
-from graphfix._ir.state import PY_FUNCS, holds, is_collective, is_write, written_variables
 from graphfix.passes.nonfinite.runtime import LOSS, label_of
 
 

@@ -13,8 +13,10 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._analysis.base import Facts
+from graphfix._analysis.effects import PY_FUNCS, TABLE_WRITES, holds, is_initializer, is_write, within
 from graphfix._analysis.kernels import devices_of
 from graphfix._analysis.provenance import is_float
+from graphfix._analysis.variables import handle_before_loops, written_variables
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._errors import GraphfixError
 from graphfix._ir import calls
@@ -23,16 +25,6 @@ from graphfix._ir.edit import Edit
 from graphfix._ir.graph import SINK, Graph, Module, Node, Value
 from graphfix._ir.ops import CALLS, WHILES, is_pure, is_removable
 from graphfix._ir.paths import downstream, upstream
-from graphfix._ir.state import (
-    PY_FUNCS,
-    TABLE_WRITES,
-    handle_of,
-    holds,
-    is_initializer,
-    is_write,
-    within,
-    written_variables,
-)
 from graphfix._source import describe
 from graphfix.passes.nonfinite.checks import (
     all_finite,
@@ -183,7 +175,7 @@ def _is_held_back(node: Node) -> bool:
 def _takes(node: Node, handles: set[Value]) -> bool:
     if is_pure(node) or is_initializer(node) or node.op == "VarIsInitializedOp":
         return False
-    return any(value.dtype == tf.resource and handle_of(value) in handles for value in node.inputs)
+    return any(value.dtype == tf.resource and handle_before_loops(value) in handles for value in node.inputs)
 
 
 def _flatten(graph: Graph, edit: Edit, compiled: bool) -> None:

@@ -101,4 +101,4 @@ def raising(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterato
     else:
         causes = [remark.skips.unraised() for remark in step._graphfix_remarks if isinstance(remark.skips, Skips)]
     if cause := next(filter(None, causes), None):
-        raise FloatingPointError(f"{DROPPED} {cause}.\n{step._recipe.story(step, args, kwargs)}".rstrip())
+        raise FloatingPointError(f"{DROPPED} {cause}.\n{step._pipeline.explanation(step, args, kwargs)}".rstrip())

@@ -2,10 +2,10 @@
 
 import re
 
+from graphfix._analysis.effects import PY_FUNCS
 from graphfix._engine.rules import Context, Outcome, Promise, Warned, rule
 from graphfix._ir.graph import Node
 from graphfix._ir.paths import downstream
-from graphfix._ir.state import PY_FUNCS
 from graphfix._source import called_by_user
 from graphfix.passes.nonfinite.runtime import label_of
 

@@ -1,1 +1,1 @@
-"""What the sparse passes share: finding tables and their updates, and computing on rows alone."""
+"""A sparse gradient means its dense sum, and costs only its rows."""

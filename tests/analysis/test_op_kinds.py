@@ -15,9 +15,21 @@ def apply(op, x):
     return getattr(tf.raw_ops, op)(**{argument.name: x for argument in op_def(op).input_arg})
 
 
-def test_each_op_exists_and_stands_in_one_row():
-    ops = " ".join(kinds._TABLE.values()).split()
-    assert len(ops) == len(set(ops)) and all(map(op_def, ops))
+def test_each_op_and_each_fused_gradient_exists():
+    assert all(map(op_def, [*kinds._TABLE, *kinds.FUSED_GRADIENTS]))
+
+
+@pytest.mark.parametrize("op", sorted(kinds.S_SHAPED))
+def test_an_s_shaped_op_is_monotonic_and_flat_at_both_ends(op):
+    y = apply(op, tf.constant([-1e30, -1e20, -1, 0, 1, 1e20, 1e30])).numpy()
+    assert y[0] == y[1] and y[-1] == y[-2] and abs(np.sign(np.diff(y[1:-1])).sum()) == 4
+
+
+def test_the_ops_that_underflow_are_those_whose_kernel_is_0_only_far_out():
+    far, near = tf.constant([-200.0, 200.0]), tf.linspace(-3.0, 3.0, 13)
+    unary = {op for op in ON_REALS & kinds.CURVED - kinds.SPECIAL if len(op_def(op).input_arg) == 1}
+    found = {op for op in unary if np.any(apply(op, far) == 0) and np.all(apply(op, near) > 0)}
+    assert found == kinds.UNDERFLOWING & ON_REALS
 
 
 def test_the_ops_that_keep_zero_are_those_whose_kernel_does():

@@ -54,6 +54,7 @@ def test_both_sides_see_every_batch_from_the_same_start():
         tf.numpy_function(lambda value: seen.append(int(value)), [total.assign_add(x * y)], [])
 
     graphfix.benchmark(step, tf.data.Dataset.from_tensor_slices(([1, 10, 100], [1, 1, 1])))
+    assert [seen.pop(), seen.pop()] == [1, 1]  # one step of each, for the distance from stock
     assert seen[:4] == [1, 2, 12, 112] and seen[: len(seen) // 2] == seen[len(seen) // 2 :] and total == 0
 
 

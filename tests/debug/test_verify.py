@@ -124,7 +124,8 @@ def test_results_of_every_kind():
         return halves, x > 0, tf.strings.as_string(x), tf.RaggedTensor.from_row_lengths(x, [2, 0]), None, x[:0]
 
     report = graphfix.verify(step, tf.constant([1.0, np.nan]))
-    assert not report.remarks and len(report.differences) == 8
+    [remark] = report.remarks
+    assert "not finite" in remark.message and list(report.differences.values()) == [0] * 8
 
 
 def test_in_the_middle_of_a_run_with_deferred_rows():

@@ -15,7 +15,7 @@ from replicas import START, fitted, whole_batch_run
 from support import remarks
 from training import assert_equal_to_dense, assert_same_state, batches, pair
 
-from graphfix.passes.sparse import placement
+from graphfix.passes.sparse.rows import placement
 from graphfix.passes.sparse.shims import optimizers
 from tools import cluster
 
@@ -66,7 +66,8 @@ def test_a_parameter_server(tmp_path):
 )
 def test_the_optimizers_own_sparse_branch_is_right_for_a_remote_table(monkeypatch, name, sparse):
     monkeypatch.setattr(optimizers, "_has_remote_variables", lambda: True)
-    monkeypatch.setattr(placement, "_default_device", lambda: "/job:chief/replica:0/task:0/device:CPU:0")
+    chief = "/job:chief/replica:0/task:0/device:CPU:0"
+    monkeypatch.setattr(placement._Here, "__init__", lambda here, facts: setattr(here, "device", chief))
     ours, dense = pair(lambda: getattr(keras.optimizers, name)(0.1), options={"sparse": sparse})
     ours.run(batches(4)), dense.run(batches(4))
     assert_same_state(ours, dense)

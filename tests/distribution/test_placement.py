@@ -8,9 +8,9 @@ from support import with_rules
 from training import Trainer, assert_same_state, assert_sparse, batches, graph_that_runs, watch_of, with_costs
 
 import graphfix
-from graphfix._runtime import xla
 from graphfix.passes import RULES
 from graphfix.passes.devices.missing_kernel import missing_kernel
+from graphfix.passes.sparse.runtime import xla
 
 DATA = batches(6)
 
@@ -34,10 +34,11 @@ def test_new_ops_run_where_the_table_is(optimizer):
     assert {op.device for op in new_ops(ours)} == {ours.table.device}
 
 
-def test_new_state_lives_with_its_table(jit_compile):
+def test_new_state_lives_with_its_table(jit_compile, path):
     graphfix.flush()  # what other tests left
+    decorate = graphfix.optimize(jit_compile=jit_compile)
     for device in ("CPU:0", "CPU:1"):
-        trainer = on(device, graphfix.optimize(jit_compile=jit_compile), keras.optimizers.Adam)
+        trainer = on(device, decorate, keras.optimizers.Adam)
         with tf.device(device if jit_compile else None):  # XLA cannot reach a variable on another device
             trainer.run(DATA)
         deferral = watch_of(trainer.table)
@@ -47,7 +48,9 @@ def test_new_state_lives_with_its_table(jit_compile):
         }
         with mock.patch.object(xla, "run", wraps=xla.run) as run:
             graphfix.flush()
-        assert {call.args[1] for call in run.call_args_list} == {trainer.table.device}
+        by_ops = {trainer.table.device} if jit_compile or path == "ops" else set()
+        assert {call.args[1] for call in run.call_args_list} == by_ops
+        assert deferral.clock.read()[1] == len(DATA)
 
 
 def test_a_lowered_kernel_runs_where_the_table_is():

@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import line_of, op_types, remarks, with_rules
 
 import graphfix
-from graphfix._engine.rules import Decline, Declined, Promise, Repaired, Warned, rule
+from graphfix._engine.rules import Decline, Declined, Promise, Repaired, Restructured, Warned, rule
 from graphfix._ir.paths import REACH, ancestors, bounded
 
 X = tf.constant([1.0, 4.0])
@@ -64,7 +64,7 @@ def test_a_rule_that_never_stops_is_named():
     @rule("runaway", on="Sqrt", promise=Promise.SAME_VALUES)
     def runaway(node, context):
         context.edit.replace(node.output, context.edit.emit(tf.sqrt, node.inputs[0]))
-        return Repaired("")
+        return Restructured()
 
     step = with_rules(runaway)(body)
     np.testing.assert_array_equal(step(X), [2, 3])
@@ -84,7 +84,7 @@ def test_a_rule_that_overruns_its_budget_is_undone_and_named(copies):
     def glutton(node, context):
         mean = context.edit.emit(lambda x: tf.add_n([tf.sqrt(x) for _ in range(copies)]) / copies, node.inputs[0])
         context.edit.replace(node.output, mean)
-        return Repaired("")
+        return Restructured()
 
     step = with_rules(glutton)(body)
     np.testing.assert_array_equal(step(X), [2, 3])

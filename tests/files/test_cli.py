@@ -3,9 +3,10 @@ import json
 import pytest
 from exported import ROOT, python, serve_v1, tree
 
-from graphfix import _cli, _recipe
+from graphfix import _cli, _pipeline
 from graphfix._log.remarks import Remark
 from graphfix._log.report import Report
+from graphfix._sparse_options import SparseOptions
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_check_gates_a_pipeline(command, model, tmp_path, negating):
 
 
 def test_a_crash_is_an_error_and_not_a_finding(command, model, monkeypatch):
-    monkeypatch.setattr(_recipe, "RULES", None)
+    monkeypatch.setattr(_pipeline, "RULES", None)
     status, _, err = command("check", model)
     assert status == 2 and err.count("\n") == 1 and "report this" in err
 
@@ -53,7 +54,7 @@ def test_flags_reach_the_rules(command, model, monkeypatch):
     seen = []
     monkeypatch.setattr("graphfix._engine.driver.run", lambda module, rules, options: seen.append(options) or [])
     command("check", model, "--sparse=lazy", "--merge-rows", "--target", "gpu")
-    assert [(o.sparse, o.merge_rows, o.target, o.offline) for o in seen] == [("lazy", True, "gpu", True)]
+    assert [(o.of(SparseOptions), o.target, o.offline) for o in seen] == [(SparseOptions("lazy", True), "gpu", True)]
 
 
 @pytest.mark.parametrize("report", ["my model/log.json", "new", "new/saved_model.pb", "."])
@@ -100,7 +101,7 @@ def test_a_damaged_log_is_refused(command, log, text, cause):
 
 def test_rules_lists_each_rule_with_its_promise(command):
     out = command("rules")[1]
-    assert _recipe.RULES and all(f"{rule.name}: {rule.promise.value}" in out for rule in _recipe.RULES)
+    assert _pipeline.RULES and all(f"{rule.name}: {rule.promise.value}" in out for rule in _pipeline.RULES)
 
 
 def test_help_logs_and_bad_paths_do_not_import_tensorflow(log, tmp_path):

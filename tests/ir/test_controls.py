@@ -62,7 +62,7 @@ def test_an_output_takes_on_no_check_of_another():
 
 
 @pytest.mark.parametrize("make_optimizer", [keras.optimizers.SGD, keras.optimizers.Adagrad, adam])
-def test_an_update_waits_for_the_check_on_its_gradient(make_optimizer):
+def test_an_update_waits_for_the_check_on_its_gradient(make_optimizer, path):
     table, optimizer = tf.Variable(tf.zeros([ROWS, 8])), make_optimizer()
 
     @graphfix.optimize
@@ -80,5 +80,5 @@ def test_an_update_waits_for_the_check_on_its_gradient(make_optimizer):
     operations = graph_that_runs(step, *batch).get_operations()
     order = nx.DiGraph((before, op) for op in operations for before in [*op.control_inputs, *(x.op for x in op.inputs)])
     (check,) = (op for op in operations if op.type == "Assert")
-    scatters = {op for op in operations if op.type.startswith("ResourceScatter")}
+    scatters = {op for op in operations if op.type.startswith(("ResourceScatter", "GraphfixUpdate"))}
     assert scatters and scatters <= nx.descendants(order, check)

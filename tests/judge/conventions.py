@@ -56,13 +56,16 @@ class Conventions:
             return None
         self.tips.append(index)
         # A norm is defined on both sides, or at least is no steeper than its vector. The root of x itself is neither.
-        if kind == "atan2" or not mp.isnan(self.opposite[index].value) or self._order(index) > 0.9:
+        # The root of a weighted square counts whatever the weight's sign.
+        is_norm = not mp.isnan(self.opposite[index].value) or self._order(index) > 0.9
+        if kind in ("abs", "atan2") or is_norm or (kind == "sqrt" and self._order(operands[0].index) > 1.8):
             return value if kind in _ANGLES else ZERO
         return None
 
     def _is_weight(self, factor, term):
         lets_nan_through = factor.inputs and term.inputs & self.nan_inputs
-        is_inside = factor.inputs & term.inputs
+        # `p * log(p)` tends to 0 with p, whatever p is made of.
+        is_inside = factor.inputs & term.inputs and term.log_of is not factor
         return self.with_weights and self._vanishes(factor) and not is_inside and not lets_nan_through
 
     def _is_unit(self, index, vector, length):
@@ -70,18 +73,30 @@ class Conventions:
         above, below = self.near[vector.index], self.near[length.index]
         if not self._vanishes(vector) or not self._tips_in(below) - self._tips_in(above):
             return False
-        if not above.value:  # the vector is 0 all around, so there is no order to measure
+        if not above.value or mp.isnan(above.value):  # 0 all around, or only under a weight: no order to measure
+            return True
+        if self._is_one_of_its_vector(above, below):
             return True
         return above.inputs & below.inputs and (abs(self._order(index)) < 0.05 or self._order(index) > 0.9)
 
+    def _is_one_of_its_vector(self, element, length):
+        """Whether `length` is a plain norm, or its inverse, of a vector that holds this element."""
+        tips = self._tips_in(length) - self._tips_in(element)
+        order = min(map(self._order, tips))
+        is_plain = abs(order - 1) < 0.05 and abs(abs(self._order(length.index)) - 1) < 0.05
+        return is_plain and any(element.index in self._behind(self.near[tip]) for tip in tips)
+
     def _tips_in(self, number):
+        return self._behind(number).intersection(self.tips)
+
+    def _behind(self, number):
         seen, pending = set(), [number]
         while pending:
             number = pending.pop()
             if number.index not in seen:
                 seen.add(number.index)
                 pending += number.operands
-        return seen.intersection(self.tips)
+        return seen
 
     def _vanishes(self, number):
         return not number.value or (mp.isnan(number.value) and self._order(number.index) > 0.05)

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from .functions import FUNCTIONS, NAN, ONE, ZERO, mp
+from .functions import FUNCTIONS, INF, NAN, ONE, ZERO, mp
 from .tape import Number
 
 
@@ -36,7 +36,8 @@ def names(tape):
 
     def shifted(x):
         """x less its largest element, which is taken for a constant, and that element."""
-        top = np.frompyfunc(lambda value: Number(tape, value), 1, 1)(_values(x).max(-1, keepdims=True))
+        largest = _values(x).max(-1, keepdims=True)
+        top = np.frompyfunc(lambda value: Number(tape, ZERO if value == -INF else value), 1, 1)(largest)
         return each(lambda a, b: tape.record(a.value - b.value, [a], [ONE]), 2)(x, top), top
 
     def softmax(x):
@@ -78,6 +79,9 @@ def names(tape):
         "cumsum": lambda x: x.cumsum(-1),
         "softmax": softmax,
         "logsumexp": logsumexp,
+        "cross_entropy": lambda labels, x: total(labels * (logsumexp(x) - x)),
+        "variance": lambda x: total((x - total(x) / x.shape[-1]) ** 2) / x.shape[-1],
+        "det": lambda a: np.array([(a[0] * _cross(a[1], a[2])).sum()]),
         "segments": lambda x, ids: np.array([x[np.equal(ids, i)].sum(0) for i in range(max(ids) + 1)]),
         "norm": norm,
         "norm1": lambda x: total(found["abs"](x)),

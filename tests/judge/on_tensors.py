@@ -17,7 +17,7 @@ def names(dtype, flag=True):
     elementwise = [*FUNCTIONS, "atan2", "square", "rsqrt", "maximum", "minimum", "is_nan"]
     return {
         **{name: getattr(tf.math, name) for name in elementwise},
-        **{name: getattr(tf.linalg, name) for name in ("svd", "eigh", "diag", "cross")},
+        **{name: getattr(tf.linalg, name) for name in ("svd", "eigh", "diag", "cross", "det")},
         **{
             name: getattr(tf, name) for name in ("transpose", "reshape", "concat", "stack", "einsum", "gather", "floor")
         },
@@ -31,6 +31,8 @@ def names(dtype, flag=True):
         "cumsum": lambda x: tf.cumsum(x, -1),
         "softmax": tf.nn.softmax,
         "logsumexp": lambda x: tf.reduce_logsumexp(x, -1, True),
+        "cross_entropy": lambda labels, x: tf.nn.softmax_cross_entropy_with_logits(labels, x)[:, None],
+        "variance": lambda x: tf.nn.moments(x, [1], keepdims=True)[1],
         "segments": lambda x, ids: tf.math.unsorted_segment_sum(x, ids, max(ids) + 1),
         "norm": lambda x: tf.norm(x, axis=-1, keepdims=True),
         "norm1": lambda x: tf.norm(x, 1, axis=-1, keepdims=True),

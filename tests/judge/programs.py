@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import graphfix
 
-from . import families, masks, on_tensors, textbook
+from . import families, masks, on_tensors, reported, textbook
 from .draws import Draws
 from .formula import FALLBACK, Formula, direction, loss_weights
 from .rounding import PRECISIONS
@@ -21,11 +21,20 @@ _CYCLE = [
     families.singularity, textbook.layers, masks.masks, textbook.guarded, textbook.textbook, masks.masks,
     masks.masks, textbook.guarded,
 ]  # fmt: skip
-FAMILIES = sorted({family.__name__ for family in _CYCLE})
+# Seeds from this one on go round a second cycle.
+REPORTED = 1_000_000
+_REPORTED = [reported.infinite_masks, reported.clamped_powers, reported.determinants, reported.half_precision]
+_REPORTED += [families.overflow]  # with its derivative in the loss
+FAMILIES = sorted({family.__name__ for family in _CYCLE + _REPORTED})
+
+
+def _family(seed):
+    cycle = _CYCLE if seed < REPORTED else _REPORTED
+    return cycle[seed % len(cycle)]
 
 
 def family_of(seed):
-    return _CYCLE[seed % len(_CYCLE)].__name__
+    return _family(seed).__name__
 
 
 @dataclass(frozen=True)
@@ -42,15 +51,21 @@ class Program:
 
     @classmethod
     def draw(cls, seed):
-        rng, family = random.Random(f"program {seed}"), _CYCLE[seed % len(_CYCLE)]
+        rng, family = random.Random(f"program {seed}"), _family(seed)
         dtype = rng.choices(["float32", "float64", "float16", "bfloat16"], [55, 25, 12, 8])[0]
-        if family is families.spectrum and "16" in dtype:  # TensorFlow decomposes no matrix in half precision
-            dtype = "float32"
+        if family in (families.spectrum, reported.determinants) and "16" in dtype:
+            dtype = "float32"  # TensorFlow decomposes no matrix in half precision
+        dtype = "float16" if family is reported.half_precision else dtype
         formula = family(Draws(f"formula {seed}", PRECISIONS[dtype]))
         order, inside = rng.choices([(1, 0), (1, 1), (2, 0), (2, 1), (2, 2)], [34, 52, 5, 5, 4])[0]
+        if seed >= REPORTED and family is families.overflow:
+            order, inside = 2, 2
+        if formula.uses("cross_entropy"):  # TensorFlow's own second derivative takes the labels to be constants
+            order, inside = 1, min(inside, 1)
         if formula.uses("loop") or family is textbook.layers:  # their second derivatives take seconds to trace
             order, inside = 1, min(inside, 1)
         route = rng.choices(["decorator", "concrete function", "xla", "saved model"], [88, 9, 2, 1])[0]
+        route = "decorator" if route == "xla" and formula.uses("det") else route  # XLA has no determinant
         is_training = inside == order and rng.random() < 0.5
         has_open_batch = formula.by_rows and rng.random() < 0.2
         return cls(formula, dtype, order, inside, is_training, route, has_open_batch, rng.random() < 0.04, seed)

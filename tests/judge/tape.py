@@ -19,6 +19,7 @@ class Number:
         self.operands = ()
         self.edges = ()  # (operand, slope, the slope's tangent); None stands for a 0 that cancels even an infinity
         self.tangent = None
+        self.log_of = None  # the operand, if this is a log
         self.inputs = 0  # a bit for each input and each element of a mask that it was made from
         self.varies = False  # it depends on a differentiated input
         self.is_linear = True  # in the inputs
@@ -78,6 +79,7 @@ class Tape:
         self.numbers, self.choices = [], dict(choices)
         self.guesses_again = guesses_again
         self.lost_in_norm = 0  # the bits of the inputs of each tf.norm whose squares underflow or are NaN
+        self.roots, self.adjoints = [], []  # the square roots, and the gradient of each number once that is taken
         self._kept_bits = mp.prec - _SPARE_BITS
 
     def input(self, value, bit, tangent=None):
@@ -125,6 +127,8 @@ class Tape:
             size = mp.mag(a.value)
             gap = abs(size - mp.mag(b.value))
             cancels = not value or size - mp.mag(value) > self._kept_bits
+        if any(mp.isinf(x.value) and not x.varies for x in (a, b)) and not mp.isnan(value):
+            return Number(self, value)  # a constant infinity stays what it is, whatever is added to it
         is_guess = cancels and (a.absorbed or b.absorbed) and a is not b
         if is_guess and self.guesses_again:
             value, cancels = mp.ldexp(abs(a.value), -self._kept_bits), False
@@ -191,6 +195,8 @@ class Tape:
         value = self.noise.result(value)
         slope, bend = self.noise.slopes(name, value, slope, bend)
         result = self.record(value, [a], [slope], [[bend]])
+        self.roots += [result] if name == "sqrt" else []
+        result.log_of = a if name == "log" else None
         result.doubtful |= at_edge and a.absorbed
         if x and slope and value and mp.isfinite(value * slope * x):
             is_flat = mp.mag(value) - mp.mag(slope * x) > self._kept_bits
@@ -235,6 +241,7 @@ class Tape:
                     second[i] = _plus(second[i], term(turning if slope is ONE else turning * slope))
                 if adjoint is not None and turn is not None:
                     second[i] = _plus(second[i], term(adjoint * turn))
+        self.adjoints = first
         return [[ZERO if sums[x.index] is None else sums[x.index] for x in inputs] for sums in (first, second)]
 
 

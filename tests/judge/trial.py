@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from .formula import FALLBACK
-from .programs import Execution, family_of
+from .programs import REPORTED, Execution, family_of
 from .rounding import PRECISIONS
 from .truth import Point
 from .verdict import judge
@@ -17,6 +17,7 @@ _RESULTS = ["value", "gradient for x", "gradient for w", "second derivative for 
 
 def seeds(first, count, family=None):
     """The seeds from the first on, or only those that draw from one family."""
+    first += REPORTED * (family is not None and family not in map(family_of, range(first, first + 100)))
     return list(itertools.islice((s for s in itertools.count(first) if family in (None, family_of(s))), count))
 
 

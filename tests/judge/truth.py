@@ -8,7 +8,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,14 +44,16 @@ class Ray:
     seed: int
     sides: tuple  # for x and for w; 0 draws a side for each element
     depths: tuple = (1, 1)  # the distance is a small number to these powers
+    lagging: int | None = None  # the elements in even places (0) or in odd ones (1) come only half as deep
 
     def deeper(self):
-        return Ray(self.seed, self.sides, tuple(2 * depth for depth in self.depths))
+        return Ray(self.seed, self.sides, tuple(2 * depth for depth in self.depths), self.lagging)
 
 
 ABOVE, BELOW = Ray(0, (1, 1)), Ray(0, (-1, -1))
 FROM_ABOVE = [ABOVE, Ray(1, (1, 1), (2, 1)), Ray(2, (1, 1), (1, 2))]
 FROM_ALL_SIDES = [*FROM_ABOVE, BELOW, Ray(3, (0, 0))]
+UNEVEN = [*FROM_ALL_SIDES, Ray(8, (1, 1), (2, 2), 0), Ray(9, (1, 1), (2, 2), 1)]
 ASKEW = [Ray(4, (1, -1)), Ray(5, (-1, 1)), Ray(6, (0, 0)), Ray(7, (0, 0))]  # for a domain that the others all miss
 
 
@@ -112,13 +114,15 @@ class Truth:
             return a * b > 0 and mp.isinf(a) == mp.isinf(b)
         return mp.isfinite(a) and abs(a - b) <= precision.eps * (abs(a) + precision.tiny) / 100
 
-    def _evaluate(self, ray, conventions, noise, digits, guesses_again=False):
+    def _evaluate(self, ray, conventions, noise, digits, guesses_again=False, moved=None):
         point, noise.is_on_a_ray = self.point, bool(ray)
         choices = self.run(None, conventions).tape.choices if ray else ()  # a mask stays as it is at the point
         with mp.workdps(digits), np.errstate(all="ignore"):
             tape = Tape(noise, conventions, choices, bool(ray) and not conventions, guesses_again)
             values = [noise.input(mp.mpf(value)) for value in self.inputs]
             values = self._approached(values, ray) if ray else values
+            if moved:  # one input, to one side
+                values[moved[0]] += moved[1] * mp.mpf(10) ** -self.depth
             tangents = [mp.mpf(float(d)) for d in direction(point.x.size)] if point.order == 2 else []
             inputs = [tape.input(v, 1 << i, t) for i, (v, t) in enumerate(itertools.zip_longest(values, tangents))]
             x, w = np.reshape(inputs[: point.x.size], point.x.shape), np.reshape(inputs[point.x.size :], point.w.shape)
@@ -134,7 +138,8 @@ class Truth:
         rng, moved = random.Random(ray.seed), []
         for i, value in enumerate(values):
             is_w = i >= self.point.x.size
-            step = rng.uniform(0.3, 3) * mp.mpf(10) ** -(self.depth * ray.depths[is_w])
+            depth = self.depth * ray.depths[is_w] // (2 if i % 2 == ray.lagging else 1)
+            step = rng.uniform(0.3, 3) * mp.mpf(10) ** -depth
             side = ray.sides[is_w] or rng.choice([1, -1])
             if mp.isinf(value):
                 moved.append(mp.sign(value) / step)
@@ -166,9 +171,14 @@ class Truth:
             return
         limit = self._reading("limit", FROM_ALL_SIDES)
         yield limit
+        if self._is_constant_along(element):
+            yield Reading("true result, by differences", lambda _: ZERO, limit.run)
         if element < len(self.run().outputs):
             yield self._reading("limits of the parts", conventions=self._limits_of_parts)
-        if all(mp.isfinite(limit.result(i)) for i in (element, *self._values_behind(element))):
+        results = (element, *self._values_behind(element))
+        if all(mp.isfinite(limit.result(i)) for i in results) and all(
+            mp.isfinite(self._limit(i, UNEVEN)) for i in results
+        ):
             return  # a convention yields where the whole formula has a limit
         yield self._reading("limit from above", FROM_ABOVE)  # a float's 0 is +0, as a temperature's or a dose's is
         for conventions in self._choices_of_conventions():
@@ -177,6 +187,21 @@ class Truth:
             yield at_point if is_enough else self._reading("convention", FROM_ABOVE, conventions)
         if self._conventions(True, ()).tips and element >= len(self.run().outputs):
             yield Reading("convention", self._between_sides, limit.run)
+
+    def _is_constant_along(self, element):
+        """Whether this is a gradient for an input that moves no value, as x moves no `sqrt(w * w / x)` at w = 0."""
+        count = len(self.run().outputs)
+        place = element - count
+        if not 0 <= place < len(self.inputs):
+            return False
+        values = [self.run().results[i] for i in self._values_behind(element)]
+        if not all(map(mp.isfinite, values)):
+            return False
+        for side in (1, -1):
+            moved = self._evaluate(None, None, self.exact, self.digits + 4 * self.depth, moved=(place, side)).results
+            if [moved[i] for i in self._values_behind(element)] != values:
+                return False
+        return True
 
     def _reading(self, kind, rays=None, conventions=None):
         at_point = functools.partial(self.run, None, conventions)
@@ -221,10 +246,12 @@ class Truth:
             results = self.run(ray, conventions).results
             return sum(mp.isnan(results[i]) for i in (element, *self._values_behind(element)))
 
-        if rays is FROM_ALL_SIDES and min(map(faults, rays)):
+        if rays is not FROM_ABOVE and min(map(faults, rays)):
             rays = rays + ASKEW
         fewest = min(map(faults, rays))
         first, *others = [ray for ray in rays if faults(ray) == fewest]
+        if not others:  # one ray shows no limit, so another of its kind must agree
+            others = [ray for ray in [replace(first, seed=first.seed + 100)] if faults(ray) == fewest]
         near, limit = along(first), self._limit_along(first, along)
         if not mp.isfinite(limit):
             return limit if all(along(ray) * limit > 0 for ray in others) else NAN
@@ -262,11 +289,20 @@ class Truth:
             a, b, c, d = (self.run(ray).results[element] for ray in rays)
             return self._extrapolated((a + b) / 2, (c + d) / 2)
 
-    def passes_a_lost_norm(self, element):
-        """Whether this derivative passes through a tf.norm that TensorFlow itself gives the slope 0 by mistake."""
-        run = self.run()
+    def passes_a_lost_root(self, element):
+        """Whether this derivative passes through a root that TensorFlow itself gives the slope 0 by mistake.
+
+        It does so in a tf.norm whose squares underflow or are NaN, and where a root of 0 gets the gradient 0.
+        """
+        run, near = self.run(), self.run(ABOVE).tape
+        lost, zero = run.tape.lost_in_norm, max(self.point.precision.tiny, mp.mpf(10) ** -(self.depth // 2))
+        is_first_order = element < len(run.outputs) + len(self.inputs)
+        for root in near.roots if is_first_order else ():
+            adjoint = near.adjoints[root.index]
+            if adjoint is not None and root.value**2 < zero and abs(adjoint) < mp.sqrt(root.value):
+                lost |= root.inputs
         place = (element - len(run.outputs)) % len(self.inputs)
-        return element >= len(run.outputs) and bool(run.tape.lost_in_norm >> place & 1)
+        return element >= len(run.outputs) and bool(lost >> place & 1)
 
     def creeps(self, element, target):
         """Whether the element nears the target like 1 / log(distance), too slowly to tell if that is its limit."""

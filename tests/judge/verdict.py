@@ -60,9 +60,9 @@ def _confirmed(quick, careful, element, stock, ours):
             raise Undecided("two precisions disagree")
     if careful.creeps(element, ours):
         raise Undecided("the limit is approached too slowly")
-    if math.isnan(stock) and math.isfinite(ours) and careful.passes_a_lost_norm(element):
-        # graphfix leaves tf.norm alone, so stock's error shows wherever the NaN beside it is repaired.
-        raise Undecided("stock's own tf.norm drops its gradient")
+    if math.isnan(stock) and math.isfinite(ours) and careful.passes_a_lost_root(element):
+        # graphfix leaves such a root alone, so stock's error shows wherever the NaN beside it is repaired.
+        raise Undecided("stock's own root drops its gradient")
     answers = dict.fromkeys(f"{mp.nstr(value, 9)} ({kind})" for kind, value in fine if not mp.isnan(value))
     if not answers and math.isfinite(stock):
         raise Undecided("stock is finite where nothing is true")

@@ -148,22 +148,24 @@ os.environ["XLA_FLAGS"] = "--xla_disable_all_hlo_passes"
 import tensorflow as tf
 tf.config.threading.set_intra_op_parallelism_threads(1)
 from training import *
-from support import remarks
 
 def same():
     assert_equal_to_dense(ours.table.numpy(), want, dense.start)
 
 ours, dense = pair(adam)
+penalised = pair(adam, loss=lambda w, *batch: lookup_loss(w, *batch) + tf.nn.l2_loss(w))[0]
 queue = tf.queue.FIFOQueue(1, [tf.int32, tf.float32], [[24], [24, 1]])
 learn = graphfix.optimize(lambda: ours.body(*queue.dequeue()), autograph=False)
-with fusing_small_tables():
-    for batch in batches(6):
-        queue.enqueue(batch), learn(), dense.step(*batch)
-    want = dense.table.numpy()
-    if not (child := os.fork()):
-        signal.alarm(30), same(), os._exit(0)
-    assert os.waitpid(child, 0)[1] == 0
-    assert "XLA cannot compile" in remarks(learn, "sparse-apply", "warning")[0].message
+with without_kernels():
+    penalised.run(batches(1))
+assert "XLA cannot compile" in str(graphfix.report(penalised.step)), graphfix.report(penalised.step)
+
+for batch in batches(6):
+    queue.enqueue(batch), learn(), dense.step(*batch)
+want = dense.table.numpy()
+if not (child := os.fork()):
+    signal.alarm(30), same(), os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
 
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for delay in np.random.default_rng(0).uniform(2e-5, 5e-4, 1500).tolist():

@@ -12,7 +12,7 @@ from support import remarks
 
 from graphfix import _tf
 from graphfix._errors import GraphfixError
-from graphfix._recipe import make_recipe
+from graphfix._pipeline import make_pipeline
 from graphfix._tracing.function import adopt
 from graphfix.passes import RULES
 from graphfix.passes.shims import SHIMS
@@ -50,6 +50,13 @@ def refuses(fn, words):
             optimize(fn)(tf.constant(X))
 
     return case
+
+
+def builds_a_metric_in_one_trace(optimize):
+    made = []
+    step = optimize(lambda: made.append(keras.metrics.Sum()) if not made else None, autograph=False)
+    step()
+    assert "VarIsInitializedOp" not in [op.type for op in step._concrete_variable_creation_fn.graph.get_operations()]
 
 
 def warns_of_a_cut(differentiate):
@@ -189,6 +196,9 @@ CASES = {
     "tf_keras Layer.__call__": gives(lambda x: tf_keras.layers.Activation(relu)(x), RELU),
     "tf_keras Loss.__call__": loss_of(tf_keras),
     "StrategyBase.run": unconverted(lambda x: tf.distribute.get_strategy().run(Stepper().test_step, (x,)), RELU),
+    "keras Metric.add_variable": builds_a_metric_in_one_trace,
+    "Tensor.__tf_tensor__": gives(lambda x: (2 if x > 0 else 0) * x, 2 * RELU),
+    "_truediv_python3": gives(lambda x: relu(x) / (2 if x > 0 else 1), RELU / 2),
     "is_dense_tensor": in_layer(takes_one_branch, 2 * X),
     "overload_of": in_layer(scaled_in_turn, 6 * X),
     "_tf_lazy_and": in_layer(lambda x: x * len(ON and [1, 2]), 2 * X),
@@ -207,12 +217,18 @@ def is_for_slices(shim):
 
 def optimizing_with(shims):
     def optimize(fn, rules=RULES, **options):
-        return adopt(tf.function(fn, **options), replace(make_recipe(), rules=rules, shims=shims))
+        return adopt(tf.function(fn, **options), replace(make_pipeline(), rules=rules, shims=shims))
 
     return optimize
 
 
-@pytest.mark.parametrize("shim", [shim for shim in SHIMS if not is_for_slices(shim)], ids=name_of)
+# Without these, the cases of passes/conditionals/test_plain_python.py fail as they do there in stock.
+IN_KERAS = ("Layer._get_regularization_losses", "CompileMetrics.", "BaseOptimizer.", "_BaseOptimizer.")
+
+
+@pytest.mark.parametrize(
+    "shim", [x for x in SHIMS if not is_for_slices(x) and not x.name.startswith(IN_KERAS)], ids=name_of
+)
 def test_the_shim_is_needed(shim):
     case = CASES[name_of(shim)]
     case(optimizing_with(SHIMS))

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from support import remarks
-from training import ROWS, WIDTH, assert_equal_to_dense, assert_sparse, batches, with_costs
+from training import ROWS, WIDTH, assert_equal_to_dense, assert_sparse, batches, without_kernels
 
 import graphfix
 from graphfix._engine import driver
@@ -174,7 +174,7 @@ def compiled(library, *settings):
 
 
 def method_of(model):
-    with with_costs(compiled_pass=0):
+    with without_kernels():
         model.train_on_batch(IDS[:4], TARGETS[:4])
     (method,) = {remark.table.method for remark in remarks(model, "sparse-apply") if remark.table}
     return method

@@ -55,9 +55,10 @@ def test_a_shim_that_is_passed_by_turns_off_its_repairs_and_deferral(untried, mo
 
     step = graphfix.optimize(train, autograph=False)
     step(tf.constant([1, 1]))
-    [remark] = graphfix.report(step).remarks
-    assert remark.outcome == "warning" and "BaseOptimizer.apply in this release of Keras" in remark.message
-    assert (seen[0].disable, seen[0].sparse) == ({"repeated-ids"}, "immediate")
+    found = graphfix.report(step).remarks  # one for each of the two shims on that method
+    assert [remark.outcome for remark in found] == ["warning"] * 2
+    assert all("BaseOptimizer.apply in this release of Keras" in remark.message for remark in found)
+    assert (seen[0].disable, seen[0].may_keep_state) == ({"repeated-ids", "select"}, False)
 
 
 @pytest.mark.parametrize("change", ["no code", "gone", "its shim crashes"])

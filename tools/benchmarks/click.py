@@ -7,6 +7,7 @@ import argparse
 import importlib.util
 import itertools
 import multiprocessing
+import os
 import re
 import statistics
 import time
@@ -14,10 +15,14 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.click_data import BATCH, FIELD_ROWS, click_batch
+
+# What graphfix sets by itself. The others get it too, so that no ratio rests on their page faults.
+KEEP_MEMORY = {"MALLOC_TOP_PAD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 Batches = list[list[np.ndarray]]
 Epoch = Callable[[Callable[[], None]], None]  # trains, and calls its argument after each step
@@ -81,12 +86,14 @@ def measure(name: str, rows: tuple[int, ...], steps: int, l2: float | None) -> d
     epoch = make(variant, rows, batches, l2)
     marks = [time.perf_counter()]
     epoch(lambda: marks.append(time.perf_counter()))
+    end = time.perf_counter()
     gaps = [after - before for before, after in itertools.pairwise(marks)]
     return {
-        "epoch, s": time.perf_counter() - marks[0],
+        "epoch, s": end - marks[0],
         "first step, s": gaps[0],
         "last step, s": gaps[-1],
         "mean step, ms": 1000 * statistics.mean(gaps[1 + steps // 10 : -1]),
+        "flush, s": end - marks[-1],
         "peak, MB": _peak_megabytes(),
     }
 
@@ -103,15 +110,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200, help="batches in the epoch, at least 5")
     parser.add_argument("--l2", type=float, help="the strength of an L2 regularizer on every table")
     parser.add_argument("--repeat", type=int, default=1, help="have the fields this many times, cut to 100,000 rows")
+    parser.add_argument("--only", default="", help="run the contenders whose names match this pattern")
     arguments = parser.parse_args()
     if arguments.steps < 5:
         parser.error("--steps must be at least 5")
     rows = FIELD_ROWS if arguments.repeat == 1 else tuple(min(n, 100_000) for n in FIELD_ROWS) * arguments.repeat
     has_pytorch = importlib.util.find_spec("torch") is not None
     names = [name for name in CONTENDERS if has_pytorch or "PyTorch" not in name]
-    for name in names[:3] if arguments.l2 else names:  # SparseAdam has no penalty
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    names = [name for name in names if re.search(arguments.only, name)]
+    for name in (name for name in names if not (arguments.l2 and "Sparse" in name)):  # SparseAdam has no penalty
+        environment = mock.patch.dict(os.environ, {} if name == "graphfix" else KEEP_MEMORY)
+        with environment, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             figures = pool.submit(measure, name, rows, arguments.steps, arguments.l2).result()
         if name == names[0]:
             print(f"{'':20}" + "".join(f"{column:>15}" for column in figures))
-        print(f"{name:20}" + "".join(f"{figure:15,.1f}" for figure in figures.values()), flush=True)
+        print(f"{name:20}" + "".join(f"{figure:15,.2f}" for figure in figures.values()), flush=True)

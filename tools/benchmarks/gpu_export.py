@@ -20,13 +20,13 @@ import tensorflow as tf
 from benchmarks.click_data import FIELD_ROWS, click_batch, single_table_batch
 from benchmarks.click_keras import click_model
 from graphfix import _tf
-from graphfix._recipe import make_recipe
-from graphfix._runtime import flushing
-from graphfix._runtime.deferral import Deferral
+from graphfix._pipeline import make_pipeline
 from graphfix._runtime.watch import watching
 from graphfix._tracing.function import adopt
-from graphfix._tracing.on_demand import forms_of
-from graphfix.passes.sparse import costs
+from graphfix._tracing.on_demand import variants_of
+from graphfix.passes.sparse.rows import costs
+from graphfix.passes.sparse.runtime import flushing
+from graphfix.passes.sparse.runtime.deferral import Deferral
 
 _LARGEST_STORED = 2**16  # a variable with more elements is made anew on the device
 _ALIAS = re.compile(r"parameter_number = (\d+) : i64}, output_index = array<i64(?:: (\d+))?>")
@@ -169,9 +169,9 @@ def export(folder: Path, name: str, case: Case, fewest_elements: int) -> dict[st
         traced = tf.function(step, jit_compile=True).get_concrete_function(*case.batch)
         programs[title] = files.program(title, traced.name, case.batch, traced.captured_inputs)
     with mock.patch.object(costs, "GPU", dataclasses.replace(costs.GPU, fixed=fewest_elements)):
-        step = adopt(tf.function(case.as_written, jit_compile=True), make_recipe(target="gpu"))
+        step = adopt(tf.function(case.as_written, jit_compile=True), make_pipeline(target="gpu"))
         traced = step.get_concrete_function(*case.batch)
-    forms, deferrals = forms_of(traced), watching(traced.captured_inputs)
+    forms, deferrals = variants_of(traced), watching(traced.captured_inputs)
     function, state = (forms.bare, forms.bare.state) if forms and forms.bare else (traced, [])
     programs["graphfix"] = files.program("graphfix", function.name, case.batch, [*traced.captured_inputs, *state])
     flushes, spans = [], [deferral.setup.layout.span for deferral in deferrals if isinstance(deferral, Deferral)]

@@ -18,7 +18,7 @@ import tensorflow as tf
 import graphfix
 from benchmarks.headline import Workload, with_keras
 from benchmarks.timing import Timing, interleaved
-from graphfix.passes.sparse import costs
+from graphfix.passes.sparse.rows import costs
 
 DECORATORS = {"stock": tf.function, "graphfix": graphfix.optimize}
 
@@ -77,7 +77,7 @@ def tracing(embedded: bool) -> str:
 
 
 def crossover() -> None:
-    """The thresholds in passes/sparse/costs.py come from where these ratios pass 1."""
+    """The thresholds in passes/sparse/rows/costs.py come from where these ratios pass 1."""
     print("the sparse update over the dense one, at width 32")
     for batch, rows in [(16, 2**power) for power in range(8, 14)] + [(1024, 2**power) for power in range(10, 15)]:
         steps = {}

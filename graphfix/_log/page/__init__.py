@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib import resources
 
 from graphfix._log.outline import TableGroup, remark_groups, table_groups
-from graphfix._log.remarks import Remark, printable
+from graphfix._log.remarks import GUARD, Remark, printable
 
 _ROWS_SHOWN = 4  # of a long list of like tables; the others are folded away
 
@@ -94,7 +94,8 @@ def _folded(summary: str, content: str) -> str:
 
 def _article(remark: Remark) -> str:
     place = f'<span class="place">{escape(remark.place or "no source line")}</span>'
-    parts = [f"<h2><b>{escape(remark.outcome)}</b> {escape(remark.rule)} {place}</h2>"]
+    outcome = GUARD if remark.effect == GUARD else remark.outcome
+    parts = [f"<h2><b>{escape(outcome)}</b> {escape(remark.rule)} {place}</h2>"]
     if source := remark.source_text:
         parts.append(f"<pre><i>{escape(str(remark.line))}</i><code>{escape(source)}</code></pre>")
     parts.append(f"<p>{escape(remark.message)}</p>")

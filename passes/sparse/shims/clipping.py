@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphfix._log.remarks import RESULTS
 from graphfix._tracing.shims import Shim, current_session
-from graphfix.passes.sparse.shims.slices import RULE, dense, is_same_for_all_rows, is_slices, marked, merged
+from graphfix.passes.sparse.shims.slices import KEEP_STOCK, RULE, dense, is_same_for_all_rows, is_slices, marked, merged
 
 _CLIP_OPS = "tensorflow.python.ops.clip_ops"
 
@@ -15,7 +16,9 @@ _CLIP_OPS = "tensorflow.python.ops.clip_ops"
 def _note_clip(items: Any) -> None:
     session = current_session()
     if session is not None and any(map(is_slices, items)):
-        session.note(RULE, "repaired", "Repeated ids are summed before an embedding gradient is measured or clipped.")
+        message = "Repeated ids are summed before an embedding gradient is measured or clipped."
+        differs = "Stock does not, so training now differs from stock's wherever an id repeats and the clip acts."
+        session.note(RULE, "repaired", f"{message} {differs}", KEEP_STOCK, effect=RESULTS)
 
 
 def _clip_by_norm(original: Callable[..., Any], t: Any, clip_norm: Any, axes: Any = None, name: Any = None) -> Any:

@@ -3,21 +3,25 @@
 An optimizer whose author wrote a branch for IndexedSlices keeps it, and is handed each touched row once.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from graphfix._log.remarks import RESULTS
 from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
+from graphfix.passes.sparse.shims.like_variables import once_for_each_kind
 from graphfix.passes.sparse.shims.own_branch import has_own_branch
-from graphfix.passes.sparse.shims.slices import RULE, dense_of_shape, distinct, is_slices, merged
+from graphfix.passes.sparse.shims.slices import KEEP_STOCK, RULE, dense_of_shape, distinct, is_slices, merged
 
 _KERAS = "keras.src.backend.tensorflow.optimizer"
 _KERAS_BASE = "keras.src.optimizers.base_optimizer"
 _KERAS_SCALING = "keras.src.optimizers.loss_scale_optimizer"
 _SUMMED = "The optimizer sees an embedding gradient with its repeated ids summed, as in the dense gradient."
+_DIFFERS = "Stock does not, so training now differs from stock's wherever an id repeats in a batch."
 
 
 def _has_remote_variables() -> bool:
@@ -25,9 +29,22 @@ def _has_remote_variables() -> bool:
     return "ParameterServer" in type(tf.distribute.get_strategy()).__name__
 
 
-def _note(outcome: str, message: str, advice: str = "") -> None:
+def _note(outcome: str, message: str, advice: str = "", effect: str = "") -> None:
     if (session := current_session()) is not None:
-        session.note(RULE, outcome, message, advice)
+        session.note(RULE, outcome, message, advice, effect=effect)
+
+
+def _differs_on_repeats(optimizer: Any) -> bool:
+    """Whether stock works on each occurrence of an id by itself, in a way that is not linear.
+
+    Both libraries clip so. tf-keras sums the repeats before its update, and Keras 3 only where it accumulates.
+    """
+    if getattr(optimizer, "gradient_accumulation_steps", None):
+        return False
+    names = getattr(getattr(type(optimizer).update_step, "__code__", None), "co_names", ())
+    is_keras_3 = any(base.__module__.startswith("keras.") for base in type(optimizer).__mro__)
+    clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+    return bool(clips) or (is_keras_3 and not {"abs", "square"}.isdisjoint(names))
 
 
 def _converter(optimizer: Any) -> Callable[[Any, Any], Any]:
@@ -40,6 +57,8 @@ def _converter(optimizer: Any) -> Callable[[Any, Any], Any]:
             message = f"{type(optimizer).__name__} has its own branch for IndexedSlices, so it still gets slices"
             advice = "That branch decides what idle rows do. Without it, graphfix would make the dense update sparse."
             _note("repaired", f"{message}, with repeated ids summed.", advice)
+        elif _differs_on_repeats(optimizer):
+            _note("repaired", f"{_SUMMED} {_DIFFERS}", KEEP_STOCK, RESULTS)
         else:
             _note("repaired", _SUMMED)
 
@@ -97,19 +116,26 @@ def _keras_check_finite(original: Callable[..., Any], optimizer: Any, grads: Any
     return original(optimizer, [merged(g).values if is_slices(g) else g for g in grads])
 
 
+@contextlib.contextmanager
+def _updating_with(optimizer: Any, update_step: Callable[..., Any]) -> Iterator[None]:
+    own = vars(optimizer)
+    saved = {name: own[name] for name in ("update_step",) if name in own}
+    own["update_step"] = update_step
+    try:
+        yield
+    finally:
+        del own["update_step"]
+        own.update(saved)
+
+
 def _keras_update(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    update_step, own, convert = optimizer.update_step, vars(optimizer), _converter(optimizer)
+    update_step, convert = once_for_each_kind(optimizer), _converter(optimizer)
 
     def on_plain_gradient(gradient: Any, variable: Any, learning_rate: Any) -> Any:
         return update_step(convert(gradient, variable), variable, learning_rate)
 
-    saved = {name: own[name] for name in ("update_step",) if name in own}
-    own["update_step"] = on_plain_gradient
-    try:
+    with _updating_with(optimizer, on_plain_gradient):
         return original(optimizer, *args, **kwargs)
-    finally:
-        del own["update_step"]
-        own.update(saved)
 
 
 def _tf_keras_apply(
@@ -120,6 +146,11 @@ def _tf_keras_apply(
     return original(optimizer, [(convert(g, variable), variable) for g, variable in grads_and_vars], *args, **kwargs)
 
 
+def _tf_keras_update(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    with _updating_with(optimizer, once_for_each_kind(optimizer)):
+        return original(optimizer, *args, **kwargs)
+
+
 SHIMS = (
     Shim(_KERAS_BASE, "BaseOptimizer.apply", _keras_apply, RULE),
     Shim(_KERAS_SCALING, "LossScaleOptimizer.apply", _keras_apply, RULE),
@@ -127,4 +158,5 @@ SHIMS = (
     Shim(_KERAS_BASE, "BaseOptimizer._clip_gradients", _keras_clip, RULE),
     Shim(_KERAS, "TFOptimizer._distributed_tf_update_step", _keras_update, RULE),
     Shim("tf_keras.src.optimizers.optimizer", "_BaseOptimizer.apply_gradients", _tf_keras_apply, RULE),
+    Shim("tf_keras.src.optimizers.optimizer", "Optimizer._distributed_apply_gradients_fn", _tf_keras_update, RULE),
 )

@@ -17,8 +17,8 @@ from graphfix._engine.rules import Promise, named_repair
 from graphfix._ir.paths import postorder, walk
 from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
+from graphfix.passes.sparse.rows.reads import is_large
 from graphfix.passes.sparse.shims.slices import dense_of_shape, is_same_for_all_rows
-from graphfix.passes.sparse.variables import is_large
 
 RULE = "sparse-all-reduce"
 sparse_all_reduce = named_repair(
@@ -32,20 +32,20 @@ _SUMS = kinds.ADDS | {"AddN"}
 def _tall_inputs(tensor: tf.Tensor) -> list[tf.Tensor] | None:
     """If the tensor's rows come one by one from those of some inputs, and zeros give zeros: those inputs."""
     kind, inputs = tensor.op.type, list(tensor.op.inputs)
-    tall = [x for x in inputs if x.shape == tensor.shape]
+    table_shaped = [x for x in inputs if x.shape == tensor.shape]
     others = [x for x in inputs if x.shape != tensor.shape]
     if kind in _SUMS:
-        tall = [x for x in tall if not _is_zero_penalty(x)]
-    if not tall or not all(is_same_for_all_rows(x, tensor.shape.rank) for x in others):
+        table_shaped = [x for x in table_shaped if not _is_zero_penalty(x)]
+    if not table_shaped or not all(is_same_for_all_rows(x, tensor.shape.rank) for x in others):
         return None
     if kind in ("Maximum", "Minimum"):
         bounds = [tf.get_static_value(x) for x in others]
         keeps_zero = all(b is not None and not getattr(np, kind.lower())(b, 0).any() for b in bounds)
     elif kind == "RealDiv":
-        keeps_zero = len(tall) == 1 and tall[0] is inputs[0]
+        keeps_zero = len(table_shaped) == 1 and table_shaped[0] is inputs[0]
     else:
         keeps_zero = kind == "Mul" or (kind in kinds.KEEPS_ZERO & kinds.ELEMENTWISE and not others)
-    return tall if keeps_zero else None
+    return table_shaped if keeps_zero else None
 
 
 def _is_zero_penalty(term: tf.Tensor) -> bool:
@@ -98,8 +98,8 @@ def _shrunk(extended: Any, value: Any) -> tuple[Any, Callable[[Any], Any]]:
     copies = value.values if isinstance(value, _tf.PerReplica) else [value]
     # One tensor that stands for several local replicas does not cross at all.
     crosses = private.replicas_in_sync(extended) > 1 and len(copies) == len(extended.worker_devices)
-    recipes = {id(copy): ops for copy in copies if crosses and (ops := _made_from_rows(copy))}
-    if len(recipes) < len(copies) or _tf.record.could_possibly_record():
+    pipelines = {id(copy): ops for copy in copies if crosses and (ops := _made_from_rows(copy))}
+    if len(pipelines) < len(copies) or _tf.record.could_possibly_record():
         return value, lambda reduced: reduced
     if (session := current_session()) is not None:
         message = f"A gradient of {copies[0].shape[0]:,} rows was made dense before it crossed between replicas."
@@ -109,7 +109,7 @@ def _shrunk(extended: Any, value: Any) -> tuple[Any, Callable[[Any], Any]]:
         with tf.device(slices.device):
             return dense_of_shape(slices, copies[0].shape)
 
-    return _for_each_copy(lambda copy: _as_slices(recipes[id(copy)]), value), partial(_for_each_copy, densified)
+    return _for_each_copy(lambda copy: _as_slices(pipelines[id(copy)]), value), partial(_for_each_copy, densified)
 
 
 def _for_each_copy(function: Callable[[Any], Any], value: Any) -> Any:

@@ -6,9 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix.passes.sparse.merging import sum_at_first_occurrence
+from graphfix.passes.sparse.rows.merging import sum_at_first_occurrence
 
 RULE = "repeated-ids"
+KEEP_STOCK = (
+    f'If you had tuned the learning rate, tune it again. Or pass disable=["{RULE}"], which keeps stock\'s results.'
+)
 
 
 def is_slices(item: Any) -> bool:

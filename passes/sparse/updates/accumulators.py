@@ -11,26 +11,29 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.kernels import Target, target_of
+from graphfix._analysis.op_kinds import READS, VARIABLE_SCATTERS
+from graphfix._analysis.variables import handle_of, outermost, spread
 from graphfix._engine.rules import Context, Decline
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import skip
-from graphfix._runtime.accumulation import IDENTITY, Accumulation
-from graphfix._runtime.store import Table, once_all_are_ready
-from graphfix.passes.sparse.merging import Ids, batch_size, ids_of
-from graphfix.passes.sparse.placement import colocate, costs_for, is_remote, shape_of
+from graphfix._sparse_options import SparseOptions
+from graphfix.passes.sparse.rows.merging import Ids, batch_size, ids_of
+from graphfix.passes.sparse.rows.placement import colocate, costs_for, is_remote, shape_of
+from graphfix.passes.sparse.rows.reads import uses_of
+from graphfix.passes.sparse.runtime.accumulation import IDENTITY, Accumulation
+from graphfix.passes.sparse.runtime.store import Table, once_all_are_ready
 from graphfix.passes.sparse.updates.idle import idle_step
 from graphfix.passes.sparse.updates.updates import Updates, uniform_source
-from graphfix.passes.sparse.updates.watchability import Watchability, is_in_shared_function
-from graphfix.passes.sparse.variables import READS, SCATTERS, handle_of, outermost, spread, uses_of
+from graphfix.passes.sparse.updates.watchability import Watchability, is_in_shared_function, watches_of
 
 
 def make_accumulators_sparse(context: Context) -> bool:
     """Whether there was one."""
     facts, options = context.facts, context.options
-    if options.host is None or options.sparse == "lazy":
+    if options.host is None or options.of(SparseOptions).is_lazy:
         return False
     nodes = (node for graph in facts.module.graphs() for node in graph.nodes.values())
-    roots = dict.fromkeys(outermost(handle_of(node), facts) for node in nodes if _clears(node, facts))
+    roots = dict.fromkeys(outermost(handle_of(node), facts) for node in nodes if clears(node, facts))
     found = {root: additions for root in roots if (additions := _additions(root, context))}
     updates = filter(None, (facts[Updates].of(write) for additions in found.values() for write in additions))
     own_reads = {read for update in updates for read in update.follows}
@@ -42,11 +45,11 @@ def make_accumulators_sparse(context: Context) -> bool:
 
 def is_accumulator(handle: Value, context: Context) -> bool:
     """The log tells of the table that an accumulator serves, and not of the accumulator."""
-    binding, host = outermost(handle, context.facts).node.binding, context.options.host
-    return host is not None and any(x.identity == IDENTITY and x.handles[0] is binding for x in host.watches)
+    binding = outermost(handle, context.facts).node.binding
+    return any(x.identity == IDENTITY and x.handles[0] is binding for x in watches_of(context.options).steps)
 
 
-def _clears(node: Node, facts: Facts) -> bool:
+def clears(node: Node, facts: Facts) -> bool:
     if node.op != "AssignVariableOp" or not node.attr("dtype").is_floating:
         return False
     value = skip(node.inputs[1])
@@ -63,9 +66,9 @@ def _additions(root: Value, context: Context) -> dict[Node, list[Ids]] | None:
     for user in spread(root, facts)[1]:
         if target_of(user, facts, options) is Target.XLA:  # the list's length changes from step to step
             return None
-        if user.op in SCATTERS:
+        if user.op in VARIABLE_SCATTERS:
             additions[user] = [ids_of(user)]
-        elif user.op not in READS and not _clears(user, facts):
+        elif user.op not in READS and not clears(user, facts):
             if (update := facts[Updates].of(user)) is None or update.stale:
                 return None
             try:
@@ -86,8 +89,8 @@ def _rewrite(
     """`own_reads` belong to the additions, which stay as they are."""
     edit, facts, mark = context.edit, context.facts, context.edit.mark
     users = spread(root, facts)[1]
-    clears = [user for user in users if _clears(user, facts)]
-    table = Table(root.node.binding, tf.as_dtype(clears[0].inputs[1].dtype), shape_of(root, facts))
+    clearing = [user for user in users if clears(user, facts)]
+    table = Table(root.node.binding, tf.as_dtype(clearing[0].inputs[1].dtype), shape_of(root, facts))
     watch = watchability.keep([table], IDENTITY, lambda: Accumulation(table), None, context.options)
     reads = [x for x in users if x.op == "ReadVariableOp" and x not in own_reads and uses_of(x, facts).others]
 
@@ -113,7 +116,7 @@ def _rewrite(
         write.graph.add_controls(write, [noted])  # so that a failure never leaves a row unlisted
     for node in reads:
         edit.replace(node.output, edit.emit(read, in_place_of=[node]))
-    for node in clears:
+    for node in clearing:
         edit.emit(clear, in_place_of=[node])
         edit.remove(node)
     colocate(edit, root, facts, since=mark)

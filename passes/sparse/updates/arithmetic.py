@@ -10,21 +10,23 @@ from graphfix import _tf
 from graphfix._analysis import op_kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
+from graphfix._analysis.op_kinds import ASSIGNS
+from graphfix._analysis.variables import handle_of
 from graphfix._engine.rules import Decline
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import IDENTITIES
+from graphfix._ir.ops import IDENTITIES, operation_key
 from graphfix._ir.paths import postorder
-from graphfix.passes.sparse.merging import ids_of
-from graphfix.passes.sparse.rows import Rows
-from graphfix.passes.sparse.rowwise import RowValues
-from graphfix.passes.sparse.updates.numbering import Number, Numbering, attribute_bytes
+from graphfix._source import an_op
+from graphfix.passes.sparse.rows.merging import ids_of
+from graphfix.passes.sparse.rows.rowwise import RowValues
+from graphfix.passes.sparse.rows.sparsity import REGROUPING, Rows
+from graphfix.passes.sparse.updates.equal_scalars import EqualScalars, IsSetting
 from graphfix.passes.sparse.updates.program import GRADIENT, SCALAR, UNIFORM, VARIABLE, Instruction, RowProgram
 from graphfix.passes.sparse.updates.totals import Total
 from graphfix.passes.sparse.updates.updates import Update, uniform_source
-from graphfix.passes.sparse.variables import ASSIGNS, handle_of
 
 # These need no change to work on any number of rows, apart from Reshape, which a program knows.
-_ANY_LENGTH = op_kinds.ELEMENTWISE | op_kinds.REDUCTIONS | {"ExpandDims", "Reshape", "Squeeze", "StridedSlice"}
+_ANY_LENGTH = op_kinds.ELEMENTWISE | op_kinds.REDUCTIONS | REGROUPING
 
 Gradient = Callable[[RowValues], tf.Tensor]
 
@@ -35,8 +37,11 @@ class Arithmetic:
 
     program: RowProgram
     gradients: list[Gradient] = field(default_factory=list)  # inside `build`, each gives its rows
+    gradient_values: list[Value | None] = field(
+        default_factory=list
+    )  # each as the graph has it, unless a scatter gives it
     scalars: list[Value] = field(default_factory=list)
-    numbers: tuple[Number, ...] = ()  # of the scalars
+    numbers: tuple[int, ...] = ()  # those that `EqualScalars` gives the scalars
     needs_rows: bool = False  # a gradient is computed from the variables' own rows
     unknown: Value | None = None  # a gradient whose idle rows are not known
 
@@ -47,23 +52,26 @@ class _Reader:
         self.instructions = [Instruction(VARIABLE, x.dtype, self.row_shape(x)) for x in variables]
         self.result = Arithmetic(RowProgram((), ()))
         self.known: dict[Value, int] = {}
-        self._scalars: dict[Number, int] = {}
+        self._scalars: dict[int, int] = {}
 
     def add(self, op: str, dtype: Any, *inputs: int, **details: Any) -> int:
         self.instructions.append(Instruction(op, dtype, inputs=inputs, **details))
         return len(self.instructions) - 1
 
-    def row_shape(self, value: Value) -> tuple[int | None, ...]:
+    def row_shape(self, value: Value) -> tuple[int | None, ...] | None:
         height = self.facts[Rows].height(value)
+        if not height and value.shape.rank is None:
+            return None
         return tuple(value.shape.with_rank(height.rank)[1:] if height else value.shape[1:])
 
-    def gradient(self, rows: Gradient, dtype: Any, shape: Any, idle: Any) -> int:
+    def gradient(self, rows: Gradient, dtype: Any, shape: Any, idle: Any, value: Value | None = None) -> int:
         self.result.gradients.append(rows)
+        self.result.gradient_values.append(value)
         return self.add(GRADIENT, dtype, shape=shape, idle=idle)
 
     def small(self, value: Value) -> int:
         """An input that is the same for all rows."""
-        number = self.facts[Numbering](value)
+        number = self.facts[EqualScalars](value)
         if number not in self._scalars:
             if (known := self.facts[Constants](value)) is not None:
                 tensor = _tf.AttrValue(tensor=tf.make_tensor_proto(known, value.dtype)).SerializeToString()
@@ -86,7 +94,7 @@ class _Reader:
         if node.op == "Reshape":
             return self.add(node.op, value.dtype, self.known[node.inputs[0]], shape=self.row_shape(value))
         inputs = [self.known[x] if x in self.known else self.small(x) for x in node.inputs]
-        return self.add(node.op, value.dtype, *inputs, attrs=attribute_bytes(node))
+        return self.add(node.op, value.dtype, *inputs, attrs=operation_key(node)[1], shape=self.row_shape(value))
 
     def finish(self, results: dict[int, int]) -> Arithmetic:
         self.result.program = RowProgram(tuple(self.instructions), tuple(sorted(results.items())))
@@ -109,7 +117,7 @@ def of_update(update: Update, handles: Sequence[Value], facts: Facts) -> Arithme
     start, after = dict(state), dict[Node, int]()
 
     def operands(value: Value) -> list[Value]:
-        return (rows.tall_inputs(value.node) or []) if value in inside and value not in reader.known else []
+        return (rows.table_shaped_inputs(value.node) or []) if value in inside and value not in reader.known else []
 
     def read(root: Value) -> int:
         for value in postorder([root], operands):
@@ -125,21 +133,23 @@ def of_update(update: Update, handles: Sequence[Value], facts: Facts) -> Arithme
                 reader.result.needs_rows |= value in from_variables
                 reader.result.unknown = value if idle is None else reader.result.unknown
                 rows_of = lambda at, value=value: at.of(value)  # noqa: E731
-                reader.known[value] = reader.gradient(rows_of, value.dtype, reader.row_shape(value), idle)
+                reader.known[value] = reader.gradient(rows_of, value.dtype, reader.row_shape(value), idle, value)
         return reader.known[root]
 
     for write in update.writes:
         handle, sample = handle_of(write), update.variables[handle_of(write)]
-        typed = (("T", _type_attribute(sample)),)
+        typed, row = (("T", _type_attribute(sample)),), reader.row_shape(sample)
         if write.op in ASSIGNS:
             new = read(write.inputs[1])
         else:
-            new = reader.gradient(_scattered(write, sample), sample.dtype, reader.row_shape(sample), 0)
+            new = reader.gradient(_scattered(write, sample), sample.dtype, row, 0)
         if write.op == "ResourceScatterUpdate":
-            chosen = reader.gradient(_scattered(write, sample, mask=True), tf.bool, reader.row_shape(sample), False)
-            new = reader.add("SelectV2", sample.dtype, chosen, new, state[handle], attrs=typed)
+            chosen = reader.gradient(_scattered(write, sample, mask=True), tf.bool, row, False)
+            new = reader.add("SelectV2", sample.dtype, chosen, new, state[handle], attrs=typed, shape=row)
         elif write.op != "AssignVariableOp":
-            new = reader.add("AddV2" if "Add" in write.op else "Sub", sample.dtype, state[handle], new, attrs=typed)
+            new = reader.add(
+                "AddV2" if "Add" in write.op else "Sub", sample.dtype, state[handle], new, attrs=typed, shape=row
+            )
         state[handle] = after[write] = new
     return reader.finish({start[handle]: state[handle] for handle in map(handle_of, update.writes)})
 
@@ -156,22 +166,22 @@ def _split(update: Update, facts: Facts) -> tuple[set[Value], set[Value]]:
     from_writes: set[Value] = set()  # these exist only inside the program
     zero_or_known: set[Value] = set()
     for value in update.values:
-        node, tall = value.node, rows.tall_inputs(value.node) or []
+        node, table_shaped = value.node, rows.table_shaped_inputs(value.node) or []
         is_read = node.op == "ReadVariableOp"
-        if is_read or not from_variables.isdisjoint(tall):
+        if is_read or not from_variables.isdisjoint(table_shaped):
             from_variables.add(value)
-        if (is_read and update.follows[node]) or not from_writes.isdisjoint(tall):
+        if (is_read and update.follows[node]) or not from_writes.isdisjoint(table_shaped):
             from_writes.add(value)
         has_fill = (sparse := rows(value)) is not None and sparse.fill is not None
-        fits = bool(tall) and node.op in _ANY_LENGTH
+        fits = bool(table_shaped) and node.op in _ANY_LENGTH
         if is_read or (uniform_source(value) is not None and value.shape[1:].is_fully_defined()):
             inside.add(value)
         elif value in from_writes:
             if not fits:
-                raise Decline(f"the update goes through {node.op}, which graphfix cannot follow row by row")
+                raise Decline(f"the update goes through {an_op(node.op)}, which graphfix cannot follow row by row")
             inside.add(value)
-        elif fits and all(x in inside or x in zero_or_known for x in tall):
-            shared = all(facts[Numbering](x).is_setting for x in node.inputs if x not in tall)
+        elif fits and all(x in inside or x in zero_or_known for x in table_shaped):
+            shared = all(facts[IsSetting](x) for x in node.inputs if x not in table_shaped)
             (inside if shared or not has_fill else zero_or_known).add(value)
         elif has_fill:
             zero_or_known.add(value)

@@ -1,31 +1,24 @@
 """Loads, updates and splits the touched rows of tables that have the same arithmetic, joined end to end."""
 
 import enum
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from graphfix._analysis.variables import handle_of
 from graphfix._engine.rules import Context
-from graphfix._ir.graph import Value
-from graphfix._runtime import xla
-from graphfix._runtime.deferral import Deferral
-from graphfix._runtime.store import Store, Table
-from graphfix.passes.sparse.costs import Costs
-from graphfix.passes.sparse.merging import Merge
-from graphfix.passes.sparse.rowwise import RowValues
+from graphfix.passes.sparse.rows.merging import Merge
+from graphfix.passes.sparse.rows.rowwise import RowValues
+from graphfix.passes.sparse.runtime import xla
+from graphfix.passes.sparse.runtime.deferral import Deferral
+from graphfix.passes.sparse.runtime.store import Store, Table
 from graphfix.passes.sparse.updates.plan import Site
-from graphfix.passes.sparse.updates.program import GRADIENT, updating
-from graphfix.passes.sparse.variables import handle_of
-
-# The numbers of rows for which arithmetic is compiled: three for each doubling, whatever the batch's shape.
-_SIZES = np.minimum(np.ceil(2 ** (np.arange(18, 94) / 3)), 2**31 - 1).astype(np.int32)
+from graphfix.passes.sparse.updates.program import GRADIENT
 
 
 class Style(enum.Enum):
-    OPS = enum.auto()  # TensorFlow gathers and scatters. The arithmetic between may be compiled.
+    OPS = enum.auto()  # TensorFlow gathers, computes and scatters, op by op
     XLA = enum.auto()  # the step is compiled anyway. Ids are padded with one past the last row.
     CALLS = enum.auto()  # as XLA, in one compiled call to load and one to store, so that a GPU never waits
 
@@ -42,7 +35,6 @@ class Batch:
         self.deferral: Deferral | None = None
         self.stores: list[Store] = []
         self.scatter_into: Callable[[Table, tf.Tensor, tf.Tensor], None] = Table.scatter
-        self.choose_size: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]] | None = None
         self.loaded: dict[str, Any] = {}  # what `load` gave, if that was emitted ahead of the update
 
     def tables(self, member: int) -> list[Table]:
@@ -56,34 +48,24 @@ class Batch:
         return [self.edit.tensor(merge.ids) for merge in self.merges]
 
     def load(self) -> dict[str, Any]:
-        """The current "rows" of each variable; the "sizes" of their parts; and whether arithmetic is "compiled"."""
+        """The current "rows" of each variable, and the "sizes" of their parts."""
         if self.loaded:
             return tf.nest.map_structure(self.edit.tensor, self.loaded)
         ids, loaded = self.ids, dict[str, Any]()
-        sizes = [self.edit.tensor(merge.count) for merge in self.merges]
-        if self.merges[0].padded:  # XLA must know these while it compiles
-            sizes = [tf.size(x) if x.shape[0] is None else x.shape[0] for x in ids]
-        if self.choose_size:
-            loaded["compiled"], padding = self.choose_size(tf.add_n(sizes))
-            ids[-1] = tf.concat([ids[-1], tf.zeros([padding], ids[-1].dtype)], 0)  # row 0, whose result is dropped
-            sizes.append(padding)
-        if not self.merges[0].padded and len(sizes) > 1:
-            loaded["sizes"] = tf.stack(sizes)
+        if not self.merges[0].padded and len(ids) > 1:
+            loaded["sizes"] = tf.stack([self.edit.tensor(merge.count) for merge in self.merges])
         columns = zip(*([table.gather(x) for table in self.tables(member)] for member, x in enumerate(ids)))
         rows = list(map(_joined, columns))
         if self.deferral:
             kind, entries = self.stores[0].kind, self.deferral.history.read()
             stamps = _joined([store.stamps.gather(x) for store, x in zip(self.stores, ids)])
-            if self.choose_size:
-                rows = _either(loaded["compiled"], kind.catching_up, entries, stamps, *rows)
-            else:
-                rows = list(kind.caught_up(entries, stamps, dict(enumerate(rows)), range(len(rows))).values())
+            rows = list(kind.caught_up(entries, stamps, dict(enumerate(rows)), range(len(rows))).values())
         return loaded | {"rows": rows}
 
     def split(self, joined: tf.Tensor, loaded: dict[str, Any]) -> list[tf.Tensor]:
         """Each table's own rows."""
         if "sizes" in loaded:
-            return tf.split(joined, loaded["sizes"], num=loaded["sizes"].shape[0])[: len(self.sites)]
+            return tf.split(joined, loaded["sizes"], num=len(self.sites))
         if len(self.sites) == 1:
             return [joined]
         return tf.split(joined, [tf.size(x) if x.shape[0] is None else x.shape[0] for x in self.ids])
@@ -109,13 +91,7 @@ class Batch:
 
     def updated(self, loaded: dict[str, Any], gradients: list[list[tf.Tensor]]) -> list[tf.Tensor]:
         """The joined new rows of the variables that are written."""
-        columns = [list(column) for column in zip(*gradients)]
-        if not self.choose_size:
-            return self.program.run(loaded["rows"], list(map(_joined, columns)), self.scalars)
-        padding = loaded["sizes"][-1]
-        padded = [_joined([*x, tf.zeros([padding, *x[0].shape[1:]], x[0].dtype)]) for x in columns]
-        update = functools.partial(updating, self.program)
-        return _either(loaded["compiled"], update, loaded["rows"], padded, self.scalars)
+        return self.program.run(loaded["rows"], list(map(_joined, zip(*gradients))), self.scalars)
 
     def scatter(self, parts: Sequence[Sequence[tf.Tensor]]) -> None:
         """`parts` has each written variable's rows, split."""
@@ -123,36 +99,6 @@ class Batch:
             tables = self.tables(member)
             for index, column in zip(self.program.written, parts):
                 self.scatter_into(tables[index], ids, column[member])
-
-    @property
-    def values(self) -> list[Value]:
-        return [value for site in self.sites for value in site.update.values]
-
-
-def size_chooser(counts: Table, width: int, costs: Costs) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
-    """Gives, for a number of rows, whether to use compiled arithmetic, and the rows to add to reach a compiled size.
-
-    A size is compiled once the work done at it, weighed by its share of all steps, would have paid for that.
-    """
-    elements = _SIZES * np.float64(width)
-    needed = np.where(elements >= costs.compiled_rows, costs.compilation / elements, np.inf)
-
-    def choose(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        index = tf.reduce_sum(tf.cast(rows > _SIZES, tf.int32))
-        seen = counts.read() + tf.one_hot(index, len(_SIZES), dtype=tf.float64)
-        counts.assign(seen)
-        compiled = tf.gather(tf.square(seen) >= tf.reduce_sum(seen) * needed, index)
-        return compiled, tf.where(compiled, tf.gather(_SIZES, index) - rows, 0)
-
-    return choose
-
-
-def new_size_counts(device: str) -> Table:
-    return Table.new("sizes", np.zeros(len(_SIZES)), device)
-
-
-def _either(compiled: tf.Tensor, function: Callable[[bool], Any], *args: Any) -> list[tf.Tensor]:
-    return tf.nest.flatten(tf.cond(compiled, lambda: function(True)(*args), lambda: function(False)(*args)))
 
 
 def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:

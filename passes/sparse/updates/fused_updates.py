@@ -8,7 +8,7 @@ from tensorflow import Tensor
 from graphfix._engine.rules import Context
 from graphfix._ir.graph import Node
 from graphfix._ir.ops import named_inputs
-from graphfix.passes.sparse.rows import Rows as RowSparsity
+from graphfix.passes.sparse.rows.sparsity import Rows as RowSparsity
 from graphfix.passes.sparse.updates.sparse_apply_ops import FORMULAS, Rows, flags
 
 

@@ -6,14 +6,16 @@ import numpy as np
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
+from graphfix._analysis.op_kinds import VARIABLE_SCATTERS
+from graphfix._analysis.variables import handle_of
 from graphfix._engine.rules import Decline
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES, skip
-from graphfix.passes.sparse.rows import REGROUPING, ZERO_AT_ZERO, Rows
+from graphfix._source import an_op
+from graphfix.passes.sparse.rows.sparsity import REGROUPING, ZERO_AT_ZERO, Rows
 from graphfix.passes.sparse.updates.obstacles import dense_share
 from graphfix.passes.sparse.updates.scalars import Scalar, choose, over, plus, root, times
 from graphfix.passes.sparse.updates.updates import Update, uniform_source
-from graphfix.passes.sparse.variables import SCATTERS, handle_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ Atom = Slot | Root | Damper | Push | Bump | None  # None stands for the number 1
 
 
 @dataclass(frozen=True)
-class Form:
+class Combination:
     """scale * sum(coefficient * atom). The scale is kept apart so that it cancels out of a denominator."""
 
     terms: dict[Atom, Scalar] = field(default_factory=dict)
@@ -81,35 +83,35 @@ class Opaque:
     culprit: Node
 
 
-Idle = Form | Opaque
-ZERO = Form()
+Idle = Combination | Opaque
+ZERO = Combination()
 
 
 def _is_zero(idle: Idle) -> bool:
-    return isinstance(idle, Form) and not idle.flat()
+    return isinstance(idle, Combination) and not idle.flat()
 
 
-def _sum(a: Form, b: Form, sign: float = 1.0) -> Form:
+def _sum(a: Combination, b: Combination, sign: float = 1.0) -> Combination:
     if _is_zero(b):
         return a
     terms = a.flat()
     for atom, coefficient in b.flat().items():
         terms[atom] = plus(terms.get(atom, 0.0), times(sign, coefficient))
-    return Form(terms)
+    return Combination(terms)
 
 
-def _product(a: Form, b: Form) -> Form | None:
+def _product(a: Combination, b: Combination) -> Combination | None:
     for first, second in ((a, b), (b, a)):
         atom, factor = second.single() or (second, 0.0)
         if atom is None:
-            return Form(first.terms, times(first.scale, factor))
+            return Combination(first.terms, times(first.scale, factor))
         other, coefficient = first.single() or (None, 0.0)
         if isinstance(atom, Damper) and isinstance(other, Slot):
-            return Form({Push(other, atom): times(coefficient, factor)})
+            return Combination({Push(other, atom): times(coefficient, factor)})
     return None
 
 
-def _with_epsilon(form: Form) -> tuple[Atom, Scalar, Scalar] | None:
+def _with_epsilon(form: Combination) -> tuple[Atom, Scalar, Scalar] | None:
     """The atom, gain and factor of `factor * (gain * atom + 1)`."""
     terms = {atom: coefficient for atom, coefficient in form.terms.items() if coefficient != 0.0}
     if len(terms) != 2 or None not in terms:
@@ -119,29 +121,29 @@ def _with_epsilon(form: Form) -> tuple[Atom, Scalar, Scalar] | None:
     return atom, over(coefficient, epsilon), times(form.scale, epsilon)
 
 
-def _root(form: Form) -> Form | None:
+def _root(form: Combination) -> Combination | None:
     match form.single(), _with_epsilon(form):
         case (None, factor), _:
-            return Form({None: root(factor)})
+            return Combination({None: root(factor)})
         case (Slot() as slot, factor), _:
-            return Form({Root(slot): root(factor)})
+            return Combination({Root(slot): root(factor)})
         case _, (Slot() as slot, gain, factor):
-            return Form({Bump(slot, gain): root(factor)})
+            return Combination({Bump(slot, gain): root(factor)})
     return None
 
 
-def _reciprocal(form: Form | None) -> Form | None:
+def _reciprocal(form: Combination | None) -> Combination | None:
     if form is None:
         return None
     match form.single(), _with_epsilon(form):
         case (None, factor), _:
-            return Form({None: over(1.0, factor)})
+            return Combination({None: over(1.0, factor)})
         case (Bump(slot, gain), factor), _:
-            return Form({Damper(slot, gain, 1.0, 0.5): over(1.0, factor)})
+            return Combination({Damper(slot, gain, 1.0, 0.5): over(1.0, factor)})
         case _, (Root(slot), gain, factor):
-            return Form({Damper(slot, gain, 0.5, 1.0): over(1.0, factor)})
+            return Combination({Damper(slot, gain, 0.5, 1.0): over(1.0, factor)})
         case _, (Slot() as slot, gain, factor):
-            return Form({Damper(slot, gain, 1.0, 1.0): over(1.0, factor)})
+            return Combination({Damper(slot, gain, 1.0, 1.0): over(1.0, factor)})
     return None
 
 
@@ -149,7 +151,7 @@ def _is_negative(scalar: Scalar) -> bool:
     return isinstance(scalar, float) and scalar < 0
 
 
-def _maximum(a: Form, b: Form, assigned: int | None) -> Form | None:
+def _maximum(a: Combination, b: Combination, assigned: int | None) -> Combination | None:
     """max(x, c * y) where x is the slot that keeps the result: it acts once, and then x is linear."""
     for own, other in ((a, b), (b, a)):
         slot, factor = own.single() or (None, 0.0)
@@ -158,14 +160,14 @@ def _maximum(a: Form, b: Form, assigned: int | None) -> Form | None:
         floor, coefficient = other.single() or (None, 0.0)
         if _is_zero(other) or (isinstance(floor, Slot) and not floor.floor):
             index = floor.index if isinstance(floor, Slot) else None
-            return Form({Slot(slot.index, (index, over(coefficient, factor))): factor})
+            return Combination({Slot(slot.index, (index, over(coefficient, factor))): factor})
     return None
 
 
 class _Interpreter:
     def __init__(self, update: Update, handles: list[Value], facts: Facts) -> None:
         self.update, self.facts = update, facts
-        self.start: dict[Value, Idle] = {handle: Form({Slot(i): 1.0}) for i, handle in enumerate(handles)}
+        self.start: dict[Value, Idle] = {handle: Combination({Slot(i): 1.0}) for i, handle in enumerate(handles)}
         self.after: dict[Node, Idle] = {}
         self.known: dict[Value, Idle] = {}
         assigns = [write for write in update.writes if write.op == "AssignVariableOp"]
@@ -175,14 +177,14 @@ class _Interpreter:
         state, pending = dict(self.start), iter(self.update.values)
         for write in self.update.writes:
             handle = handle_of(write)
-            if write.op not in SCATTERS:
+            if write.op not in VARIABLE_SCATTERS:
                 while write.inputs[1] not in self.known:
                     value = next(pending)
                     self.known[value] = self._transfer(value)
                 old, new = state[handle], self.known[write.inputs[1]]
-                if write.op != "AssignVariableOp" and isinstance(new, Form):
+                if write.op != "AssignVariableOp" and isinstance(new, Combination):
                     sign = 1.0 if write.op == "AssignAddVariableOp" else -1.0
-                    new = _sum(old, new, sign) if isinstance(old, Form) else old
+                    new = _sum(old, new, sign) if isinstance(old, Combination) else old
                 state[handle] = new
             self.after[write] = state[handle]
         return state
@@ -190,8 +192,8 @@ class _Interpreter:
     def _scalar(self, value: Value) -> Idle:
         known = self.facts[Constants](value)
         if known is not None and known.size and (known == known.flat[0]).all():
-            return Form({None: float(known.flat[0])})
-        return Form({None: value}) if value.shape.num_elements() == 1 else Opaque(value.node)
+            return Combination({None: float(known.flat[0])})
+        return Combination({None: value}) if value.shape.num_elements() == 1 else Opaque(value.node)
 
     def _transfer(self, value: Value) -> Idle:
         node = value.node
@@ -200,13 +202,13 @@ class _Interpreter:
             return self.after[write] if write else self.start[handle_of(node)]
         sparse = self.facts[Rows](value)
         if sparse is not None and sparse.fill is not None:
-            return Form({None: float(sparse.fill)})
+            return Combination({None: float(sparse.fill)})
         if (source := uniform_source(value)) is not None:
             return self._scalar(source)
-        tall = self.facts[Rows].tall_inputs(node)
-        if tall is None:
+        table_shaped = self.facts[Rows].table_shaped_inputs(node)
+        if table_shaped is None:
             return Opaque(node)
-        inputs = [self.known[x] if x in tall else self._scalar(x) for x in node.inputs]
+        inputs = [self.known[x] if x in table_shaped else self._scalar(x) for x in node.inputs]
         zero = [_is_zero(idle) for idle in inputs]
         if node.op == "ZerosLike" or (any(zero) and node.op in ("Mul", "MulNoNan")):
             return ZERO
@@ -214,12 +216,12 @@ class _Interpreter:
             return ZERO
         if node.op in ("Select", "SelectV2") and all(zero[1:]):
             return ZERO
-        forms = [idle for idle in inputs if isinstance(idle, Form)]
+        forms = [idle for idle in inputs if isinstance(idle, Combination)]
         if len(forms) < len(inputs):
             return next(idle for idle in inputs if isinstance(idle, Opaque))
         return self._apply(node, forms) or Opaque(node)
 
-    def _apply(self, node: Node, forms: list[Form]) -> Form | None:
+    def _apply(self, node: Node, forms: list[Combination]) -> Combination | None:
         first, last = forms[0], forms[-1]
         match node.op:
             case op if op in IDENTITIES or (op == "Cast" and node.inputs[0].dtype == node.output.dtype):
@@ -232,7 +234,7 @@ class _Interpreter:
             case "Sub":
                 return _sum(first, last, -1.0)
             case "Neg":
-                return _product(first, Form({None: -1.0}))
+                return _product(first, Combination({None: -1.0}))
             case "Mul" | "MulNoNan":
                 return _product(first, last)
             case "RealDiv":
@@ -255,7 +257,7 @@ class _Interpreter:
             case "Select" | "SelectV2" if node.inputs[0].shape.num_elements() == 1:
                 chosen, other = forms[1].flat(), last.flat()
                 atoms = {**chosen, **other}
-                return Form({a: choose(node.inputs[0], chosen.get(a, 0.0), other.get(a, 0.0)) for a in atoms})
+                return Combination({a: choose(node.inputs[0], chosen.get(a, 0.0), other.get(a, 0.0)) for a in atoms})
         return None
 
 
@@ -337,6 +339,6 @@ def _no_closed_form(reason: str) -> Decline:
 
 
 def _explain(culprit: Node, update: Update, facts: Facts) -> Decline:
-    if culprit.output in update.values and facts[Rows].tall_inputs(culprit) is None:
+    if culprit.output in update.values and facts[Rows].table_shaped_inputs(culprit) is None:
         return dense_share(culprit)
-    return _no_closed_form(f"it goes through {culprit.op}, which is neither linear nor of Adam's form")
+    return _no_closed_form(f"it goes through {an_op(culprit.op)}, which is neither linear nor of Adam's form")

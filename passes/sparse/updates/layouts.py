@@ -9,15 +9,15 @@ import tensorflow as tf
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
+from graphfix._analysis.variables import outermost, spread
 from graphfix._engine.rules import Decline
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Value
 from graphfix._ir.paths import walk
-from graphfix._runtime.history import Coefficients, Damping, Layout
-from graphfix._runtime.interpolation import choose_points
+from graphfix.passes.sparse.runtime.history import Coefficients, Damping, Layout
+from graphfix.passes.sparse.runtime.interpolation import choose_points
 from graphfix.passes.sparse.updates.idle import IdleStep
 from graphfix.passes.sparse.updates.scalars import Scalar, evaluate, may_drop
-from graphfix.passes.sparse.variables import outermost, spread
 
 # Relative errors allowed in an idle row's move, tried from the tightest. The interpolation errs alike in all of a
 # row's elements, so in a sum over them it outweighs rounding.
@@ -64,12 +64,14 @@ def layout_for(step: IdleStep, dtype: tf.DType, facts: Facts) -> Layout:
     return Layout(0, step.size, tuple(pairs), floors, damping, _proved_constants(step), erased)
 
 
-def span_for(layout: Layout, elements: int) -> int:
+def span_for(layout: Layout, elements: int, is_native: bool) -> int:
     """The steps between flushes. A longer history makes each step dearer, and a shorter one makes flushes commoner.
 
     A step costs about six times as much for a number in the history as a flush does for an element of the tables.
+    Beside the native kernels' flush, it costs some twenty times as much.
     """
-    return 2 ** min(max(round(math.log2(elements / (6 * layout.blank.size)) / 2), 8), 14)
+    ratio = 20 if is_native else 6
+    return 2 ** min(max(round(math.log2(elements / (ratio * layout.blank.size)) / 2), 8), 14)
 
 
 def _damping(step: IdleStep, moved: tuple[int, ...], tolerances: tuple[float, ...], facts: Facts) -> Damping:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from graphfix._ir.graph import Value
 from graphfix._log.remarks import TableRecord
-from graphfix._runtime.history import Layout
-from graphfix.passes.sparse.costs import Costs
+from graphfix.passes.sparse.rows.costs import Costs
+from graphfix.passes.sparse.rows.reads import Lookup, Uses
+from graphfix.passes.sparse.runtime.history import Layout
 from graphfix.passes.sparse.updates.arithmetic import Arithmetic
 from graphfix.passes.sparse.updates.idle import IdleStep
 from graphfix.passes.sparse.updates.totals import Total
 from graphfix.passes.sparse.updates.updates import Update
-from graphfix.passes.sparse.variables import Lookup, Uses
 
 
 class Method(enum.Enum):
@@ -51,6 +51,10 @@ class TablePlan:
     reads: list[Uses] = field(default_factory=list)  # all that looks at the variables
     totals: list[Total] = field(default_factory=list)
     layout: Layout | None = None
+    by_columns: bool = False  # it is looked up along its last axis, and the graph has been relabelled for that
+    is_native: bool = False  # the native kernels update it
+    native_obstacle: str = ""  # what in its arithmetic they cannot run, where they could otherwise be used
+    keeps_totals: bool = False  # its one pass also sums its totals for the next step
 
     @property
     def device(self) -> str | None:
@@ -65,6 +69,9 @@ class Group:
 
     tables: list[TablePlan]
     batches: list[list[list[TablePlan]]]  # for each site: the tables whose rows are joined and computed together
+    # For the native kernels: reads that no write or other such read separates, so that one op can serve each list.
+    lookups: list[list[tuple[TablePlan, Lookup]]] = field(default_factory=list)
+    totals: list[list[tuple[TablePlan, Total]]] = field(default_factory=list)
 
     @property
     def method(self) -> Method:
@@ -72,7 +79,9 @@ class Group:
 
 
 @dataclass
-class Plan:
+class StepPlan:
     tables: list[TablePlan] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
-    shared_handles: list[Value] = field(default_factory=list)  # first give the functions that take these one caller
+    handles_to_specialize: list[Value] = field(
+        default_factory=list
+    )  # first give the functions that take these one caller

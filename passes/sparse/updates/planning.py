@@ -1,61 +1,98 @@
 """Chooses a method for each of a step's tables. Nothing here changes the graph."""
 
+import contextlib
+from dataclasses import replace
+
 from graphfix._analysis.base import Facts
+from graphfix._analysis.op_kinds import READS, WRITES
+from graphfix._analysis.variables import handle_of, outermost, spread
 from graphfix._engine.options import Options
 from graphfix._engine.rules import Decline
 from graphfix._ir.graph import Node, Value
-from graphfix._runtime import xla
 from graphfix._source import describe
-from graphfix.passes.sparse import variables
-from graphfix.passes.sparse.merging import batch_size
-from graphfix.passes.sparse.placement import costs_for, is_remote
+from graphfix._sparse_options import SparseOptions
+from graphfix.passes.sparse.rows.merging import batch_size
+from graphfix.passes.sparse.rows.placement import costs_for, is_remote
+from graphfix.passes.sparse.rows.reads import table_record, uses_of
+from graphfix.passes.sparse.runtime import xla
 from graphfix.passes.sparse.updates import arithmetic, obstacles, wording
+from graphfix.passes.sparse.updates.column_tables import is_by_columns
 from graphfix.passes.sparse.updates.grouping import group_tables
 from graphfix.passes.sparse.updates.idle import idle_step
 from graphfix.passes.sparse.updates.layouts import layout_for
-from graphfix.passes.sparse.updates.plan import Method, Plan, Site, TablePlan
+from graphfix.passes.sparse.updates.native_choice import try_kernels
+from graphfix.passes.sparse.updates.plan import Method, Site, StepPlan, TablePlan
 from graphfix.passes.sparse.updates.program import seems_to_settle
 from graphfix.passes.sparse.updates.scattering import is_measured, linear_leaf
 from graphfix.passes.sparse.updates.totals import multiple_of_squares, totals_of
 from graphfix.passes.sparse.updates.updates import Update, Updates, outside_user
 from graphfix.passes.sparse.updates.watchability import Watchability, is_in_shared_function
-from graphfix.passes.sparse.variables import READS, WRITES, handle_of, outermost, spread, uses_of
+
+_TOO_SMALL = "the table is too small to gain, for a batch of this size"
 
 
-def make_plan(facts: Facts, options: Options) -> Plan:
-    plan = Plan()
+def make_plan(facts: Facts, options: Options) -> StepPlan:
+    plan = StepPlan()
     planned: set[int] = set()
     for update in (update for graph in facts.module.graphs() for update in facts[Updates].in_graph(graph)):
         if id(update) not in planned:
             plan.tables.append(table := plan_table(update, facts, options))
             planned.update(id(site.update) for site in table.sites if table.method is not Method.DENSE)
+    if any(table.is_native for table in plan.tables):
+        for table in plan.tables:
+            if table.reason == _TOO_SMALL:
+                _join_the_others(table, facts, options)
     if options.host is not None:
         roots = [
             root for table in plan.tables if table.method not in (Method.ROWS, Method.LAZY) for root in table.roots
         ]
-        plan.shared_handles = [root for root in roots if is_in_shared_function(root, facts)]
+        plan.handles_to_specialize = [root for root in roots if is_in_shared_function(root, facts)]
     plan.groups = group_tables([t for t in plan.tables if t.method not in (Method.DENSE, Method.SCATTER)], facts)
     return plan
 
 
 def plan_table(update: Update, facts: Facts, options: Options) -> TablePlan:
-    record = variables.table_record(update.table, update.shape(update.table), facts)
-    table = TablePlan(record, update, costs_for(update.table, facts, options), _batch_size(update, facts, options))
+    record = table_record(update.table, update.shape(update.table), facts)
+    table = TablePlan(record, update, costs_for(update.table, facts, options), batch_size(update.sources, facts))
+    if is_by_columns(update.table):
+        table.by_columns, table.record = True, replace(record, shape=record.shape[::-1])
     try:
         table.method = _choose(table, facts, options)
     except Decline as decline:
         _note(table, Method.DENSE, decline)
+        table.is_native = False
+    if table.method in (Method.ROWS, Method.LAZY, Method.DEFERRED):
+        try_kernels(table, facts, options)
     return table
 
 
-def _batch_size(update: Update, facts: Facts, options: Options) -> int:
-    """A short last batch is traced for any size. Planned as the earlier trace was, it can reuse that one's state."""
-    ids, handle = batch_size(update.sources, facts), outermost(update.table, facts).node.binding
-    if options.host is None or handle is None:
-        return ids
-    known = options.host.batch_sizes
-    known[id(handle)] = max(ids, known.get(id(handle), 0))
-    return known[id(handle)]
+def _join_the_others(table: TablePlan, facts: Facts, options: Options) -> None:
+    """A small table costs mostly the launching of its ops. Beside large ones, it shares their native op instead."""
+    with contextlib.suppress(Decline):
+        found = _start_with_site(table, facts).arithmetic
+        if found.unknown is None and found.program.has_static_shapes:
+            _find_reads(table, table.roots, facts)
+            try_kernels(table, facts, options)
+    if table.is_native:
+        _plan_totals(table, facts, options)
+        _note(table, Method.ONE_PASS, Decline("the table is so small that a pass over all of it costs little"))
+
+
+def _start_with_site(table: TablePlan, facts: Facts) -> Site:
+    handles = list(table.update.variables)
+    table.sites = [Site(table.update, handles, arithmetic.of_update(table.update, handles, facts))]
+    table.roots = [outermost(handle, facts) for handle in handles]
+    return table.sites[0]
+
+
+def _is_only_writer(table: TablePlan, facts: Facts) -> bool:
+    return all(user.op in READS or user in table.update.writes for user in _users(table, facts))
+
+
+def _plan_totals(table: TablePlan, facts: Facts, options: Options) -> None:
+    """The sums of one pass are still true in the next step only if no other write can go unseen."""
+    if table.is_native and table.totals and _is_only_writer(table, facts):
+        table.keeps_totals = facts[Watchability].allows(table.roots, options)
 
 
 def _note(table: TablePlan, method: Method, decline: Decline) -> None:
@@ -65,35 +102,41 @@ def _note(table: TablePlan, method: Method, decline: Decline) -> None:
 def _choose(table: TablePlan, facts: Facts, options: Options) -> Method:
     update = table.update
     remote = any(is_remote(handle, facts) for handle in update.variables)
-    if (leaf := linear_leaf(update, facts)) and (remote or not is_measured(update, leaf)):
+    if not table.by_columns and (leaf := linear_leaf(update, facts)) and (remote or not is_measured(update, leaf)):
         return Method.SCATTER
     if remote:
         raise Decline(*obstacles.REMOTE)
     if update.stale or any(handle_of(write) not in update.variables for write in update.writes):
         raise Decline("the update uses a copy of the table from before another write")
-    if options.sparse != "lazy" and not table.costs.favours_rows(update.rows, update.shape(update.table), table.ids):
-        raise Decline("the table is too small to gain, for a batch of this size")
+    if not options.of(SparseOptions).is_lazy and not table.costs.favours_rows(
+        update.rows, update.shape(update.table), table.ids
+    ):
+        raise Decline(_TOO_SMALL)
 
-    handles = list(update.variables)
-    site = Site(update, handles, arithmetic.of_update(update, handles, facts))
-    table.sites, table.roots = [site], [outermost(handle, facts) for handle in handles]
-    if options.sparse == "lazy":
+    site = _start_with_site(table, facts)
+    if options.of(SparseOptions).is_lazy:
         if dense := update.dense_input(facts):
             raise obstacles.dense_share(dense.node)
         return Method.LAZY
     try:
-        site.idle_step = idle_step(update, handles, facts)
+        site.idle_step = idle_step(update, site.handles, facts)
     except Decline as no_closed_form:
         return _pass_over_rows(table, no_closed_form, facts, options)
+    if site.idle_step.changes_nothing and not table.by_columns:
+        return Method.ROWS
     if site.idle_step.changes_nothing:
+        _find_reads(table, table.roots, facts)
+        if table.totals:
+            raise obstacles.needs_all_rows(table.totals[0].reduction)
         return Method.ROWS
     facts[Watchability].require(table.roots, options)
-    if not all(update.shape(handle).is_fully_defined() for handle in handles):
+    if not all(update.shape(handle).is_fully_defined() for handle in site.handles):
         raise Decline("the shape of the rows is not known while tracing")
     try:
+        facts[Watchability].check_readers(table.roots)
         _defer(table, facts)
     except Decline as decline:
-        table.sites = [site]
+        table.sites, table.layout = [site], None
         return _pass_over_rows(table, decline, facts, options)
     return Method.DEFERRED
 
@@ -117,7 +160,7 @@ def _defer(table: TablePlan, facts: Facts) -> None:
     is_linear = not (layout.damping or layout.floors or layout.erased)
     alike = len({tuple(table.update.shape(handle)) for handle in table.update.variables}) == 1
     for total in table.totals:
-        if not (is_linear and alike) or multiple_of_squares(total, facts) is None:
+        if table.by_columns or not (is_linear and alike) or multiple_of_squares(total, facts) is None:
             raise obstacles.needs_all_rows(total.reduction)
 
 
@@ -158,12 +201,13 @@ def _pass_over_rows(table: TablePlan, obstacle: Decline, facts: Facts, options: 
     if options.host is None or options.target == "xla" or facts.sites.compiles(write):
         raise obstacle
     _find_reads(table, table.roots, facts)
-    only_writer = all(user.op in READS or user in table.update.writes for user in _users(table, facts))
-    can_watch = facts[Watchability].allows(table.roots, options)
-    if only_writer and not table.totals and can_watch and seems_to_settle(found.program):
+    try_kernels(table, facts, options)
+    may_settle = not table.totals and _is_only_writer(table, facts) and seems_to_settle(found.program)
+    if may_settle and facts[Watchability].allows(table.roots, options):
         return Method.SETTLED
-    if not can_compile_pass(table, options):
+    if not table.is_native and not can_compile_pass(table, options):
         raise obstacle
+    _plan_totals(table, facts, options)
     _note(table, Method.ONE_PASS, obstacle)
     return Method.ONE_PASS
 

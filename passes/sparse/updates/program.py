@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._runtime import xla
-from graphfix._runtime.store import HANDLE, Table
 from graphfix._tf import private
+from graphfix.passes.sparse.runtime import xla
+from graphfix.passes.sparse.runtime.store import HANDLE, Table
 
 VARIABLE, GRADIENT, SCALAR, UNIFORM = "variable", "gradient", "scalar", "uniform"
 
@@ -73,7 +73,7 @@ class RowProgram:
                 done.append(create_op(instruction.op, inputs, [instruction.dtype], attrs=attrs).outputs[0])
         return [done[index] for _, index in self.results]
 
-    def merged(self, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def merged(self, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
         """The rows of all variables, from those before a run and its results."""
         return list((dict(enumerate(old)) | dict(zip(self.written, new))).values())
 
@@ -94,17 +94,6 @@ class RowProgram:
             else:
                 needs.append({next(positions)} if op == SCALAR else set().union(*filter(None, inputs)))
         return sorted(set().union(*filter(None, (needs[index] for _, index in self.results))))
-
-
-@functools.lru_cache(256)
-def updating(program: RowProgram, compiled: bool) -> Any:
-    """`run` as a function of the variables' rows, the gradients' rows and the scalars."""
-    variables, gradients = (_row_specs(program, kind) for kind in (VARIABLE, GRADIENT))
-
-    def graphfix_update(variables: Any, gradients: Any, scalars: Any) -> list[tf.Tensor]:
-        return program.run(variables, gradients, scalars)
-
-    return xla.traced(graphfix_update, variables, gradients, _scalar_specs(program), compiled=compiled)
 
 
 @functools.lru_cache(256)
@@ -158,10 +147,6 @@ def seems_to_settle(program: RowProgram) -> bool:
 def _tables(program: RowProgram, rows: int, handles: Sequence[tf.Tensor]) -> list[Table]:
     variables = zip(handles, program.inputs(VARIABLE))
     return [Table(handle, x.dtype, tf.TensorShape([rows, *(x.shape or ())])) for handle, x in variables]
-
-
-def _row_specs(program: RowProgram, kind: str) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec([None, *(x.shape or ())], x.dtype) for x in program.inputs(kind)]
 
 
 def _scalar_specs(program: RowProgram) -> list[tf.TensorSpec]:

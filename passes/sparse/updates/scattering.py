@@ -5,14 +5,14 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target, target_of
 from graphfix._analysis.liveness import Liveness
+from graphfix._analysis.variables import handle_of
 from graphfix._engine.rules import Context
 from graphfix._ir.graph import Node
 from graphfix._ir.paths import upstream
-from graphfix._runtime.store import keep_out_of_clusters
-from graphfix.passes.sparse.merging import unable_to_wrap
-from graphfix.passes.sparse.rows import Rows
+from graphfix.passes.sparse.rows.merging import unable_to_wrap
+from graphfix.passes.sparse.rows.sparsity import Rows
+from graphfix.passes.sparse.runtime.store import keep_out_of_clusters
 from graphfix.passes.sparse.updates.updates import Update
-from graphfix.passes.sparse.variables import handle_of
 
 
 def linear_leaf(update: Update, facts: Facts) -> Node | None:
@@ -21,9 +21,9 @@ def linear_leaf(update: Update, facts: Facts) -> Node | None:
         return None
     leaf, *others = (value.node for value in update.values)
     for node in others:
-        tall = facts[Rows].tall_inputs(node) or []
-        scales = node.op == "Mul" or (node.op == "RealDiv" and node.inputs[0] in tall)
-        if len(tall) != 1 or not (scales or node.op in ("Identity", "Neg", "StopGradient")):
+        table_shaped = facts[Rows].table_shaped_inputs(node) or []
+        scales = node.op == "Mul" or (node.op == "RealDiv" and node.inputs[0] in table_shaped)
+        if len(table_shaped) != 1 or not (scales or node.op in ("Identity", "Neg", "StopGradient")):
             return None
     return leaf if leaf.op == "UnsortedSegmentSum" and leaf.inputs[1].shape.rank == 1 else None
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from graphfix._analysis.base import Facts
+from graphfix._analysis.variables import spread
 from graphfix._engine.rules import Decline
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import Graph, Module, Node
@@ -12,7 +13,6 @@ from graphfix._ir.paths import downstream, upstream, walk
 from graphfix._runtime.waiting import op_may_wait
 from graphfix._runtime.watch import Watch
 from graphfix._source import describe
-from graphfix.passes.sparse.variables import spread
 
 
 def _critical_sections(users: Sequence[Node], facts: Facts) -> list[tuple[set[Node], set[Node]]]:

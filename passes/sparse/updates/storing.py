@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from graphfix._runtime import flushing, history, squares
-from graphfix._runtime.deferral import Deferral
-from graphfix._runtime.history import Coefficients
-from graphfix._runtime.settling import Settling
-from graphfix._runtime.store import Store, once_all_are_ready
+from graphfix._ir.edit import Edit
+from graphfix.passes.sparse.runtime import flushing, history, squares
+from graphfix.passes.sparse.runtime.deferral import Deferral
+from graphfix.passes.sparse.runtime.history import Coefficients
+from graphfix.passes.sparse.runtime.settling import Settling
+from graphfix.passes.sparse.runtime.store import Store, once_all_are_ready
 from graphfix.passes.sparse.updates.batches import Batch, Style
+from graphfix.passes.sparse.updates.idle import IdleStep
 from graphfix.passes.sparse.updates.layouts import coefficients, is_proved_to_fit
-from graphfix.passes.sparse.updates.program import passing
+from graphfix.passes.sparse.updates.program import RowProgram, passing
 
 
 class _Updated:
@@ -62,42 +64,52 @@ def store_after_pass(batch: Batch, settling: Settling | None, compiled: bool) ->
         if settling is None:
             pass_over_all()
         else:
-            flat = (tf.cast(tf.reshape(scalars[index], [-1]), tf.float64) for index in program.idle_scalars)
-            now = tf.concat([*flat, np.zeros(1)], 0)
-            was_settled = tf.reduce_all(tf.equal(settling.settled_under.read(), now))
+            was_settled, now = settled_under(settling, program, scalars)
             settled = tf.cond(was_settled, lambda: tf.constant(True), pass_over_all)
             settled &= program.is_settled(program.merged(update.loaded["rows"], update.joined), scalars)
             settling.settled_under.assign(tf.where(settled, now, np.float64(np.nan)))
     update.store()
 
 
+def settled_under(settling: Settling, program: RowProgram, scalars: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+    """Whether the idle rows are known to rest under this step's scalars; and those, as `settling` remembers them."""
+    flat = (tf.cast(tf.reshape(scalars[index], [-1]), tf.float64) for index in program.idle_scalars)
+    now = tf.concat([*flat, np.zeros(1)], 0)
+    return tf.reduce_all(tf.equal(settling.settled_under.read(), now)), now
+
+
+class HistoryStep:
+    """Inside `build`: the history and the clock, before and after one more idle step."""
+
+    def __init__(self, deferral: Deferral, idle_step: IdleStep, edit: Edit, flushes: bool) -> None:
+        """If the graph `flushes` by itself, `flush_needed` says whether it must do so before this step is stored."""
+        layout = deferral.setup.layout
+        self.coefficients = coefficients(idle_step, edit)
+        self.entries, self.clock = deferral.history.read(), deferral.clock.read()
+        steps, flushed, limit = tf.unstack(self.clock)
+        self.now = tf.cast(steps % layout.entries, tf.float32)
+        self.flush_needed, clock = None, self.clock
+        if flushes:
+            self.flush_needed = steps - flushed >= limit
+            if not is_proved_to_fit(idle_step):
+                self.flush_needed |= ~history.fits(layout, self.entries, self.now, steps - flushed, self.coefficients)
+            clock = tf.stack([steps, tf.where(self.flush_needed, steps, flushed), limit])
+        self.advanced = history.advance(layout, self.entries, self.now, self.coefficients)
+        self.state = [(deferral.history, self.advanced), (deferral.clock, clock + np.array([1.0, 0.0, 0.0]))]
+
+
 def _store_deferred(updates: Sequence[_Updated], deferral: Deferral, style: Style, flushes: bool) -> None:
     """The touched rows, their stamps, the history and the clock all change together."""
-    first, layout = updates[0].batch, deferral.setup.layout
-    idle_step = first.sites[0].idle_step
-    assert idle_step is not None
-    step, entries, clock = coefficients(idle_step, first.edit), deferral.history.read(), deferral.clock.read()
-    steps, flushed, limit = tf.unstack(clock)
-    now = tf.cast(steps % layout.entries, tf.float32)
-    stamp = (now + 1) % layout.entries
+    first = updates[0].batch
+    assert first.sites[0].idle_step is not None
+    step = HistoryStep(deferral, first.sites[0].idle_step, first.edit, flushes)
+    stamp = (step.now + 1) % deferral.setup.layout.entries
     ready = [rows for update in updates for rows in update.rows]
-
-    needed = None
-    if flushes:
-        needed = steps - flushed >= limit
-        if not is_proved_to_fit(idle_step):
-            needed |= ~history.fits(layout, entries, now, steps - flushed, step)
-        clock = tf.stack([steps, tf.where(needed, steps, flushed), limit])
-        if style is Style.OPS:
-            with tf.control_dependencies(ready):
-                ready.append(tf.cond(needed, lambda: _flush(deferral, entries, now), lambda: now))
-    advanced = history.advance(layout, entries, now, step)
-    products = dict(pair for update in updates for pair in _products(update, deferral, step))
-    state = [
-        (deferral.history, advanced),
-        (deferral.clock, clock + np.array([1.0, 0.0, 0.0])),
-        *((deferral.products[store], value) for store, value in products.items()),
-    ]
+    if flushes and style is Style.OPS:
+        with tf.control_dependencies(ready):
+            ready.append(tf.cond(step.flush_needed, lambda: _flush(deferral, step.entries, step.now), lambda: step.now))
+    products = dict(pair for update in updates for pair in _products(update, deferral, step.coefficients))
+    state = [*step.state, *((deferral.products[store], value) for store, value in products.items())]
     with once_all_are_ready([*ready, stamp, *(value for _, value in state)]):
         for update in updates:
             update.store()
@@ -106,13 +118,13 @@ def _store_deferred(updates: Sequence[_Updated], deferral: Deferral, style: Styl
                 update.batch.scatter_into(store.stamps, ids, own)
         for table, value in state:
             table.assign(value)
-    for store in deferral.stores if needed is not None and style is not Style.OPS else ():
-        flushing.flush_under_xla(store, entries, now, needed, deferral.setup.on_gpu)
+    for store in deferral.stores if flushes and style is not Style.OPS else ():
+        flushing.flush_under_xla(store, step.entries, step.now, step.flush_needed, deferral.setup.on_gpu)
     if products:
-        _renew_sums(deferral, advanced, products, style)
+        renew_sums(deferral, step.advanced, products, style)
 
 
-def _renew_sums(deferral: Deferral, entries: tf.Tensor, products: dict[Store, tf.Tensor], style: Style) -> None:
+def renew_sums(deferral: Deferral, entries: tf.Tensor, products: dict[Store, tf.Tensor], style: Style) -> None:
     """Once the step is stored: sum anew the squares of each table whose running sum has lost its digits."""
     lost = {store: squares.has_lost_digits(value, deferral.summed[store]) for store, value in products.items()}
     on_gpu = deferral.setup.on_gpu
@@ -133,7 +145,7 @@ def _renew_sums(deferral: Deferral, entries: tf.Tensor, products: dict[Store, tf
 
 def _flush(deferral: Deferral, entries: tf.Tensor, now: tf.Tensor) -> tf.Tensor:
     for store in deferral.stores:
-        flush = flushing.flushing_in_graph(store.kind, deferral.setup.on_gpu, deferral.compiles_flushes)
+        flush = flushing.flushing_in_graph(store.kind, deferral.setup.on_gpu)
         flush(entries, now, tf.constant(store.rows, tf.int64), *store.handles)
     return now
 
@@ -156,5 +168,5 @@ def _products(update: _Updated, deferral: Deferral, step: Coefficients) -> list[
             before, after = ([column[member] for column in columns] for columns in (old, new))
             if batch.merges[member].padded:
                 before, after = (squares.without_padding(rows, ids, store.rows) for rows in (before, after))
-            found.append((store, squares.stepped(products.read(), step, before, after)))
+            found.append((store, squares.stepped(products.read(), step, *map(squares.products_of, (before, after)))))
     return found

@@ -6,11 +6,11 @@ from graphfix._analysis import op_kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.liveness import Liveness
+from graphfix._analysis.variables import Order
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES
 from graphfix._ir.paths import descendants
-from graphfix.passes.sparse.rowwise import region
-from graphfix.passes.sparse.updates.numbering import Numbering
+from graphfix.passes.sparse.rows.rowwise import region
 from graphfix.passes.sparse.updates.updates import uniform_source
 
 
@@ -23,7 +23,7 @@ class Total:
 
 def totals_of(read: Node, facts: Facts) -> list[Total]:
     """The reductions to one number that take this read, and nothing of the table's shape from elsewhere."""
-    live, moment, found = facts[Liveness], facts[Numbering].moment_of, []
+    live, moment, found = facts[Liveness], facts[Order].moment_of, []
     for value in descendants(read.outputs, lambda node: node.op in op_kinds.ELEMENTWISE):
         for user in live.users(value):
             if (user.op in op_kinds.REDUCTIONS or user.op == "L2Loss") and user.output.shape.num_elements() == 1:

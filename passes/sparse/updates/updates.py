@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.liveness import Liveness
+from graphfix._analysis.op_kinds import ASSIGNS, READS, VARIABLE_SCATTERS
+from graphfix._analysis.variables import Order, accesses, handle_of
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import skip
 from graphfix._ir.paths import components, walk
-from graphfix.passes.sparse.merging import Ids, ids_of
-from graphfix.passes.sparse.rows import DENSIFIERS, Rows
-from graphfix.passes.sparse.rowwise import region
-from graphfix.passes.sparse.variables import ASSIGNS, READS, SCATTERS, Uses, accesses, handle_of, uses_of
+from graphfix.passes.sparse.rows.merging import Ids, ids_of
+from graphfix.passes.sparse.rows.reads import Uses, uses_of
+from graphfix.passes.sparse.rows.rowwise import region
+from graphfix.passes.sparse.rows.sparsity import DENSIFIERS, Rows
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Update:
     def dense_input(self, facts: Facts) -> Value | None:
         """A table-sized tensor that is added in and is neither a variable nor sparse, such as a tied gradient."""
         rows = facts[Rows]
-        leaves = (value for value in self.values if rows.tall_inputs(value.node) is None and not rows(value))
+        leaves = (value for value in self.values if rows.table_shaped_inputs(value.node) is None and not rows(value))
         return next((leaf for leaf in leaves if leaf.op != "ReadVariableOp" and _reaches_sum(leaf)), None)
 
     def shape(self, handle: Value) -> tf.TensorShape:
@@ -62,7 +65,7 @@ class Update:
 def _reaches_sum(value: Value) -> bool:
     while len(value.users) == 1 and value.users[0].op == "Identity":
         value = value.users[0].output
-    return any(user.op in ("Add", "AddN", "AddV2", "Sub") for user in value.users)
+    return any(user.op in kinds.ADDITIVE for user in value.users)
 
 
 def uniform_source(value: Value) -> Value | None:
@@ -79,7 +82,7 @@ def outside_user(uses: Uses, inside: Container[Node], facts: Facts, ends: Contai
         return [] if node in ends else [user for value in node.outputs for user in facts[Liveness].users(value)]
 
     def is_row_wise(node: Node) -> bool:
-        return node in inside and (node.op in ASSIGNS or bool(facts[Rows].tall_inputs(node)))
+        return node in inside and (node.op in ASSIGNS or bool(facts[Rows].table_shaped_inputs(node)))
 
     return next((node for node in walk(uses.others, users) if node not in ends and not is_row_wise(node)), None)
 
@@ -90,7 +93,7 @@ class Updates:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._found: dict[Graph, dict[Node, Update]] = {}
-        self._positions: dict[Graph, dict[Node, int]] = {}
+        self._position = facts[Order].position
 
     def of(self, write: Node) -> Update | None:
         return self._by_write(write.graph).get(write)
@@ -98,25 +101,19 @@ class Updates:
     def in_graph(self, graph: Graph) -> list[Update]:
         """In the order in which they run."""
         found = (update for write, update in self._by_write(graph).items() if write is update.writes[-1])
-        return sorted(found, key=lambda update: self.position(update.writes[-1]))
+        return sorted(found, key=lambda update: self._position(update.writes[-1]))
 
     def _by_write(self, graph: Graph) -> dict[Node, Update]:
         if graph not in self._found:
             self._found[graph] = {write: update for update in self._find(graph) for write in update.writes}
         return self._found[graph]
 
-    def position(self, node: Node) -> int:
-        """Where a node comes in one order in which its graph can run."""
-        if node not in self._positions.get(node.graph, ()):
-            self._positions[node.graph] = {other: index for index, other in enumerate(node.graph.ordered())}
-        return self._positions[node.graph][node]
-
     def _find(self, graph: Graph) -> list[Update]:
-        sources = [node for node in graph.nodes.values() if node.op in DENSIFIERS or node.op in SCATTERS]
+        sources = [node for node in graph.nodes.values() if node.op in DENSIFIERS or node.op in VARIABLE_SCATTERS]
         if not sources:
             return []
         rows = self.facts[Rows]
-        scatters = any(node.op in SCATTERS for node in sources)  # these do not show the length of their table
+        scatters = any(node.op in VARIABLE_SCATTERS for node in sources)  # these do not show the length of their table
         lengths = {height.rows for node in sources if node.outputs and (height := rows.height(node.output))}
         regions: dict[Node, list[Value]] = {}
         related: dict[Value, set[Value]] = defaultdict(set)
@@ -132,8 +129,10 @@ class Updates:
         for group in components(related):
             touching = [access for handle in group for access in accesses(handle) if access is not graph.sink]
             values = {value for access in touching for value in regions.get(access, ())}
-            if any(access.op in SCATTERS for access in touching) or any(value.op in DENSIFIERS for value in values):
-                updates += self._split(sorted(set(touching), key=self.position), group, regions, values)
+            if any(access.op in VARIABLE_SCATTERS for access in touching) or any(
+                value.op in DENSIFIERS for value in values
+            ):
+                updates += self._split(sorted(set(touching), key=self._position), group, regions, values)
         return [update for update in updates if update.sources]
 
     def _split(
@@ -147,7 +146,7 @@ class Updates:
         for access in touching:
             handles = [handle for handle in map(skip, access.inputs) if handle in group]
             before[access] = last_write.get(handles[0])
-            if access in regions or access.op in SCATTERS:
+            if access in regions or access.op in VARIABLE_SCATTERS:
                 runs[-1].append(access)
             elif access.op == "ReadVariableOp" and self._stays_inside(access, inside):
                 continue
@@ -177,7 +176,7 @@ class Updates:
         for read in reads:
             first = next((write for write in writes if handle_of(write) is handle_of(read)), None)
             later = [n for n in accesses(handle_of(read)) if n in touching and n.op not in READS and n not in writes]
-            overtaken = any(self.position(read) < self.position(n) < self.position(writes[-1]) for n in later)
+            overtaken = any(self._position(read) < self._position(n) < self._position(writes[-1]) for n in later)
             if before[read] not in writes and (overtaken or (first is not None and before[first] is not before[read])):
                 update.stale = read
             update.follows[read] = before[read] if before[read] in writes else None

@@ -5,20 +5,48 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from graphfix._analysis.base import Facts
+from graphfix._analysis.effects import PY_FUNCS
+from graphfix._analysis.variables import spread
+from graphfix._engine.host import Host
 from graphfix._engine.options import Options
 from graphfix._engine.rules import Decline
-from graphfix._ir.graph import ARG, Value
-from graphfix._ir.state import PY_FUNCS
+from graphfix._ir.graph import ARG, Module, Value
 from graphfix._runtime import hooks
+from graphfix._runtime.calls import WatchedCall
 from graphfix._runtime.heap_scan import HeapScan, Readers
-from graphfix._runtime.store import Table
 from graphfix._runtime.watch import Watch, watching
 from graphfix._source import describe
+from graphfix._sparse_options import SparseOptions
+from graphfix.passes.sparse.runtime.deferral import Deferral
+from graphfix.passes.sparse.runtime.store import Table
+from graphfix.passes.sparse.updates.detours import find_detour
 from graphfix.passes.sparse.updates.sections import hold_mutexes
-from graphfix.passes.sparse.variables import spread
 
 AnyWatch = TypeVar("AnyWatch", bound=Watch)
 _NEVER = 'sparse="immediate" never defers them'
+
+
+class Watches:
+    """The watches of one graph, each with the most steps that a call takes. This is the host's `Wrapper`."""
+
+    def __init__(self) -> None:
+        self.steps: dict[Watch, int | None] = {}
+
+    def add(self, watch: Watch, steps: int | None, host: Host, module: Module) -> None:
+        """Undone with the edit that is under way."""
+        self.steps[watch], host.wrapper = steps, self
+        module.journal.append(lambda: self.steps.pop(watch))
+
+    def finish(self, module: Module) -> None:
+        hold_mutexes(module, self.steps)
+
+    def wrap(self, function: Any) -> WatchedCall | None:
+        return WatchedCall(function, self.steps) if self.steps else None
+
+
+def watches_of(options: Options) -> Watches:
+    wrapper = options.host and options.host.wrapper
+    return wrapper if isinstance(wrapper, Watches) else Watches()
 
 
 class Watchability:
@@ -35,7 +63,7 @@ class Watchability:
 
     def require(self, roots: Sequence[Value], options: Options) -> None:
         main = self.facts.module.main
-        if options.offline or options.sparse == "immediate":
+        if options.offline or not options.may_keep_state or options.of(SparseOptions).mode == "immediate":
             why = "a rewritten file has nothing beside it to catch outside reads"
             raise Decline(
                 f"idle rows change on every step, and {why if options.offline else _NEVER}",
@@ -88,6 +116,16 @@ class Watchability:
                 "Move the Python call out of the step.",
             )
 
+    def check_readers(self, roots: Sequence[Value]) -> None:
+        """Raises Decline if deferring these variables has turned out to lose, as they are read whole so often."""
+        for handle in (root.node.binding for root in roots):
+            for watch in watching([handle]):
+                if isinstance(watch, Deferral) and (reader := watch.whole_reader_of(handle)):
+                    raise Decline(
+                        f"the whole table is used after nearly every step, {reader}, so deferring gains nothing",
+                        "Look up only the rows that are needed there, or use the whole table less often.",
+                    )
+
     def keep(
         self,
         variables: Sequence[Table],
@@ -105,12 +143,12 @@ class Watchability:
         watch: Any = next((known for known in alike if list(map(id, known.handles)) == handles), None)
         if watch is None:
             watch = make()
+            watch.find_detour = find_detour
             for readers in map(self._readers, watch.handles):
                 watch.variables += readers.variables
                 watch.add_carriers(readers.carriers)
-        host = options.host
-        host.watches[watch], host.finish = steps, hold_mutexes
-        self.facts.module.journal.append(lambda: host.watches.pop(watch))
+        assert options.host is not None
+        watches_of(options).add(watch, steps, options.host, self.facts.module)
         return watch
 
     def _readers(self, handle: object) -> Readers:

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from graphfix._analysis.base import Facts
+from graphfix._analysis.op_kinds import SELECTS
+from graphfix._analysis.variables import handle_of
 from graphfix._engine.rules import Decline, Declined, Outcome, Repaired, Warned
 from graphfix._ir.graph import Node
 from graphfix._log.remarks import TableRecord
-from graphfix.passes.sparse.rows import Rows
+from graphfix.passes.sparse.rows.sparsity import Rows
 from graphfix.passes.sparse.updates.plan import Method, TablePlan
 from graphfix.passes.sparse.updates.totals import multiple_of_squares, totals_of
-from graphfix.passes.sparse.variables import handle_of
 
 # For each sparse method: a clause for the summary, and a sentence for the remark.
 _SPARSE = {
@@ -56,6 +57,12 @@ def stays_dense(record: TableRecord, reason: str, advice: str, at: Node) -> Decl
     return Declined(message, advice, at, table=replace(record, method="dense", cause=reason))
 
 
+def _is_cleared_now_and_then(write: Node, facts: Facts) -> bool:
+    value = write.inputs[1]
+    sides = value.node.inputs[1:] if write.op == "AssignVariableOp" and value.op in SELECTS else ()
+    return any((zeros := facts[Rows](side)) and zeros.is_zero_elsewhere and not zeros.leaves for side in sides)
+
+
 def in_the_users_words(table: TablePlan, facts: Facts) -> Decline | None:
     """Why a row-by-row update needs every row, if it is for one of the usual reasons. The graph shows which."""
     update, sparse = table.update, facts[Rows]
@@ -67,6 +74,11 @@ def in_the_users_words(table: TablePlan, facts: Facts) -> Decline | None:
             "an L2 regularizer moves every row on every step, in a way that cannot be caught up later",
             "The weight_decay of AdamW would be sparse, and so would a penalty on the looked-up rows, "
             "but either is a different training.",
+        )
+    if any(_is_cleared_now_and_then(write, facts) for write in update.writes):
+        return Decline(
+            "gradient accumulation is combined with a use of every row on every step, such as use_ema's average",
+            "Use a larger batch in the place of accumulation, if it fits in memory.",
         )
     if any(own_reads.values()) and update.writes[-1].op == "AssignVariableOp":
         return Decline(

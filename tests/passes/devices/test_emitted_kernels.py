@@ -16,7 +16,7 @@ from graphfix._engine import driver
 from graphfix._engine.rules import Promise, Repaired, Stage
 from graphfix._ir.graph import ARG
 from graphfix._ir.ops import op_def
-from graphfix._recipe import make_recipe
+from graphfix._pipeline import make_pipeline
 from graphfix._tracing.function import adopt
 from graphfix.passes import RULES
 
@@ -91,6 +91,47 @@ def restated(dtype):
         return values
 
     return taped_inside(dtype, formulas)
+
+
+def reported_forms(dtype):
+    def formulas(x, y):
+        logits = tf.where(x > 0, x, tf.constant(-float("inf"), dtype))
+        values = [tf.nn.softmax_cross_entropy_with_logits(tf.cast(x > 0, dtype), logits)]
+        values += [tf.reduce_logsumexp(tf.reduce_logsumexp(logits, 1)), tf.reduce_mean(tf.nn.relu(x) ** 3.0) ** (1 / 3)]
+        values += [x * tf.math.rsqrt(tf.reduce_mean(tf.square(x)) + 1e-3)]
+        return values
+
+    return taped_inside(dtype, formulas)
+
+
+def determinant(dtype):
+    return lambda x: tf.math.log(tf.linalg.det(x)), [tf.TensorSpec([3, 3])], {}
+
+
+def per_example(dtype):
+    table = tf.Variable(tf.zeros([10_000, 8], dtype))
+
+    def gradient(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(tf.gather(table, ids)))
+        return tf.convert_to_tensor(tape.gradient(loss, table))
+
+    def step(ids):
+        table.assign_sub(tf.reduce_mean(tf.tanh(tf.vectorized_map(gradient, ids)), 0))
+
+    return step, [tf.TensorSpec([4, 2], tf.int64)], {}
+
+
+def averaged_now_and_then(dtype):
+    table, slow, speed = (tf.Variable(tf.zeros([10_000, 8], dtype)) for _ in range(3))
+
+    def step(ids, is_due):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(tf.gather(table, ids)))
+        table.assign_sub(0.01 * speed.assign(0.9 * speed + tape.gradient(loss, table)))
+        tf.cond(is_due, lambda: (table.assign(slow.assign_add(0.5 * (table - slow))), None)[1], lambda: None)
+
+    return step, [tf.TensorSpec([4], tf.int64), tf.TensorSpec([], tf.bool)], {}
 
 
 def trained_quotient(dtype):
@@ -207,6 +248,10 @@ STEPS = {
     "taped inside": taped_inside,
     "taped outside": taped_outside,
     "restated": restated,
+    "reported forms": reported_forms,
+    "determinant": determinant,
+    "per example": per_example,
+    "averaged now and then": averaged_now_and_then,
     "a trained quotient": trained_quotient,
     "traced without shims": traced_without_shims,
     "switch and merge": switch_and_merge,
@@ -227,6 +272,9 @@ STEPS = {
     "checked and flattened": functools.partial(training, optimizers.SGD, transform=checked_and_flattened),
     "stacked and reshaped": functools.partial(training, optimizers.SGD, transform=stacked_and_reshaped),
     "moved and padded": functools.partial(training, optimizers.SGD, lookup=moved_and_padded),
+    "one-hot": functools.partial(
+        training, optimizers.SGD, lookup=lambda table, ids: tf.one_hot(ids, 10_000, dtype=table.dtype) @ table
+    ),
     "bags": functools.partial(training, optimizers.Adagrad, lookup=in_bags),
     "from a file": functools.partial(
         training, optimizers.SGD, transform=squared_per_token, offline=True, merge_rows=True
@@ -251,7 +299,7 @@ def is_message(node):
 def rewritten(name, dtype, target):
     """The rules that repaired a step, and the emitted ops that lack a kernel."""
     step, specs, options = STEPS[name](dtype)
-    recipe, fired, lacking, run = make_recipe(target=target, **options), set(), set(), driver.run
+    pipeline, fired, lacking, run = make_pipeline(target=target, **options), set(), set(), driver.run
 
     def watch(rule, node, context):
         outcome = rule.apply(node, context)
@@ -274,11 +322,11 @@ def rewritten(name, dtype, target):
                     lacking.add(f"{node.op} on {', '.join(type_names(node))} for {where.value}")
         return remarks
 
-    rules = [dataclasses.replace(rule, apply=functools.partial(watch, rule)) for rule in recipe.rules]
+    rules = [dataclasses.replace(rule, apply=functools.partial(watch, rule)) for rule in pipeline.rules]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "run", run_and_check)
         function = tf.function(step, jit_compile=target == "xla")
-        adopt(function, dataclasses.replace(recipe, rules=rules)).get_concrete_function(*specs)
+        adopt(function, dataclasses.replace(pipeline, rules=rules)).get_concrete_function(*specs)
     return fired, lacking
 
 
@@ -293,7 +341,9 @@ def test_every_emitted_op_has_a_kernel(name, dtype, target):
 
 def test_the_steps_fire_every_rule_that_repairs():
     fired = set().union(*(rewritten(*case)[0] for case in itertools.product(STEPS, [tf.bfloat16, tf.float32], TARGETS)))
-    fired |= rewritten("a trained quotient", tf.float64, "cpu")[0]  # some rules act only in that type, or on a CPU
+    fired |= rewritten("a trained quotient", tf.float64, "cpu")[0]  # some rules act only in one type, or on a CPU
+    fired |= rewritten("reported forms", tf.float16, "gpu")[0]
+    fired |= rewritten("averaged now and then", tf.float32, "cpu")[0]
     repairing = [rule for rule in RULES if rule.promise is not Promise.ONLY_WARNS and rule.ops != frozenset()]
     silent = [rule.name for rule in repairing if rule.apply not in fired]
     assert silent == ["loop-condition"], "add a step for each new rule to STEPS"  # that one only raises an error

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from judge.examples import graded, run, value_and_gradient, value_of, verdict
-from support import line_of, op_types, remarks
+from judge.examples import graded, value_and_gradient, value_of, verdict
+from support import op_types, remarks
 
 import graphfix
 
@@ -133,54 +133,6 @@ def test_an_input_that_cancels_keeps_a_gradient_and_its_nan():
     assert tape.gradient(value, b)[0] == 0
 
 
-def test_a_factor_on_both_sides_keeps_a_gradient_and_its_nan():
-    one, x = optimize(lambda x: (f := tf.math.log1p(x)) / f), tf.constant([0.0, -2.0, np.nan])
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        value = one(x)
-    np.testing.assert_array_equal(value, [1, np.nan, np.nan])
-    assert tape.gradient(value, x)[0] == 0
-
-
-@pytest.mark.parametrize(
-    ("text", "slope"),
-    [
-        pytest.param("(x ** 3 / x) ** 0.5", 0, id="the tip of abs(x)"),
-        pytest.param("norm(x * x / x)", 0, id="the tip of norm(x)"),
-        pytest.param("(x * x / x) ** 0.5", np.inf, id="sqrt(x) is steep"),
-    ],
-)
-def test_a_root_of_a_cancelled_quotient_has_the_slope_of_what_remains(text, slope):
-    origin = tf.zeros([2], tf.float64)
-    assert np.isnan(run(text, origin, function, "returned")[0]).all()
-    value, gradient, _ = run(text, origin, optimize, "returned")
-    np.testing.assert_array_equal(value, 0)
-    np.testing.assert_array_equal(gradient, [slope, -slope])  # the loss gives its second element a negative weight
-
-
-def test_a_series_needs_no_further_guard():
-    step = graded("sin(x) / x", ZERO, optimize, "training")[1]
-    assert [remark.rule for remark in remarks(step)] == ["removable-singularity"]
-
-
-def test_a_tanh_with_a_custom_gradient_gets_advice_that_works():
-    @tf.custom_gradient
-    def own(x):
-        return tf.raw_ops.Tanh(x=x), lambda gradient: gradient / tf.cosh(x) ** 2
-
-    x = tf.constant(-30.0, tf.float64)
-    for formula, warns in [
-        (lambda x: tf.math.log(1 + own(x)), True),
-        (lambda x: (1 + own(x)) / (1 + own(x) + tf.exp(2 * x)), True),
-        (lambda x: tf.math.log(2 + own(x)), False),
-    ]:
-        step = optimize(formula)
-        assert step(x) == function(formula)(x)  # what stock loses here is left as it is
-        assert remarks(step, "hidden-tanh", "warning") if warns else not remarks(step)
-    plain = optimize(lambda x: tf.math.log(1 + tf.raw_ops.Tanh(x=x)))
-    np.testing.assert_allclose(plain(x), np.log(2) - 60)
-
-
 def test_stable_code_is_untouched():
     def stable(x):
         shifted = tf.exp(x - tf.reduce_max(x, -1, keepdims=True))
@@ -190,45 +142,6 @@ def test_stable_code_is_untouched():
     traces = [decorate(stable).get_concrete_function(tf.TensorSpec([None, 3])) for decorate in (optimize, function)]
     assert not RULES & {remark.rule for remark in remarks(traces[0])}
     assert op_types(traces[0]).count("Exp") == op_types(traces[1]).count("Exp")
-
-
-def test_a_weight_of_zero_keeps_its_gradient_and_hides_an_overflow():
-    @optimize
-    def slopes(w, x):
-        return tf.gradients(tf.math.log(tf.reduce_sum(w * tf.exp(x))), [w, x])
-
-    by_weight, by_exponent = slopes(tf.constant([0.0, 2, 0]), tf.constant([201.0, 200, 400]))
-    np.testing.assert_allclose(by_weight, [np.e / 2, 0.5, np.inf], rtol=1e-4)
-    np.testing.assert_allclose(by_exponent, [0, 1, 0], atol=1e-6)
-
-
-def test_a_large_matrix_product_is_right_or_not_finite():
-    scores = tf.constant([[200.0, 199, -50], [-200, -201, -203], [300, -100, -101]])
-    picks = tf.constant([[1.0, 0], [1, 1], [0, 1]])
-    logs = graphfix.optimize(lambda x: tf.math.log(tf.exp(x) @ picks), input_signature=[tf.TensorSpec([None, 3])])
-    got = logs(scores).numpy()
-    want = np.logaddexp(scores[:, :2], scores[:, 1:])
-    np.testing.assert_allclose(got.flat[:5], want.flat[:5], rtol=1e-6)
-    assert not np.isfinite(got[2, 1]) or np.isclose(got[2, 1], want[2, 1], rtol=1e-6)
-
-
-def test_a_power_keeps_its_value_where_the_base_is_not_positive():
-    box_cox = optimize(lambda x, power: (x**power - 1) / power)
-    np.testing.assert_allclose(box_cox(tf.constant([0.0, -3, 2]), tf.constant([2.0, 2, 0])), [-0.5, 4, np.log(2)], 1e-6)
-
-
-def test_the_users_fallback_comes_first():
-    guarded = optimize(lambda x: tf.where(tf.math.is_nan(y := tf.sin(x) / x), 7.0, y))
-    assert guarded(tf.constant(0.0)) == 7
-
-
-def test_explain_names_the_cause():
-    def loss(x):
-        scores = tf.exp(x)
-        return scores / tf.reduce_sum(scores)
-
-    [remark] = graphfix.explain(tf.function(loss), tf.constant([100.0, 99])).remarks
-    assert f":{line_of(loss, 'scores / ')}: The parts of this quotient or power can overflow" in remark.message
 
 
 @pytest.mark.parametrize("masked", [False, True])

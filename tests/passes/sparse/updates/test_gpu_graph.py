@@ -25,10 +25,10 @@ from graphfix._analysis.kernels import find_kernel
 from graphfix._ir.live import read_concrete_function
 from graphfix._ir.ops import op_def
 from graphfix._ir.paths import walk
-from graphfix._recipe import make_recipe
+from graphfix._pipeline import make_pipeline
 from graphfix._tracing.function import adopt
 from graphfix.passes import RULES
-from graphfix.passes.sparse import costs, merging
+from graphfix.passes.sparse.rows import costs, merging
 
 DATA = batches(10)
 # The host must see the device's result to size an output, or to choose what runs next.
@@ -114,7 +114,7 @@ def test_a_wide_id_reaches_no_plain_scatter(optimizer):
 
     wide = tf.constant([2**32 + 5], tf.int64)
     trainer = Trainer(
-        lambda body: adopt(tf.function(body, autograph=False), make_recipe(target="gpu", may_compile=False)),
+        lambda body: adopt(tf.function(body, autograph=False), make_pipeline(target="gpu", may_compile=False)),
         optimizer,
         loss,
         transform=lambda gradient: tf.IndexedSlices(gradient.values, wide, gradient.dense_shape),
@@ -164,8 +164,8 @@ def test_an_update_that_tf_keras_compiles_becomes_sparse_or_stays_compiled(fixed
         optimizer.jit_compile = True  # as on a machine with a GPU
         return optimizer
 
-    recipe = make_recipe(target="gpu", sparse=sparse)
-    ours = Trainer(lambda body: adopt(tf.function(body, autograph=False), recipe), compiling_adam)
+    pipeline = make_pipeline(target="gpu", sparse=sparse)
+    ours = Trainer(lambda body: adopt(tf.function(body, autograph=False), pipeline), compiling_adam)
     dense = Trainer(tf.function(autograph=False), compiling_adam, densify=True)
     with mock.patch.object(costs, "GPU", dataclasses.replace(costs.GPU, fixed=fixed)):
         ours.run(DATA), dense.run(DATA)

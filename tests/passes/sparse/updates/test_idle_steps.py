@@ -176,10 +176,10 @@ def test_accumulation_by_hand():
 
 
 def test_with_jit_compile_false_nothing_is_compiled():
-    ours = train_with_visits(adam, L2, options={"jit_compile": False})
+    ours = train_with_visits(adam, L2, options={"jit_compile": False, "disable": ["native-kernels"]})
     assert "L2 regularizer" in remarks(ours.step, "sparse-apply", "declined")[0].message
 
 
 def test_a_penalty_under_loss_scaling_stays_dense_and_says_so():
     ours = train_with_visits(lambda: keras.optimizers.LossScaleOptimizer(adam(), 4.0), L2)
-    assert "regularizer" in remarks(ours.step, "sparse-apply", "declined")[0].message
+    assert "regularizer" in remarks(ours.step, "sparse-apply", "declined")[0].advice

@@ -11,9 +11,10 @@ from training import ROWS, assert_equal_to_dense, batches, watch_of
 import graphfix
 from graphfix._analysis.base import Facts
 from graphfix._engine import driver
+from graphfix._engine.host import Host
 from graphfix._engine.options import Options
 from graphfix._ir.live import read_concrete_function
-from graphfix._runtime.calls import Host
+from graphfix._sparse_options import SparseOptions
 from graphfix.passes import RULES
 from graphfix.passes.sparse.updates.plan import Method
 from graphfix.passes.sparse.updates.planning import make_plan
@@ -42,9 +43,9 @@ def model(rates=(0.01,), chained=False, **options):
     return tables, step
 
 
-def plan_of(step, **options):
+def plan_of(step, sparse="exact", **options):
     module = read_concrete_function(tf.function(step, autograph=False).get_concrete_function(*batches(1)[0]))
-    options = Options(**{"host": Host({})} | options)
+    options = Options(**{"host": Host()} | options).having(SparseOptions(sparse))
     driver.run(module, list(itertools.takewhile(lambda rule: rule.name != "sparse-apply", RULES)), options)
     return make_plan(Facts(module), options)
 
@@ -55,17 +56,17 @@ def batch_names(plan):
 
 def test_tables_under_one_optimizer_share_a_history_and_those_of_one_width_their_arithmetic():
     plan = plan_of(model()[1])
-    assert [table.method for table in plan.tables] == [Method.DEFERRED] * 3 + [Method.DENSE]
-    assert "too small" in plan.tables[-1].reason
-    assert batch_names(plan) == [[["wide", "other"], ["narrow"]]]
+    assert [table.method for table in plan.tables] == [Method.DEFERRED] * 3 + [Method.ONE_PASS]
+    assert "so small" in plan.tables[-1].reason
+    assert batch_names(plan) == [[["wide", "other"], ["narrow"]], [["small"]]]
 
 
 def test_another_rate_is_another_history():
-    assert batch_names(plan_of(model(rates=(0.01, 0.02))[1])) == [[["wide"], ["narrow"]], [["other"]]]
+    assert batch_names(plan_of(model(rates=(0.01, 0.02))[1])) == [[["wide"], ["narrow"]], [["other"]], [["small"]]]
 
 
 def test_tables_whose_ids_come_from_each_other_are_loaded_apart():
-    assert batch_names(plan_of(model(chained=True)[1])) == [[["wide"]], [["other"]], [["narrow"]]]
+    assert batch_names(plan_of(model(chained=True)[1])) == [[["wide"]], [["other"]], [["narrow"]], [["small"]]]
 
 
 @pytest.mark.parametrize(

@@ -252,7 +252,8 @@ def with_py_func(table, ids, targets):
     ],
 )
 def test_what_is_truly_dense_stays_right_and_says_why(make, options, words):
-    ours, dense = pair(make, **options)
+    without_passes = {"disable": ["native-kernels"], **options.get("options", {})}
+    ours, dense = pair(make, **options | {"options": without_passes})
     ours.run(batches(8)), dense.run(batches(8))
     assert any(words in remark.message for remark in remarks(ours.step, "sparse-apply", "declined")), graphfix.report(
         ours.step

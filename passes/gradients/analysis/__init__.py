@@ -1,1 +1,0 @@
-"""Facts that only the gradient rules need."""

@@ -1,0 +1,1 @@
+"""Norms, directions and angles at the origin."""

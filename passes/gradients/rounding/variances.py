@@ -1,0 +1,80 @@
+"""A variance from raw moments, `mean(x*x) - mean(x)**2`, is computed about the mean instead.
+
+Short of an underflow, that form is nowhere less accurate, and the rule for standard scores knows it.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import tensorflow as tf
+
+from graphfix._analysis import op_kinds as kinds
+from graphfix._analysis.axes import long_axes, named_axes
+from graphfix._analysis.base import Facts
+from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import ancestors
+from graphfix.passes.gradients.algebra.indexed import Indexed, addends
+from graphfix.passes.gradients.algebra.tensors import Tensors, arrange, with_rank
+from graphfix.passes.gradients.algebra.terms import ONE
+from graphfix.passes.gradients.backward.region import Region, Written
+from graphfix.passes.gradients.rounding.bounds import Bounds
+
+
+@dataclass(frozen=True)
+class Variance:
+    """`value` is `factor * total((x - mean(x))**2) + constant`, where `total` is the user's own sum or mean of x."""
+
+    value: Value
+    total: Node
+    factor: float
+    constant: float
+    is_leading: bool  # the summed axes come first, so the mean lines up with x even without them
+
+
+def find_variance(facts: Facts, terms: Indexed, start: Value) -> Variance | None:
+    """A variance from which the value is made."""
+
+    def behind(value: Value) -> list[Value]:
+        return [x for x in ancestors([value], lambda node: terms.is_opened(node.output)) if terms.is_opened(x)]
+
+    for value in (x for x in reversed(behind(start)) if x.op == "Sub" or x.op in kinds.ADDS):
+        parts = addends(terms.term(value))
+        constant = parts.pop(ONE, 0)
+        if (found := Bounds(facts, terms).variance(parts)) is None:
+            continue
+        atom, scale = found
+        for total in (x for x in behind(value) if x.op in kinds.SUMS and len(long_axes(x)) == len(long_axes(value))):
+            own = terms.moved(terms.term(total), dict(zip(long_axes(total), long_axes(value))))
+            if own.only is atom:
+                # The op's input is c times the atom's summand, so on the squares it gives c**2 * share of their sum.
+                share = Fraction(1, atom.data) if total.op == "Mean" else 1
+                x, axes = total.node.inputs
+                is_leading = max(summed := named_axes(facts, x, axes) or [0]) + x.shape.rank < len(summed)
+                return Variance(
+                    value, total.node, float(scale * share / own.coefficient**2), float(constant), is_leading
+                )
+    return None
+
+
+def correct_mean(region: Region, variance: Variance, written: Written) -> tuple[tf.Tensor, tf.Tensor]:
+    """x and its mean. All users of the user's mean get this one, as a standard score would magnify its rounding."""
+    total = variance.total
+    x, axes = map(Tensors(region, written).plain, total.inputs)
+    mean = tf.reduce_mean(x, axes, keepdims=True)
+    error = tf.stop_gradient(tf.reduce_mean(x - mean, axes, keepdims=True))
+    mean += tf.where(tf.math.is_finite(error), error, tf.zeros([], x.dtype))
+    if total.op == "Mean":
+        own = mean if total.attr("keep_dims", False) else tf.reduce_mean(mean, axes)
+        written.tensors[region.name(total.output)] = tf.cast(own, total.output.dtype)
+        mean = own if variance.is_leading else mean  # `x - mean` is then known for the user's own numerator
+    return x, mean
+
+
+def centred(region: Region, variance: Variance, written: Written) -> tf.Tensor:
+    """The new form of the variance."""
+    total, (x, mean) = variance.total, correct_mean(region, variance, written)
+    axes, keeps = written(total.inputs[1]), total.attr("keep_dims", False)
+    squares = (tf.reduce_mean if total.op == "Mean" else tf.reduce_sum)(tf.square(x - mean), axes, keeps)
+    squares = squares if variance.factor == 1 else squares * variance.factor
+    squares = squares + variance.constant if variance.constant else squares
+    return with_rank(arrange(squares, long_axes(total.output), long_axes(variance.value)), variance.value.shape.rank)

@@ -1,0 +1,1 @@
+"""Functions of a matrix that are written with its eigenvectors, at repeated eigenvalues."""

@@ -1,0 +1,1 @@
+"""Norms, clipping and checks of a sparse gradient, taken over its touched rows."""
