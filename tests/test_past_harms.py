@@ -10,6 +10,7 @@ from judge.rounding import PRECISIONS
 from judge.trial import trial
 
 INF = np.inf
+TRAINS_TWICE = {"order": 2, "tapes_inside": 2, "is_training": True}
 
 
 def rows(text, x, w=None, **setting):
@@ -36,8 +37,16 @@ PROGRAMS = {
     ),
     "a shield's copy, with one use of a cancelled value behind a gate": Program.draw(1_000_079),
     "the second derivative of a tiny matrix's determinant": Program.draw(1_000_077),
-    "a derivative in the loss, through a join": Program.draw(1_000_189),
-    "a derivative in the loss, through a sum": Program.draw(1_000_194),
+    "a derivative in the loss, through a join": rows(
+        "log(concat([square(tanh(x))[:, :1], expm1(square(x) / 64)[:, 1:]], 1))", [[1, 90, -2]], **TRAINS_TWICE
+    ),
+    "a derivative in the loss, at repeated eigenvalues": Program.draw(1_000_394),
+    "a derivative in the loss, through a constant factor of a sum": Program.draw(1_000_584),
+    "the curvature of a far tail of erf": rows("log(sum(1 + erf(x / 8)))", [[61.7, 29.3, -35]], **TRAINS_TWICE),
+    "a running sum far from 1": rows(
+        "e = cumsum(cumsum(2.0 ** -x)); log(e / sum(e))", [[124.903801, 116.033241, 124.677986]], is_training=True
+    ),
+    "a weight beside the log of a negative number": rows("sqrt(sum(square(log(w)))) * w", [[1, 1]], [[0, -0.3]]),
     "a determinant of entries that nearly underflow": Program.draw(1_000_137),
     "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
     "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),

@@ -21,16 +21,23 @@ _CYCLE = [
     families.singularity, textbook.layers, masks.masks, textbook.guarded, textbook.textbook, masks.masks,
     masks.masks, textbook.guarded,
 ]  # fmt: skip
-# Seeds from this one on go round a second cycle.
+# Seeds from this one on go round a second cycle. Its last place has a loss that holds a derivative, in turn of these.
 REPORTED = 1_000_000
 _REPORTED = [reported.infinite_masks, reported.clamped_powers, reported.determinants, reported.half_precision]
-_REPORTED += [families.overflow]  # with its derivative in the loss
+_DIFFERENTIATED = [families.overflow, families.singularity, textbook.textbook, families.overflow, families.rounding]
+_DIFFERENTIATED += [textbook.guarded, families.overflow, masks.masks, families.spectrum, families.singularity]
 FAMILIES = sorted({family.__name__ for family in _CYCLE + _REPORTED})
 
 
+def _holds_a_derivative(seed):
+    return seed >= REPORTED and seed % (len(_REPORTED) + 1) == len(_REPORTED)
+
+
 def _family(seed):
-    cycle = _CYCLE if seed < REPORTED else _REPORTED
-    return cycle[seed % len(cycle)]
+    if seed < REPORTED:
+        return _CYCLE[seed % len(_CYCLE)]
+    turn, place = divmod(seed, len(_REPORTED) + 1)
+    return _DIFFERENTIATED[turn % len(_DIFFERENTIATED)] if _holds_a_derivative(seed) else _REPORTED[place]
 
 
 def family_of(seed):
@@ -58,7 +65,7 @@ class Program:
         dtype = "float16" if family is reported.half_precision else dtype
         formula = family(Draws(f"formula {seed}", PRECISIONS[dtype]))
         order, inside = rng.choices([(1, 0), (1, 1), (2, 0), (2, 1), (2, 2)], [34, 52, 5, 5, 4])[0]
-        if seed >= REPORTED and family is families.overflow:
+        if _holds_a_derivative(seed):
             order, inside = 2, 2
         if formula.uses("cross_entropy"):  # TensorFlow's own second derivative takes the labels to be constants
             order, inside = 1, min(inside, 1)

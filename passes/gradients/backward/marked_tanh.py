@@ -12,13 +12,14 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._analysis.base import Facts
-from graphfix._analysis.provenance import Provenance
+from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import FINAL, Context, Outcome, Promise, Restructured, Stage, rule
 from graphfix._ir.edit import is_emitted
 from graphfix._ir.graph import Node, Value
+from graphfix._ir.paths import postorder
 from graphfix._tf.gradient_functions import custom_gradient_of
 from graphfix.passes.gradients.backward.edits import FORMULAS, emit_backward
-from graphfix.passes.gradients.backward.passes import Passes
+from graphfix.passes.gradients.backward.passes import GradientSum, Passes
 from graphfix.passes.gradients.backward.patterns import Match, Pattern, bare, real_users
 from graphfix.passes.gradients.backward.reach import Reach
 
@@ -37,6 +38,10 @@ def unmark(context: Context, values: Iterable[Value]) -> bool:
     """Make plain Tanh ops of those that are marked, with their usual gradient. Returns whether there were any."""
     facts, edit = context.facts, context.edit
     tanhs = {bare(value.node.inputs[1]): value.node.inputs[0] for value in values if is_marked_tanh(value)}
+    for x, y in tanhs.items():
+        for product, _, _ in _slope_products(facts, x):
+            if product.alive and product.graph is y.node.graph:
+                _reroute_second_order(context, product, x, y)
     products = [(*found, y) for x, y in tanhs.items() for found in _slope_products(facts, x)]
     for product, upstream, x, y in products:
         known = [y] if y.node.graph is product.graph else []  # a backward function is handed only x
@@ -51,6 +56,49 @@ def unmark(context: Context, values: Iterable[Value]) -> bool:
     edit.sweep()
     facts.module.restructurings += bool(tanhs)
     return bool(tanhs)
+
+
+def _reroute_second_order(context: Context, product: Node, x: Value, y: Value) -> None:
+    """A gradient of the slope goes back to x through the slope's own ops. That of a TanhGrad goes through y."""
+    edit, finder, upstream = context.edit, context.facts[Passes], product.inputs[0]
+
+    def in_slope(node: Node) -> list[Node]:
+        operands = (value for value in node.inputs if is_float(value) and value is not upstream)
+        return [value.node for value in operands if value.op != "Const" and bare(value) is not x]
+
+    def with_slope(second: tf.Tensor, first: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+        return tf.gradients(tf.raw_ops.TanhGrad(y=y, dy=first), [y, first], second)
+
+    nodes = postorder([product], in_slope)
+    matches = (
+        finder.follow(nodes, {product.output: guess}, bare) for guess in finder.candidates(nodes, product.output)
+    )
+    for outer in [match for match in matches if x in match.inputs and finder.is_closed(match)]:
+        to_y, to_upstream = emit_backward(edit, product, with_slope, outer.upstream, upstream, y)
+        for value, part in outer.inputs.items():
+            if value is x:
+                _join_at_result(context, part, to_y, x, y)
+            else:
+                edit.replace(part.total[0], _sum(context, product, [to_upstream, *part.others]))
+    edit.sweep()
+
+
+def _join_at_result(context: Context, part: GradientSum, to_y: Value, x: Value, y: Value) -> None:
+    """Replace a share of x's gradient by one of y's, and add it to what the same pass already sends through y."""
+    total, others, like = part.total[0], list(part.others), to_y.node
+    if adder := next((user for user in total.users if user.op == "AddN"), None):
+        others += adder.inputs
+        others.remove(total)
+        total = adder.output
+    through_y = {product.output: gradient for product, gradient, _ in _slope_products(context.facts, x)}
+    through_y |= {user.output: user.inputs[1] for user in y.users if user.op == "TanhGrad"}
+    joined = _sum(context, like, [to_y, *(through_y[term] for term in others if term in through_y)])
+    to_x = emit_backward(context.edit, like, _usual_gradient, joined, x, y)
+    context.edit.replace(total, _sum(context, like, [to_x, *(term for term in others if term not in through_y)]))
+
+
+def _sum(context: Context, like: Node, terms: list[Value]) -> Value:
+    return emit_backward(context.edit, like, tf.add_n, terms) if len(terms) > 1 else terms[0]
 
 
 def _plain_tanh(x: tf.Tensor) -> tf.Tensor:

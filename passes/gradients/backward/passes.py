@@ -14,7 +14,7 @@ A wrong guess finds no match in step 2. A match proves what a value computes.
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,8 @@ from graphfix.passes.gradients.ranges.ranges import is_always_zero
 _SLOPE_OPS = 24
 _LINEAR = kinds.LINEAR | kinds.COPIES | kinds.JOINS | kinds.SUMS | {"Slice", "Unpack"}
 _SPREADING = (_LINEAR - {"AddN"}) | kinds.DIVISIONS  # what their gradients are made of
+# A gradient ends in slices, sums and selects more often than a formula does.
+SPREADING_TWICE = _SPREADING | {"AddN", "Pad", *kinds.ZERO_FILLS, *kinds.SELECTS}
 _RECEIVERS = frozenset({ARG, "OptionalGetValue", "TensorListPopBack"})  # how a backward function gets forward values
 
 
@@ -47,11 +49,11 @@ class GradientSum:
     adders: Sequence[Value] = ()  # the AddN ops that make the total
 
 
-@dataclass
+@dataclass(eq=False)
 class Backward:
     """The way of one gradient through a region."""
 
-    upstream: Value  # the gradient of the region's result
+    upstreams: dict[Value, Value]  # the gradient of each result. Only a pass of second order has several
     side: dict[Value, list[Value]] = field(default_factory=dict)  # gradients that enter at inner values, from elsewhere
     inputs: dict[Value, GradientSum] = field(default_factory=dict)  # where the gradient of each input ends up
     ops: list[Equals] = field(default_factory=list)  # the backward ops that were matched
@@ -59,9 +61,24 @@ class Backward:
     entered: int = 0  # how many operands of the region's last op were found to get a gradient
     served: int = 0  # how many forward ops were found to have backward ops
 
+    @property
+    def upstream(self) -> Value:
+        [only] = self.upstreams.values()
+        return only
+
+    @property
+    def totals(self) -> set[Value]:
+        return {value for part in self.inputs.values() for value in part.total}
+
+    @property
+    def nodes(self) -> set[Node]:
+        return {value.node for values in self.ops for value in values}
+
 
 class Passes:
     """Finds backward passes. Patterns are traced once for each op."""
+
+    sees_unused = False  # a tape writes gradients that nobody takes
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
@@ -69,14 +86,13 @@ class Passes:
 
     def through(self, nodes: Sequence[Node], result: Value, name: Callable[[Value], Value]) -> list[Backward]:
         """Every gradient that enters the nodes at the result. `name` gives one Value for the inputs that are equal."""
-        found = [self._follow(nodes, result, upstream, name) for upstream in self._candidates(nodes, result)]
+        found = [self.follow(nodes, {result: upstream}, name) for upstream in self.candidates(nodes, result)]
         return [backward for backward in found if backward.served]
 
-    def is_closed(self, backward: Backward) -> bool:
+    def is_closed(self, backward: Backward, also_replaced: Iterable[Node] = ()) -> bool:
         """Whether the pass's ops feed only each other and the gradients of the inputs, so that all can be replaced."""
-        ends = {value for part in backward.inputs.values() for value in part.total}
-        adders = [part.adders for part in backward.inputs.values()]
-        inner = {value.node for values in (*backward.ops, *adders) for value in values}
+        ends, adders = backward.totals, (value.node for part in backward.inputs.values() for value in part.adders)
+        inner = backward.nodes.union(adders, also_replaced)
         is_used = self.facts[Reach].is_used
 
         def escapes(value: Value) -> bool:
@@ -108,10 +124,13 @@ class Passes:
                 self._patterns[key] = Pattern.of_gradient(self.facts, node, skipped)
         return self._patterns[key]
 
-    def _candidates(self, nodes: Sequence[Node], result: Value) -> list[Value]:
-        """Values that may be the result's gradient: what backward ops combine with the last nonlinear operands."""
-        is_backward, inside = self._is_backward, set(nodes)
-        last = list(ancestors([result], lambda node: node in inside and node.op in _LINEAR))
+    def candidates(self, nodes: Sequence[Node], result: Value, spreading: frozenset[str] = _SPREADING) -> list[Value]:
+        """Values that may be the result's gradient: what backward ops combine with the last nonlinear operands.
+
+        `spreading` are the ops that the gradient may have passed on its way to them.
+        """
+        is_backward, inside = self.is_backward, set(nodes)
+        last = list(ancestors([result], lambda node: node in inside and node.op in _LINEAR | spreading - _SPREADING))
         anchors = [x for value in last if value.node in inside for x in (value, *value.node.inputs) if is_float(x)]
 
         def later(value: Value) -> list[Value]:
@@ -120,63 +139,70 @@ class Passes:
         near = [within_reach(walk(later(held), later), _SLOPE_OPS) for x in anchors for held in self.holders(x)]
         operands = [operand for value in itertools.chain(*near) for operand in value.node.inputs]
         operands += [step.gradient for value in last for step in self.facts[Provenance].steps(value.node)]
-        earlier = ancestors(operands, lambda node: node.op in _SPREADING and is_backward(node))
+        earlier = ancestors(operands, lambda node: node.op in spreading and is_backward(node))
         fitting = (x for x in earlier if x.dtype == result.dtype and x.shape.is_compatible_with(result.shape))
         return list(dict.fromkeys(map(bare, fitting)))
 
-    def _follow(
-        self, nodes: Sequence[Node], result: Value, upstream: Value, name: Callable[[Value], Value]
+    def follow(
+        self,
+        nodes: Sequence[Node],
+        upstreams: dict[Value, Value],
+        name: Callable[[Value], Value],
+        idle: Iterable[Node] = (),
     ) -> Backward:
-        """Follow one guess at the result's gradient back through the region, for as long as the graph matches."""
-        backward, inside = Backward(upstream), set(nodes)
+        """Follow a guess at the gradient of each result back through the nodes, for as long as the graph matches.
+
+        The `idle` nodes are guessed to get no gradient.
+        """
+        backward, inside = Backward({}), set(nodes)
+        known = inside.union(idle)
         shares: dict[Value, list[Equals]] = defaultdict(list)
         for node in reversed(nodes):
-            if node is result.node:
-                choices = [[GradientSum((upstream,))] if value is result else [] for value in node.outputs]
-            else:
-                choices = [self._sums(shares[value], self._is_private(value, inside)) for value in node.outputs]
+            # Where a result has shares from the other nodes, their sum shows its gradient better than a guess.
+            guessed = {value: upstreams[value] for value in node.outputs if value in upstreams and not shares[value]}
+            backward.upstreams |= guessed
+            choices = [
+                [GradientSum((guessed[x],))] if x in guessed else self._sums(shares[x], self.is_private(x, known))
+                for x in node.outputs
+            ]
             if any(shares[value] and not sums for value, sums in zip(node.outputs, choices)):
                 return backward
             found: Sequence[Equals] = ()
             for choice in itertools.product(*(sums or [GradientSum(())] for sums in choices)) if any(choices) else ():
                 if any(found := self._step(node, choice, backward)):
                     break
-            if node is result.node:
+            if node is nodes[-1]:
                 backward.entered = sum(map(bool, found))
             for operand, share in zip(node.inputs, found or [()] * len(node.inputs)):
                 if share:
                     shares[operand if operand.node in inside else name(operand)].append(share)
         paths = Counter(name(x) for node in nodes for x in node.inputs if x.node not in inside and x.op != "Const")
-        whole = [x for x in paths if len(shares[x]) == paths[x] and self._all_arrive(x, nodes, result, shares, name)]
+        whole = [x for x in paths if len(shares[x]) == paths[x] and self._all_arrive(x, nodes, shares, name)]
         backward.inputs = {x: sums[0] for x in whole if (sums := self._sums(shares[x], alone=True))}
         # A gradient that passes to an input unchanged needs no replacing.
-        backward.inputs = {x: part for x, part in backward.inputs.items() if upstream not in part.total}
+        given = set(backward.upstreams.values())
+        backward.inputs = {x: part for x, part in backward.inputs.items() if given.isdisjoint(part.total)}
         return backward
 
-    def _is_backward(self, node: Node) -> bool:
+    def is_backward(self, node: Node) -> bool:
         """In a graph whose names were stripped, only the way from the seed shows it."""
         provenance = self.facts[Provenance]
         return provenance.is_backward(node) or any(map(provenance.from_gradient, node.outputs))
 
-    def _is_private(self, value: Value, inside: set[Node]) -> bool:
+    def is_private(self, value: Value, inside: set[Node]) -> bool:
         """Whether no forward op outside the region uses the value, so that its gradient has no other share."""
         readers = (user for user in value.users if user not in inside and user.op not in SHAPES)
         return all(self.facts[Provenance].is_backward(user) or user is user.graph.sink for user in readers)
 
     def _all_arrive(
-        self,
-        start: Value,
-        nodes: Sequence[Node],
-        result: Value,
-        shares: dict[Value, list[Equals]],
-        name: Callable[[Value], Value],
+        self, start: Value, nodes: Sequence[Node], shares: dict[Value, list[Equals]], name: Callable[[Value], Value]
     ) -> bool:
         """Whether every path from an input to the result was differentiated. A tape may have missed some."""
         inside, after = set(nodes), set[Value]()
         for node in nodes:
             if any(x in after or (x.node not in inside and name(x) is start) for x in node.inputs):
                 after.update(node.outputs)
-        return all(len(shares[x]) == sum(user in inside for user, _ in x.uses) for x in after - {result})
+        return all(len(shares[x]) == sum(user in inside for user, _ in x.uses) for x in after)
 
     def _sums(self, shares: Sequence[Equals], alone: bool) -> list[GradientSum]:
         """The places where these shares of a gradient may be added up, likeliest first.
@@ -210,12 +236,12 @@ class Passes:
         has_scalar = len(node.inputs) == 2 and node.op in kinds.BROADCASTING and node.inputs[1].shape.rank == 0
         for skipped in ((), (1,)) if has_scalar else ((),):  # a tape has a shortcut for a scalar that it does not watch
             pattern = self._pattern(node, skipped)
-            match = Match(self.facts, pattern, [part.total for part in upstream])
+            match = Match(self.facts, pattern, [part.total for part in upstream], self.sees_unused)
             shares = [() if tensor is None else match.find(tensor) for tensor in pattern.results]
             if any(shares):
                 break
         written = [values for key, values in match.found.items() if values and key not in match.given]
-        if not any(shares) or not all(self._is_backward(values[0].node) for values in written):
+        if not any(shares) or not all(self.is_backward(values[0].node) for values in written):
             return ()
         backward.served += bool(written)
         backward.read.update(value for (_, value), is_equal in match.compared.items() if is_equal)
@@ -226,3 +252,9 @@ class Passes:
             others = [x for x in entering if not is_always_zero(self.facts, x)]
             backward.side |= {value: others} if others else {}
         return shares
+
+
+class UnusedPasses(Passes):
+    """Also finds a gradient that is not used itself, as where only its own gradient is."""
+
+    sees_unused = True

@@ -93,8 +93,9 @@ def bare(item: Any) -> Any:
 class Match:
     """One pattern, laid over the graph from known upstream gradients."""
 
-    def __init__(self, facts: Facts, pattern: Pattern, seeds: Sequence[Equals]) -> None:
+    def __init__(self, facts: Facts, pattern: Pattern, seeds: Sequence[Equals], sees_unused: bool = False) -> None:
         self.facts, self.pattern = facts, pattern
+        self.is_seen = (lambda _: True) if sees_unused else facts[Reach].is_used
         self.given = {id(seed): values for seed, values in zip(pattern.seeds, seeds) if values}
         self.free: dict[int, Value | None] = {
             id(seed): None for seed, values in zip(pattern.seeds, seeds) if not values
@@ -103,12 +104,12 @@ class Match:
         self.compared: dict[tuple[int, Value], bool] = {}
 
     def find(self, tensor: tf.Tensor) -> Equals:
-        """The values that are used, and that compute this tensor of the pattern from the given gradients."""
+        """The values that compute this tensor of the pattern from the given gradients."""
         tensor = bare(tensor)
         if id(tensor) not in self.found:
             earlier = max((self.find(x) for x in tensor.op.inputs if x.dtype.is_floating), key=bool, default=())
             users = dict.fromkeys(user for value in earlier for user in real_users(value))
-            written = (user for user in users if user.op == tensor.op.type and self.facts[Reach].is_used(user))
+            written = (user for user in users if user.op == tensor.op.type and self.is_seen(user))
             outputs = (node.outputs[tensor.value_index] for node in written if tensor.value_index < len(node.outputs))
             self.found[id(tensor)] = tuple(value for value in outputs if self.equal(tensor, value))
         return self.found[id(tensor)]

@@ -14,7 +14,8 @@ from graphfix._ir.paths import bounded, postorder, walk
 from graphfix.passes.gradients.backward.edits import FORMULAS, in_float32, is_zero
 from graphfix.passes.gradients.backward.promises import CHOSEN, FINITE, RESTATED
 from graphfix.passes.gradients.backward.reach import Reach
-from graphfix.passes.gradients.backward.region import Region, Written, is_formula, restate
+from graphfix.passes.gradients.backward.region import Region, Written, is_formula
+from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.ranges.norm_forms import NormForms
 from graphfix.passes.gradients.ranges.ranges import Ranges, is_always_zero
 

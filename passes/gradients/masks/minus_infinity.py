@@ -11,7 +11,8 @@ from graphfix._ir.paths import descendants, may_find
 from graphfix.passes.gradients.backward.edits import FORMULAS, add_alarm, is_zero, number
 from graphfix.passes.gradients.backward.promises import CHOSEN, FINITE, RESTATED, is_restated
 from graphfix.passes.gradients.backward.reach import Reach
-from graphfix.passes.gradients.backward.region import Region, Written, is_formula, restate
+from graphfix.passes.gradients.backward.region import Region, Written, is_formula
+from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.ranges.ranges import Ranges
 
 _FAULT = "This log of a sum of exponentials has the slope 0 / 0 where every term is minus infinity."

@@ -11,7 +11,7 @@ from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, rule
 from graphfix._ir.calls import bodies
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import bounded, finds, walk
+from graphfix._ir.paths import ancestors, bounded, finds, walk
 from graphfix.passes.gradients.backward.edits import FORMULAS, block, emit_backward, is_zero, number
 from graphfix.passes.gradients.backward.fallbacks import has_fallback
 from graphfix.passes.gradients.backward.promises import is_restated
@@ -58,8 +58,9 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
                 lost &= tf.reduce_any([tf.reduce_any(tf.math.is_nan(x)) for x in inputs])
-            for log in logs:
-                lost |= edit.tensor(log.inputs[0]) < (-1 if log.op == "Log1p" else 0)
+            for log, is_aligned in logs.items():
+                outside = edit.tensor(log.inputs[0]) < (-1 if log.op == "Log1p" else 0)
+                lost |= outside if is_aligned else tf.math.is_nan(t) & tf.reduce_any(outside)
             # The NaN is added, since a select would cut off the weight's own gradient.
             w += tf.where(lost & is_zero(w), number(math.nan, w), number(0, w))
         if support is not None:  # a weight that only underflowed drops nothing
@@ -107,21 +108,23 @@ def _is_complement(facts: Facts, weight: Value) -> bool:
     return weight.op == "Sub" and facts[Ranges](first).low == facts[Ranges](first).high == 1 and facts[Ranges](last).raw
 
 
-def _logs_of_own_factor(facts: Facts, weight: Value, term: Value) -> list[Node]:
+def _logs_of_own_factor(facts: Facts, weight: Value, term: Value) -> dict[Node, bool]:
     """The logs in a term that vary with its weight. `x * log(x - 1)` has no limit at 0, and so keeps its NaN there.
 
-    A clamped weight is 0 over a whole range, as a mask is.
+    Each comes with whether it lines up with the term. A clamped weight is 0 over a whole range, as a mask is.
     """
     ingredients = facts[Ingredients]
     if weight.op in kinds.CLAMPS | kinds.SELECTS or not ingredients.are_related(weight, term):
-        return []
+        return {}
 
-    def operands(value: Value) -> list[Value]:
-        passes = value.op in kinds.BROADCASTING - kinds.SELECTS and facts[Ranges](value).nan
-        return value.node.inputs if passes else []
+    def behind(ops: frozenset[str]) -> list[Value]:
+        def passes(node: Node) -> bool:
+            return node.op in ops and node.op not in kinds.SELECTS and facts[Ranges](node.outputs[0]).nan
 
-    found = (value for value in bounded(walk([term], operands)) if value.op in kinds.LOGS and operands(value))
-    return [value.node for value in found if ingredients.are_related(weight, value)]
+        return [value for value in bounded(ancestors([term], passes)) if value.op in kinds.LOGS and passes(value.node)]
+
+    aligned, logs = behind(kinds.BROADCASTING), behind(kinds.BROADCASTING | _FOLLOWED)
+    return {value.node: value in aligned for value in logs if ingredients.are_related(weight, value)}
 
 
 def _vanishes_flatly(facts: Facts, weight: Value, term: Value) -> bool:

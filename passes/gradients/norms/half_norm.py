@@ -14,7 +14,8 @@ from graphfix._ir.ops import SHAPES
 from graphfix._ir.paths import ancestors, bounded, finds
 from graphfix.passes.gradients.algebra.powers import power_of
 from graphfix.passes.gradients.backward.edits import FORMULAS
-from graphfix.passes.gradients.backward.region import Region, Written, is_formula, rerun, restate
+from graphfix.passes.gradients.backward.region import Region, Written, is_formula, rerun
+from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.ranges.norm_forms import NormForms
 
 _SUMMING = kinds.ADDS | kinds.SUMS | kinds.RESHAPES | {"Cast", "Identity", "Maximum"}

@@ -14,7 +14,8 @@ from graphfix._ir.paths import bounded, postorder, walk
 from graphfix.passes.gradients.algebra.powers import POWERS, power_of
 from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.promises import CHOSEN, FINITE, RESTATED
-from graphfix.passes.gradients.backward.region import Region, Written, copy_op, is_formula, is_plain, restate
+from graphfix.passes.gradients.backward.region import Region, Written, copy_op, is_formula, is_plain
+from graphfix.passes.gradients.backward.restating import restate
 
 _DETERMINANT = "MatrixDeterminant"
 _FAULT = "This determinant can overflow or underflow, where its log or root is finite."

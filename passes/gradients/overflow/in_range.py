@@ -11,7 +11,6 @@ from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node, Value
 from graphfix.passes.gradients.algebra.powers import POWERS, power_of
 from graphfix.passes.gradients.backward.lanes import Lanes
-from graphfix.passes.gradients.backward.reach import Reach
 from graphfix.passes.gradients.backward.region import Written
 from graphfix.passes.gradients.overflow import magnitudes
 from graphfix.passes.gradients.overflow.magnitudes import Magnitudes
@@ -45,7 +44,7 @@ class InRange:
     def stays_in_range(self) -> tf.Tensor:
         """True for each element of the result that no number out of range reaches, nor the square of one."""
         found = self._everywhere(functools.partial(self._range_tests, 2), is_finite(self.probe(self.region.result)))
-        if self.lanes.is_elementwise or not self.facts[Reach].is_exposed(self.region.result.node):
+        if self.lanes.is_elementwise or not self.probe.twice:
             return found
         # Second derivatives also take cubes. Where one is lost, stock is quietly wrong unless a neighbour makes it NaN.
         # Such an element therefore gets the new form whenever a neighbour does.

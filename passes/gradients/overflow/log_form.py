@@ -16,7 +16,6 @@ from graphfix._ir.paths import postorder
 from graphfix.passes.gradients.algebra.norm_guard import guarded_root
 from graphfix.passes.gradients.algebra.powers import POWERS, power_of
 from graphfix.passes.gradients.algebra.rational import ONE, Exponent, Polynomial, Rational
-from graphfix.passes.gradients.backward.reach import Reach
 from graphfix.passes.gradients.backward.region import Region, Written, data_inputs, rerun, scalar, working_type
 from graphfix.passes.gradients.overflow import magnitudes
 from graphfix.passes.gradients.overflow.magnitudes import Magnitudes
@@ -192,12 +191,11 @@ class LogForm:
         return exp(shift, again(self.math.below(x, own)))
 
     def _running_sum(self, node: Node, x: Scaled) -> Scaled:
-        """TensorFlow's own op for this is quickest, but TFLite lacks it, and its second derivative can be NaN."""
-        axis, shape, reach = self.facts[Constants](node.inputs[1]), node.output.shape, self.facts[Reach]
+        """TensorFlow's own op is the last resort: TFLite lacks it, and its derivatives lose digits or are NaN."""
+        axis, shape = self.facts[Constants](node.inputs[1]), node.output.shape
         length = None if axis is None or shape.rank is None else shape[int(axis)]
         ends = node.attr("exclusive", False), node.attr("reverse", False)
-        trains = not self.offline and not reach.is_exposed(node)
-        if x.weight is None and not ends[0] and (trains or (length is None and not self.offline)):
+        if x.weight is None and not ends[0] and length is None and not self.offline:
             return exp(tf.math.cumulative_logsumexp(self.math.exponent(x), self.plain(node.inputs[1]), *ends))
         if axis is None or not length:
             advice = "Write it with tf.math.cumulative_logsumexp, or give that axis a fixed length."

@@ -153,6 +153,8 @@ class Magnitudes(Analysis[Magnitude]):
             found = replace(found, summed=True)
         elif not found.wide:
             found = self.of_ratio(ratio, value)
+        elif found.needs_log_form and found.under:  # once it is restated, a sigmoid no longer overflows
+            found = replace(found, over=found.over and self.of_ratio(ratio, value).over)
         return replace(found, ratio=ratio, crossing=crossing)
 
     def of_ratio(

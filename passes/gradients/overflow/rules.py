@@ -22,7 +22,8 @@ from graphfix.passes.gradients.backward.choice import Choice
 from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.marked_tanh import is_marked_tanh, unmark
 from graphfix.passes.gradients.backward.promises import NONZERO, RESTATED, is_restated
-from graphfix.passes.gradients.backward.region import Region, Written, data_inputs, is_formula, is_users_own, restate
+from graphfix.passes.gradients.backward.region import Region, Written, data_inputs, is_formula, is_users_own
+from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.backward.shortcut import Shortcut
 from graphfix.passes.gradients.overflow import magnitudes
 from graphfix.passes.gradients.overflow.in_range import InRange, is_finite

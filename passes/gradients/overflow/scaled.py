@@ -174,10 +174,12 @@ class LogArithmetic:
         return Scaled(((rearrange(log), 1),), 0.0, None if weight is None else rearrange(weight), x.divides)
 
     def total(self, x: Scaled, axes: tf.Tensor, keep: bool, reduce: Callable[[tf.Tensor], tf.Tensor]) -> Scaled:
+        # A constant factor stays outside the sum, where it can cancel exactly.
+        factor, x = Scaled(offset=x.offset), replace(x, offset=0.0)
         shift = self.shift(tf.reduce_max(self.size(x), axes, keepdims=True))
         terms = self.below(x, shift)
         total = self.summed([x], lambda: reduce(terms))
-        return exp(shift if keep else tf.reshape(shift, tf.shape(total)), total)
+        return exp(shift if keep else tf.reshape(shift, tf.shape(total)), total) * factor
 
     def running_total(self, x: Scaled, axis: int, length: int, exclusive: bool, reverse: bool) -> Scaled:
         """A cumulative sum in log2(length) rounds, each of which adds in the sums that lie twice as far back."""
@@ -228,12 +230,11 @@ class LogArithmetic:
         return tf.where(x < low, x, tf.math.log(above))
 
     def log_erfc(self, x: tf.Tensor) -> tf.Tensor:
-        """Past the point where erfc underflows, its asymptotic series has converged to the last digit."""
-        edge = 25.0 if self.dtype == tf.float64 else 8.0
+        """A second derivative cubes erfc. Before that underflows, its asymptotic series is good to the last digit."""
+        edge = 14.0 if self.dtype == tf.float64 else 5.0
         far = tf.maximum(x, edge)
         with tf.name_scope(NONZERO):
-            step, series = 0.5 / tf.square(far), self.number(1)
-            for odd in range(11, 0, -2):
-                series = 1 - odd * step * series
+            coefficients = [self.number(math.prod(range(1, 2 * n, 2))) for n in reversed(range(9))]
+            series = tf.math.polyval(coefficients, -0.5 / tf.square(far))
             tail, near = series / (far * math.sqrt(math.pi)), tf.math.erfc(tf.minimum(x, edge))
         return tf.where(x > edge, tf.math.log(tail) - tf.square(far), tf.math.log(near))

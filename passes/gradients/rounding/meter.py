@@ -10,7 +10,6 @@ import tensorflow as tf
 from graphfix.passes.gradients.algebra.indexed import MEAN, SUMMED, TOTAL, Indexed
 from graphfix.passes.gradients.algebra.tensors import Tensors, with_rank
 from graphfix.passes.gradients.algebra.terms import Atom, Term
-from graphfix.passes.gradients.backward.reach import Reach
 from graphfix.passes.gradients.backward.region import Region, Written
 from graphfix.passes.gradients.rounding.distances import ALWAYS_ZERO, ZERO, Measured, Metric, length
 
@@ -31,7 +30,7 @@ class Meter(Tensors):
     def __init__(self, region: Region, written: Written, terms: Indexed) -> None:
         super().__init__(region, written)
         self.terms, self.summed = terms, tuple[int, ...]()
-        self.is_exposed = terms.facts[Reach].is_exposed(region.result.node)  # a later tape may go to second order
+        self.twice = written.twice
 
     def inside(self, axes: Sequence[int]) -> "Meter":
         """The meter for the body of a sum over these axes."""
@@ -100,10 +99,10 @@ class Meter(Tensors):
             a, b = (_permuted(with_rank(x, rank + 1), [*order, rank]) for x in (a, b))
             near, deep = (_permuted(with_rank(x, rank), order) for x in (near, deep))
             # The axes are counted from the front, since the TFLite converter can drop a squeeze of a negative one.
-            found = metric.all_pairs(tf.squeeze(a, rank - 1), tf.squeeze(b, rank - 2), near, deep, self.is_exposed)
+            found = metric.all_pairs(tf.squeeze(a, rank - 1), tf.squeeze(b, rank - 2), near, deep, self.twice)
             back = [order.index(axis) for axis in range(rank)]
             found = Measured(_permuted(found.value, back), _permuted(found.state, back))
-        if not self.is_exposed or (diagonal := self.diagonal(*terms)) is None:
+        if not self.twice or (diagonal := self.diagonal(*terms)) is None:
             return found
         return Measured(found.value, tf.where(diagonal & tf.equal(found.state, ZERO), ALWAYS_ZERO, found.state))
 

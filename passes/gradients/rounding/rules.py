@@ -23,8 +23,8 @@ from graphfix.passes.gradients.algebra.tensors import call, opened_region, with_
 from graphfix.passes.gradients.algebra.terms import HALF
 from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.promises import FINITE, NONZERO, RESTATED, is_promised
-from graphfix.passes.gradients.backward.reach import Reach
-from graphfix.passes.gradients.backward.region import Region, Written, is_formula, restate
+from graphfix.passes.gradients.backward.region import Region, Written, is_formula
+from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.backward.shortcut import Shortcut
 from graphfix.passes.gradients.ranges.ranges import Ranges
 from graphfix.passes.gradients.rounding.bounds import Bounds
@@ -159,7 +159,7 @@ def _build(
                 return tf.cast(value, x.dtype) * weight + rest * (1 - weight)
 
     with tf.name_scope(f"{RESTATED}/{FINITE}"):
-        general = repaired(*_from_gap(facts, node, edge, gap))
+        general = repaired(*_from_gap(facts, node, edge, gap, written.twice))
         if known is None:
             return Shortcut(general, ~meter.near, lambda: as_written(x))
         # A matrix of all pairs always has its diagonal at the edge, and must not lose its shortcut by that.
@@ -189,7 +189,7 @@ def gap_below_one(context: Context, angle: Node) -> Value | None:
     def measure(*inputs: tf.Tensor) -> tf.Tensor:
         with tf.name_scope(f"{RESTATED}/{NONZERO}"):
             meter = Meter(region, Written(region, inputs), terms)
-            meter.is_exposed, rough = False, 1 - meter.plain(cosine)
+            rough = 1 - meter.plain(cosine)
             limit = meter.finite(tf.maximum(edge.gap.size(meter), 1)) * share
             meter.near, meter.deep = rough <= limit, rough <= limit * share
             gap = edge.gap.measure(meter)
@@ -207,7 +207,7 @@ def _from_distance(facts: Facts, node: Node, distance: tf.Tensor) -> tf.Tensor:
     return distance ** float(power_of(facts, node) or 0) if node.op == "Pow" else call(node.op, distance)
 
 
-def _from_gap(facts: Facts, node: Node, edge: _Edge, gap: Measured) -> tuple[tf.Tensor, tf.Tensor]:
+def _from_gap(facts: Facts, node: Node, edge: _Edge, gap: Measured, twice: bool) -> tuple[tf.Tensor, tf.Tensor]:
     """Where the op can be computed from the gap, and what it gives there."""
     distance, power = gap.value + edge.margin if edge.margin else gap.value, power_of(facts, node)
     zero, one = tf.zeros([], distance.dtype), tf.ones([], distance.dtype)
@@ -220,7 +220,7 @@ def _from_gap(facts: Facts, node: Node, edge: _Edge, gap: Measured) -> tuple[tf.
     is_tip, at_tip = tf.equal(gap.state, ZERO), zero
     if power is not None and power < HALF:  # below the root of a square, the slope is really infinite
         at_tip = tf.where(is_tip, tf.where(is_tip, distance, one) ** float(power), zero)
-    elif facts[Reach].is_exposed(node):
+    elif twice:
         # The slope is 0 by convention. What follows may have a curvature there, so that must be NaN and not 0.
         at_tip = tf.where(is_tip, tf.where(is_tip, distance, one) ** 1.5, zero)
     return is_apart | (gap.state <= ZERO), tf.where(is_apart, value, at_tip)

@@ -20,7 +20,8 @@ from graphfix.passes.gradients.backward.choice import Choice
 from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.marked_tanh import unmark
 from graphfix.passes.gradients.backward.promises import KEPT, OFF_ZERO, is_promised
-from graphfix.passes.gradients.backward.region import Region, Written, restate, working_type
+from graphfix.passes.gradients.backward.region import Region, Written, working_type
+from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.backward.shortcut import Shortcut
 from graphfix.passes.gradients.overflow.magnitudes import Magnitudes
 from graphfix.passes.gradients.ranges.ranges import Ranges

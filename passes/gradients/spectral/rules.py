@@ -21,7 +21,8 @@ from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.marked_tanh import unmark
 from graphfix.passes.gradients.backward.promises import FINITE, RESTATED
 from graphfix.passes.gradients.backward.reach import Reach
-from graphfix.passes.gradients.backward.region import Region, Written, is_formula, rerun, restate
+from graphfix.passes.gradients.backward.region import Region, Written, is_formula, rerun
+from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.spectral.changes import Eigenvectors, SingularVectors
 from graphfix.passes.gradients.spectral.divided_differences import anywhere
 from graphfix.passes.gradients.spectral.jets import DIFFERENTIABLE, Jet, Jets
@@ -153,7 +154,7 @@ def _build(facts: Facts, region: Region, form: MatrixForm, written: Written) -> 
 
 def _starts(facts: Facts, region: Region, form: MatrixForm, written: Written) -> list[tf.Tensor]:
     """The two copies of the vectors, one of them times the weights. For a sound matrix they are the user's own."""
-    node, twice = form.vectors[0].node, facts[Reach].is_exposed(region.result.node)
+    node, twice = form.vectors[0].node, written.twice
     matrix, outputs = written(node.inputs[0]), [written(value) for value in node.outputs]
     fixed = [tf.stop_gradient(tensor) for tensor in outputs]
     sides = [value.index for value in form.vectors]

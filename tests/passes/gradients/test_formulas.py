@@ -80,16 +80,6 @@ def test_second_derivatives_are_true_or_nan():
     assert (np.isnan(repeated) | np.isclose(repeated, [[2, 0], [0, 0]], atol=1e-5)).all()
 
 
-def test_a_gradient_that_is_differentiated_again_is_declined():
-    @optimize
-    def curvature(x):
-        first = tf.gradients(tf.math.log(1 + tf.exp(x)), x)[0]
-        return tf.gradients(first, x)[0]
-
-    np.testing.assert_allclose(curvature(tf.constant(0.0)), 0.25)
-    assert remarks(curvature, "stable-log", "declined")
-
-
 UNTOUCHED = {
     "real overflow": "sum(exp(x))",
     "real pole": "sin(x) / x**2",
