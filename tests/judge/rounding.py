@@ -62,6 +62,10 @@ class Exact:
         """A term of a derivative."""
         return value
 
+    def stored(self, gradient):
+        """The gradient of a number that the dtype holds as it is, like all that the number is computed from."""
+        return gradient
+
     def slopes(self, name, value, slope, bend):
         return slope, bend
 
@@ -107,6 +111,17 @@ class InputsMove(Exact):
         return values + (shifts + shifts.T) * (max(map(abs, values.flat)) / 2)
 
 
+class LinearOpsRound(InputsMove):
+    """Linear functions of the inputs are rounded to the dtype. Unlike a larger move, that can make two equal."""
+
+    def input(self, value):
+        return value
+
+    def result(self, value, is_linear=False, gap=0):
+        is_rounded = self._is_rounded(is_linear, gap) and self.precision.tiny <= abs(value) <= self.precision.largest
+        return mp.mpf(float(self.precision.rounded(float(value)))) if is_rounded else value
+
+
 class TermsMove(InputsMove):
     """So does every term that a derivative sums."""
 
@@ -116,6 +131,10 @@ class TermsMove(InputsMove):
         if is_subnormal and precision.name != "float16" and not self.is_on_a_ray and self.seed % 2:
             return ZERO  # as TensorFlow's kernels flush it
         return value + value * self.rng.choice(self.shifts)
+
+    def stored(self, gradient):
+        underflows = gradient is not None and abs(gradient) < self.precision.tiny * self.precision.eps
+        return ZERO if underflows and not self.is_on_a_ray and self.seed % 2 else gradient
 
 
 class EveryOpMoves(TermsMove):

@@ -23,6 +23,7 @@ class Number:
         self.inputs = 0  # a bit for each input and each element of a mask that it was made from
         self.varies = False  # it depends on a differentiated input
         self.is_linear = True  # in the inputs
+        self.in_range = not value or tape.noise.precision.tiny <= abs(value) <= tape.noise.precision.largest
         self.absorbed = False  # on the way to it, something was too small to show in the working digits
         self.doubtful = False  # it rests on a guess at a number that the working digits do not settle
         tape.numbers.append(self)
@@ -97,6 +98,7 @@ class Tape:
         edges, term = [], self.noise.term
         for i, operand in enumerate(operands):
             result.inputs |= operand.inputs
+            result.in_range &= operand.in_range
             result.absorbed |= operand.absorbed
             result.doubtful |= operand.doubtful
             if not operand.varies or (self.is_generic and mp.isinf(operand.value) and mp.isfinite(value)):
@@ -233,6 +235,8 @@ class Tape:
             first[result.index] = _plus(first[result.index], mp.mpf(float(weight)))
         for number in reversed(self.numbers):
             adjoint, turning = first[number.index], second[number.index]
+            if number.in_range:
+                adjoint, turning = map(self.noise.stored, (adjoint, turning))
             for operand, slope, turn in number.edges:
                 i = operand.index
                 if adjoint is not None and slope is not None:

@@ -5,6 +5,7 @@
 
 Rounding is that of the formula as it is written. Where that formula fails in floats, its rounding has no bound, so it
 counts only up to a few ulps of the largest related result, or of 1: a probability beside 1 is rounded as 1 is.
+A difference that has cancelled to noise no longer has large slopes, so the terms of a derivative are also moved alone.
 """
 
 import math
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .functions import NAN, ZERO, mp
-from .rounding import ULPS, EveryOpMoves, InFloats, InputsMove, TermsMove
+from .rounding import ULPS, EveryOpMoves, InFloats, InputsMove, LinearOpsRound, TermsMove
 from .truth import Truth, Undecided
 
 _SAMPLES = 8  # evaluations under each kind of noise; four times as many are tried before a harm is reported
@@ -116,7 +117,9 @@ class Referee:
         if not reading.run_at_point:
             return self.is_near(reading, element, ours, abs(stock - true))
         excess = abs(ours - true) - abs(stock - true) - self._last_digits(true)
-        return excess <= 0 or any(move >= excess for move in self._moves(reading.run, EveryOpMoves, element))
+        noises = EveryOpMoves, TermsMove, LinearOpsRound
+        moves = (move for noise in noises for move in self._moves(reading.run, noise, element))
+        return excess <= 0 or any(move >= excess for move in moves)
 
     def is_near(self, reading, element, ours, allowed=ZERO):
         """Whether this is the truth, as nearly as a stable formula would give it."""
@@ -127,7 +130,6 @@ class Referee:
         if excess <= 0:
             return True
         most, terms, inputs = 4 * ULPS * self.precision.eps * max(1, self._scale(reading, element)), ZERO, ZERO
-        # A difference that has cancelled to noise no longer has large slopes, so the terms are also moved alone.
         noises = InputsMove, TermsMove, EveryOpMoves
         for moved, *summed in zip(*(self._moves(reading.run, noise, element) for noise in noises)):
             inputs = max(inputs, moved if mp.isfinite(moved) else ZERO)
