@@ -48,6 +48,8 @@ PROGRAMS = {
     ),
     "a weight beside the log of a negative number": rows("sqrt(sum(square(log(w)))) * w", [[1, 1]], [[0, -0.3]]),
     "a determinant of entries that nearly underflow": Program.draw(1_000_137),
+    "a determinant that underflows beside a norm": Program.draw(1_000_267),
+    "the digits of a large determinant's root": Program.draw(1_000_397),
     "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
     "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),
     "a physical constant": rows("(sin(1.5e7 * x) / (1.5e7 * x)) ** 2", [[0, 1e-9, 1e-8]]),

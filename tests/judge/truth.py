@@ -83,6 +83,8 @@ class Truth:
         spread = int(max(sizes, default=0))
         self.digits = 40 + 2 * spread
         self.depth = 30 + spread + min(spread, 30)  # an approach must come nearer than any scale in the formula
+        if point.formula.uses("logsumexp") and point.formula.uses("log"):  # the log of a 0 competes with each input
+            self.depth += min(int(2 * max(abs(v) for v in [0, *self.inputs] if math.isfinite(v)) / math.log(10)), 300)
         self._runs, self._digits, self._choices = {}, {}, {}
 
     def run(self, ray=None, conventions=None, noise=None):

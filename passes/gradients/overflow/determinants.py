@@ -16,6 +16,7 @@ from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.promises import CHOSEN, FINITE, RESTATED
 from graphfix.passes.gradients.backward.region import Region, Written, copy_op, is_formula, is_plain
 from graphfix.passes.gradients.backward.restating import restate
+from graphfix.passes.gradients.overflow.digits import with_digits_of
 
 _DETERMINANT = "MatrixDeterminant"
 _FAULT = "This determinant can overflow or underflow, where its log or root is finite."
@@ -72,7 +73,11 @@ def log_determinant(node: Node, context: Context) -> Outcome | None:
                     rests[value] = copy_op(value.node, inputs)[0]
                     parts = [logs[x] * float(power) for x, power in _factors(facts, value.node) if x in logs]
                     logs[value] = sum(parts[1:], parts[0])
-            return logs[start] + tf.math.log(rests[start]) if is_log else rests[start] * tf.exp(logs[start])
+            if is_log:
+                return logs[start] + tf.math.log(rests[start])
+            with tf.name_scope(FINITE):
+                old = written.again(lambda _, tensor: tf.stop_gradient(tensor))(result)
+            return with_digits_of(old, rests[start] * tf.exp(logs[start]), keeps_digits=True, is_log=False)
 
     restate(context, region, build, _FAULT, _ADVICE)
     return Repaired(f"{_FAULT} Where it does, that is now computed from the log of its size.")

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
@@ -26,6 +25,7 @@ from graphfix.passes.gradients.backward.region import Region, Written, data_inpu
 from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.backward.shortcut import Shortcut
 from graphfix.passes.gradients.overflow import magnitudes
+from graphfix.passes.gradients.overflow.digits import with_digits_of
 from graphfix.passes.gradients.overflow.in_range import InRange, is_finite
 from graphfix.passes.gradients.overflow.log_form import LogForm, operands
 from graphfix.passes.gradients.overflow.magnitudes import Magnitude, Magnitudes, Weight
@@ -102,23 +102,10 @@ def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.T
             old = probe(region.result)
             kept = sound | (is_finite(old) & tf.equal(is_finite(new), False)) | tf.math.is_nan(new)
         if new.dtype.size > 2:  # in half precision, the new form has the more digits
-            new = _with_digits_of(old, new, keeps_digits, is_log=region.result.op in _LOGS)
+            new = with_digits_of(old, new, keeps_digits, is_log=region.result.op in _LOGS)
         return Shortcut(choice.choose(kept, new, RESTATED, lambda _: NONZERO), sound, lambda: old)
 
     restate(context, region, build, *words)
-
-
-def _with_digits_of(old: tf.Tensor, new: tf.Tensor, keeps_digits: tf.Tensor, is_log: bool) -> tf.Tensor:
-    """A large logarithm has few digits after the point. A value of the user's that agrees that far has them all."""
-    limits = np.finfo(new.dtype.as_numpy_dtype)
-    noise = float(4 * limits.eps * np.log(limits.max))
-    with tf.name_scope(f"{RESTATED}/{NONZERO}"):
-        neutral = tf.constant(0 if is_log else 1, new.dtype)
-        correction = old - new if is_log else old / new
-        is_better = keeps_digits & (tf.abs(correction - neutral) < noise)
-        correction = tf.stop_gradient(tf.where(is_better, correction, neutral))
-    with tf.name_scope(RESTATED):
-        return new + correction if is_log else new * correction
 
 
 def _crossing(facts: Facts, node: Node) -> Value | None:

@@ -61,6 +61,8 @@ class Underflows(Analysis[Underflow]):
             return Underflow()
         if value.op in kinds.UNDERFLOWING:
             return Underflow(Nonzero.AS_EXPONENTIAL, exponential=True)
+        if value.op == "MatrixDeterminant":  # its operand does not show whether it is singular, or only small
+            return Underflow(Nonzero.ANYWHERE)
         if self._only_nears_zero(value):
             return Underflow(Nonzero.ANYWHERE, exponential=True)
         nonzero, operands, rounds = self._rule(value)
