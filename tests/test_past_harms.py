@@ -46,10 +46,13 @@ PROGRAMS = {
     "a running sum far from 1": rows(
         "e = cumsum(cumsum(2.0 ** -x)); log(e / sum(e))", [[124.903801, 116.033241, 124.677986]], is_training=True
     ),
-    "a weight beside the log of a negative number": rows("sqrt(sum(square(log(w)))) * w", [[1, 1]], [[0, -0.3]]),
+    "a weight beside the log of a negative number": rows(
+        "sqrt(sum(square(log(w)))) * w", [[1, 1], [1, 1]], [[0, -0.3], [0, 0]]
+    ),
     "a determinant of entries that nearly underflow": Program.draw(1_000_137),
     "a determinant that underflows beside a norm": Program.draw(1_000_267),
     "the digits of a large determinant's root": Program.draw(1_000_397),
+    "the root of a negative determinant under a log": Program.draw(1_000_847),
     "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
     "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),
     "a physical constant": rows("(sin(1.5e7 * x) / (1.5e7 * x)) ** 2", [[0, 1e-9, 1e-8]]),

@@ -111,15 +111,11 @@ class InputsMove(Exact):
         return values + (shifts + shifts.T) * (max(map(abs, values.flat)) / 2)
 
 
-class LinearOpsRound(InputsMove):
-    """Linear functions of the inputs are rounded to the dtype. Unlike a larger move, that can make two equal."""
-
-    def input(self, value):
-        return value
+class InputsAloneMove(InputsMove):
+    """The condition of the problem itself, which the noise of a formula that cancels would drown."""
 
     def result(self, value, is_linear=False, gap=0):
-        is_rounded = self._is_rounded(is_linear, gap) and self.precision.tiny <= abs(value) <= self.precision.largest
-        return mp.mpf(float(self.precision.rounded(float(value)))) if is_rounded else value
+        return value
 
 
 class TermsMove(InputsMove):

@@ -79,7 +79,7 @@ class Tape:
         self.noise, self.conventions, self.is_generic = noise, conventions, is_generic
         self.numbers, self.choices = [], dict(choices)
         self.guesses_again = guesses_again
-        self.lost_in_norm = 0  # the bits of the inputs of each tf.norm whose squares underflow or are NaN
+        self.lost = 0  # the bits of the inputs of each tf.norm whose squares underflow or are NaN, and of w in 0 ** 0
         self.roots, self.adjoints = [], []  # the square roots, and the gradient of each number once that is taken
         self._kept_bits = mp.prec - _SPARE_BITS
 
@@ -172,13 +172,14 @@ class Tape:
     def power(self, a, b):
         x, p = a.value, self._within_reach(b)
         value = power(x, p)
+        self.lost |= b.inputs if b.varies and not x and not p else 0
         if p < 1 and not mp.isint(p) and (fixed := self._fixed("root", value, [a])):
             return fixed
         lower = value / x if x and mp.isfinite(x) else power(x, p - 1)
         lowest = lower / x if x and mp.isfinite(x) else power(x, p - 2)
         value = self.noise.result(value)
         slope, bend = p * lower if p else None, None if p in (0, 1) else p * (p - 1) * lowest
-        if not b.varies:
+        if not b.varies or (not x and not a.varies and p > 0):  # 0 ** p is 0 for any such p
             return self.record(value, [a, b], [slope, None], [[bend, None], [None, None]])
         rate = log(x) if not x < 0 else ZERO  # a negative base has only whole powers, and tapes give those no slope
         mixed = lower * (1 + p * rate)

@@ -294,10 +294,11 @@ class Truth:
     def passes_a_lost_root(self, element):
         """Whether this derivative passes through a root that TensorFlow itself gives the slope 0 by mistake.
 
-        It does so in a tf.norm whose squares underflow or are NaN, and where a root of 0 gets the gradient 0.
+        It does so in a tf.norm whose squares underflow or are NaN, where a root of 0 gets the gradient 0, and for the
+        exponent of 0 ** 0.
         """
         run, near = self.run(), self.run(ABOVE).tape
-        lost, zero = run.tape.lost_in_norm, max(self.point.precision.tiny, mp.mpf(10) ** -(self.depth // 2))
+        lost, zero = run.tape.lost, max(self.point.precision.tiny, mp.mpf(10) ** -(self.depth // 2))
         is_first_order = element < len(run.outputs) + len(self.inputs)
         for root in near.roots if is_first_order else ():
             adjoint = near.adjoints[root.index]

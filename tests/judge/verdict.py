@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .functions import NAN, ZERO, mp
-from .rounding import ULPS, EveryOpMoves, InFloats, InputsMove, LinearOpsRound, TermsMove
+from .rounding import ULPS, EveryOpMoves, InFloats, InputsAloneMove, InputsMove, TermsMove
 from .truth import Truth, Undecided
 
 _SAMPLES = 8  # evaluations under each kind of noise; four times as many are tried before a harm is reported
@@ -117,7 +117,7 @@ class Referee:
         if not reading.run_at_point:
             return self.is_near(reading, element, ours, abs(stock - true))
         excess = abs(ours - true) - abs(stock - true) - self._last_digits(true)
-        noises = EveryOpMoves, TermsMove, LinearOpsRound
+        noises = EveryOpMoves, TermsMove, InputsAloneMove
         moves = (move for noise in noises for move in self._moves(reading.run, noise, element))
         return excess <= 0 or any(move >= excess for move in moves)
 
@@ -130,9 +130,9 @@ class Referee:
         if excess <= 0:
             return True
         most, terms, inputs = 4 * ULPS * self.precision.eps * max(1, self._scale(reading, element)), ZERO, ZERO
-        noises = InputsMove, TermsMove, EveryOpMoves
-        for moved, *summed in zip(*(self._moves(reading.run, noise, element) for noise in noises)):
-            inputs = max(inputs, moved if mp.isfinite(moved) else ZERO)
+        noises = InputsMove, InputsAloneMove, TermsMove, EveryOpMoves
+        for moved, alone, *summed in zip(*(self._moves(reading.run, noise, element) for noise in noises)):
+            inputs = max(inputs, *(move if mp.isfinite(move) else ZERO for move in (moved, alone)))
             terms = max(terms, *(min(move, most) if mp.isfinite(move) else most for move in summed))
             if terms + inputs >= excess:
                 return True

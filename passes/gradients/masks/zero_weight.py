@@ -14,6 +14,7 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import ancestors, bounded, finds, walk
 from graphfix.passes.gradients.backward.edits import FORMULAS, block, emit_backward, is_zero, number
 from graphfix.passes.gradients.backward.fallbacks import has_fallback
+from graphfix.passes.gradients.backward.gates import gated
 from graphfix.passes.gradients.backward.promises import is_restated
 from graphfix.passes.gradients.backward.reach import Reach
 from graphfix.passes.gradients.masks.makers import Maker, Makers
@@ -25,6 +26,7 @@ from graphfix.passes.gradients.ranges.ranges import Ranges, is_always_zero
 from graphfix.passes.gradients.ranges.real_zeros import Supports
 
 _FOLLOWED = kinds.DIFFERENTIABLE | kinds.MOVES | kinds.SUMS | kinds.ROW_WISE
+_ALIGNING = kinds.BROADCASTING | kinds.SELECTS
 
 
 @rule("zero-weight", on="Mul", promise=Promise.KEEPS_FINITE_VALUES, group=FORMULAS)
@@ -49,7 +51,7 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
     data = _inputs_behind(facts, term) if facts[Ranges](term).nan and not drops_data else []
     flat = facts[Reach].is_exposed(node) and _vanishes_flatly(facts, weight, term)
     support = facts[Supports].of_weight(edit, weight, term)
-    logs = _logs_of_own_factor(facts, weight, term)
+    logs = _logs_of_own_factor(facts, weight, term, kinds.BROADCASTING - kinds.SELECTS)
 
     def restated(w: tf.Tensor, t: tf.Tensor, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if flat:  # a later gradient would multiply log(0) by the weight's slope of 0
@@ -58,9 +60,8 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
                 lost &= tf.reduce_any([tf.reduce_any(tf.math.is_nan(x)) for x in inputs])
-            for log, is_aligned in logs.items():
-                outside = edit.tensor(log.inputs[0]) < (-1 if log.op == "Log1p" else 0)
-                lost |= outside if is_aligned else tf.math.is_nan(t) & tf.reduce_any(outside)
+            for log in logs:
+                lost |= edit.tensor(log.inputs[0]) < (-1 if log.op == "Log1p" else 0)
             # The NaN is added, since a select would cut off the weight's own gradient.
             w += tf.where(lost & is_zero(w), number(math.nan, w), number(0, w))
         if support is not None:  # a weight that only underflowed drops nothing
@@ -93,7 +94,9 @@ def _is_weight(facts: Facts, weight: Value, term: Value) -> bool:
     if not known.nonfinite or known.mixed or not given.zero or given.inf or facts[Poles].may_cancel(weight, term):
         return False
     if facts[Growths](term) == Growth.LOGARITHMIC:
-        return True
+        # In `w * sum(log(w))`, one element's zero would drop the logs of all the others.
+        aligned = _logs_of_own_factor(facts, weight, term, _ALIGNING)
+        return aligned == _logs_of_own_factor(facts, weight, term, _ALIGNING | kinds.SUMS)
     ingredients = facts[Ingredients]
     if not ingredients(term):  # a constant infinity, as in (1 - mask) * -inf
         return facts[NormForms].is_fixed(weight) or not ingredients(weight) or _is_complement(facts, weight)
@@ -108,23 +111,21 @@ def _is_complement(facts: Facts, weight: Value) -> bool:
     return weight.op == "Sub" and facts[Ranges](first).low == facts[Ranges](first).high == 1 and facts[Ranges](last).raw
 
 
-def _logs_of_own_factor(facts: Facts, weight: Value, term: Value) -> dict[Node, bool]:
-    """The logs in a term that vary with its weight. `x * log(x - 1)` has no limit at 0, and so keeps its NaN there.
+def _logs_of_own_factor(facts: Facts, weight: Value, term: Value, ops: frozenset[str]) -> list[Node]:
+    """The logs behind such ops in a term that vary with its weight. `x * log(x - 1)` has no limit at 0, and stays NaN.
 
-    Each comes with whether it lines up with the term. A clamped weight is 0 over a whole range, as a mask is.
+    A clamped weight is 0 over a whole range, as a mask is.
     """
     ingredients = facts[Ingredients]
-    if weight.op in kinds.CLAMPS | kinds.SELECTS or not ingredients.are_related(weight, term):
-        return {}
+    *_, own = walk([weight], gated)
+    if own.op in kinds.CLAMPS | kinds.SELECTS or not ingredients.are_related(weight, term):
+        return []
 
-    def behind(ops: frozenset[str]) -> list[Value]:
-        def passes(node: Node) -> bool:
-            return node.op in ops and node.op not in kinds.SELECTS and facts[Ranges](node.outputs[0]).nan
+    def passes(node: Node) -> bool:
+        return node.op in ops and facts[Ranges](node.output).nan
 
-        return [value for value in bounded(ancestors([term], passes)) if value.op in kinds.LOGS and passes(value.node)]
-
-    aligned, logs = behind(kinds.BROADCASTING), behind(kinds.BROADCASTING | _FOLLOWED)
-    return {value.node: value in aligned for value in logs if ingredients.are_related(weight, value)}
+    found = (value for value in bounded(ancestors([term], passes)) if value.op in kinds.LOGS and passes(value.node))
+    return [value.node for value in found if ingredients.are_related(weight, value)]
 
 
 def _vanishes_flatly(facts: Facts, weight: Value, term: Value) -> bool:

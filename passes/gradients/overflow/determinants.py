@@ -73,8 +73,10 @@ def log_determinant(node: Node, context: Context) -> Outcome | None:
                     rests[value] = copy_op(value.node, inputs)[0]
                     parts = [logs[x] * float(power) for x, power in _factors(facts, value.node) if x in logs]
                     logs[value] = sum(parts[1:], parts[0])
-            if is_log:
-                return logs[start] + tf.math.log(rests[start])
+            if is_log:  # after the root of a negative determinant, the gradient through the log must be NaN too
+                with tf.name_scope(FINITE):
+                    one = tf.stop_gradient(tf.where(tf.math.is_nan(rests[start]), rests[start], 1))
+                return logs[start] * one + tf.math.log(rests[start])
             with tf.name_scope(FINITE):
                 old = written.again(lambda _, tensor: tf.stop_gradient(tensor))(result)
             return with_digits_of(old, rests[start] * tf.exp(logs[start]), keeps_digits=True, is_log=False)
