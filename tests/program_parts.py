@@ -35,6 +35,13 @@ class Written:
     def root(energy):
         return tf.sqrt(energy)
 
+    @staticmethod
+    def each(mapper, function, *batch):
+        autograph = tf.__internal__.autograph  # vectorized_map converts no `if` of its own accord
+        return mapper(autograph.tf_convert(function, autograph.control_status_ctx()), batch)
+
+    recomputed = staticmethod(tf.recompute_grad)
+
 
 class Meant:
     gradient = staticmethod(tf.convert_to_tensor)
@@ -50,6 +57,11 @@ class Meant:
         return tf.where(test, first(tf.where(test, x, one)), second(tf.where(test, one, x)))
 
     branch = cond = where
+    recomputed = function
+
+    @staticmethod
+    def each(mapper, function, *batch):
+        return tf.nest.map_structure(lambda *parts: tf.stack(parts), *map(function, zip(*batch)))
 
     @staticmethod
     def root(energy):
@@ -66,6 +78,7 @@ class Batch:
     table: tf.Variable
     other: tf.Variable
     kernel: tf.Variable
+    by_columns: bool
 
     @property
     def mask(self):
@@ -94,6 +107,22 @@ LOOKUPS = {
     "padding row": lambda table, ids: tf.gather(tf.concat([tf.zeros([1, WIDTH], tf.float64), table], 0), ids),
     "first row replaced": lambda table, ids: tf.gather(2 * tf.pad(table[1:], [[1, 0], [0, 0]]), ids),
 }
+
+
+def by_columns(name):
+    """The same lookup in a table that is stored as a Dense kernel is, with a column for each id."""
+    if name == "gather":
+        return lambda table, ids: tf.transpose(tf.gather(table, ids, axis=1))
+    return lambda table, ids: LOOKUPS[name](tf.transpose(table), ids)
+
+
+def _map_fn(function, batch):
+    first = function([part[0] for part in batch])
+    return tf.map_fn(function, batch, fn_output_signature=tf.nest.map_structure(lambda x: x.dtype, first))
+
+
+# Ways to take and clip the gradient of each example alone.
+MAPPERS = {"vectorized_map": tf.vectorized_map, "map_fn": _map_fn}
 
 
 def _energy(x):
@@ -145,7 +174,8 @@ STAGES = {
     "kernel": lambda x, b: x @ b.kernel,
     "loop": _loop,
     "call": lambda x, b: b.style.function(_looks_up(b))(x),
-    "tied": lambda x, b: x + tf.reduce_mean(tf.matmul(x, b.table, transpose_b=True), 1, keepdims=True),
+    "recomputed lookup": lambda x, b: b.style.recomputed(_looks_up(b))(x),
+    "tied": lambda x, b: x + tf.reduce_mean(tf.matmul(x, b.table, transpose_b=not b.by_columns), 1, keepdims=True),
 }
 
 PENALTIES = {
@@ -235,12 +265,18 @@ def _from_old_values(g, w, m, v, rate):
 
 def _across_a_write(g, w, m, v, rate):
     old = v.read_value()
-    v.scatter_nd_add([[1]], tf.ones([1, WIDTH], tf.float64))
+    v.scatter_nd_add([[1]], tf.ones([1, v.shape[1]], tf.float64))
     w.assign_sub(rate * g * (v - old))
 
 
-def _rows(*ids):
-    return tf.IndexedSlices(tf.fill([len(ids), WIDTH], tf.constant(0.1, tf.float64)), tf.constant(ids))
+def _rows(like, *ids):
+    values = tf.fill([len(ids), like.shape[1]], tf.constant(0.1, tf.float64))
+    return tf.IndexedSlices(values, tf.constant(ids) % like.shape[0])
+
+
+def _pull_together(g, w, m, v, rate):
+    m.assign_add(0.5 * (w - m))
+    w.assign(m)
 
 
 # Steps of a hand-written optimizer, on the gradient, the weights, a signed slot and a positive one.
@@ -264,9 +300,32 @@ STATEMENTS = {
     "floor by m": lambda g, w, m, v, rate: w.assign(tf.maximum(w, m)),
     "unit rows": lambda g, w, m, v, rate: w.assign(tf.clip_by_norm(w, 1.0, axes=[1])),
     "reset m": lambda g, w, m, v, rate: m.assign(tf.zeros_like(m)),
-    "scatter": lambda g, w, m, v, rate: w.scatter_add(_rows(0, 3, 3)),
-    "set rows": lambda g, w, m, v, rate: m.scatter_update(_rows(2, 40)),
+    "scatter": lambda g, w, m, v, rate: w.scatter_add(_rows(w, 0, 3, 3)),
+    "set rows": lambda g, w, m, v, rate: m.scatter_update(_rows(m, 2, 40)),
     "scale by a row": lambda g, w, m, v, rate: m.assign_add(g * tf.gather(w, [1])),
     "from old values": _from_old_values,
     "across a write": _across_a_write,
+    "pull together": _pull_together,
 }
+
+
+def _if_else(count, first, second, g, w, m, v, rate):
+    if count % 3 == 0:
+        first(g, w, m, v, rate)
+    else:
+        second(g, w, m, v, rate)
+
+
+def _if_alone(count, first, second, g, w, m, v, rate):
+    second(g, w, m, v, rate)
+    if count % 2 == 0:
+        first(g, w, m, v, rate)
+
+
+def _after_warm_up(count, first, second, g, w, m, v, rate):
+    mean, root = m.assign(0.9 * m + 0.1 * g), tf.sqrt(v.assign(0.99 * v + 0.01 * g * g)) + 1e-3
+    w.assign_sub(rate * tf.cond(count > 3, lambda: mean / root, lambda: mean + 0.0))
+
+
+# Ways in which the step count chooses what a hand-written optimizer does. Each is also given two statements.
+CHOICES = {"if and else": _if_else, "if alone": _if_alone, "a value, after a warm-up": _after_warm_up}

@@ -81,8 +81,25 @@ def test_programs_that_a_short_run_would_miss(name, path):
     check(RARE[name])
 
 
-def test_tiny_tables_are_deferred(path):
-    log = check(Program("gather", ("if", "norm"), ("norm",), ("by hand", ("adam",))))
+ADAM = ("by hand", ("adam",))
+DEFERRED = {
+    "rows": Program("gather", ("if", "norm"), ("norm",), ADAM),
+    "a recomputed lookup": Program("gather", ("recomputed lookup",), (), ADAM),
+    "examples under vectorized_map": Program("gather", (), (), ADAM, per_example="vectorized_map"),
+    "examples under map_fn": Program("gather", (), (), ADAM, per_example="map_fn"),
+    "a scalar condition": Program("gather", (), (), ("by hand", (), ("a value, after a warm-up", "adam", "adam"))),
+}
+
+
+@pytest.mark.parametrize("lookup", ["gather", "embedding_lookup"])
+def test_tiny_tables_of_columns_are_deferred(lookup):
+    log = check(Program(lookup, (), (), ADAM, by_columns=True))
+    assert any(remark.outcome == "repaired" and "caught up" in remark.message for remark in log)
+
+
+@pytest.mark.parametrize("name", DEFERRED)
+def test_tiny_tables_are_deferred(name, path):
+    log = check(DEFERRED[name])
     assert any(remark.outcome == "repaired" and "caught up" in remark.message for remark in log)
 
 
