@@ -114,6 +114,14 @@ class InputsMove(Exact):
 class InputsAloneMove(InputsMove):
     """The condition of the problem itself, which the noise of a formula that cancels would drown."""
 
+    def input(self, value):
+        moved = super().input(value)
+        if moved == value or not mp.isfinite(value) or not self.seed % 2:
+            return moved
+        # On a grid that is a few ulps wide, neighbours become equal, as they may when they are rounded.
+        step, offset = mp.ldexp(ULPS * self.precision.eps, mp.mag(value) - 1), self.seed / 32
+        return (mp.nint(value / step - offset) + offset) * step
+
     def result(self, value, is_linear=False, gap=0):
         return value
 

@@ -107,19 +107,18 @@ class Referee:
         if not abs(true) <= self.precision.largest:
             return False
         return abs(stock - true) <= self._scale(reading, element) / 2 or self._is_no_farther(
-            reading, element, true, stock
+            reading, element, true, stock, [EveryOpMoves]
         )
 
-    def _is_no_farther(self, reading, element, stock, ours):
+    def _is_no_farther(self, reading, element, stock, ours, noises=(EveryOpMoves, TermsMove, InputsAloneMove)):
         true = reading.result(element)
         if mp.isinf(true):
             return (ours - stock) * true > 0
         if not reading.run_at_point:
             return self.is_near(reading, element, ours, abs(stock - true))
         excess = abs(ours - true) - abs(stock - true) - self._last_digits(true)
-        noises = EveryOpMoves, TermsMove, InputsAloneMove
         moves = (move for noise in noises for move in self._moves(reading.run, noise, element))
-        return excess <= 0 or any(move >= excess for move in moves)
+        return excess <= 0 or any(move + self._last_digits(move) >= excess for move in moves)
 
     def is_near(self, reading, element, ours, allowed=ZERO):
         """Whether this is the truth, as nearly as a stable formula would give it."""

@@ -79,7 +79,7 @@ def _is_square(facts: Facts, node: Node) -> bool:
 
 
 def _sums_squares(facts: Facts, value: Value) -> bool:
-    return finds(lambda x: _is_square(facts, x.node), ancestors([value], lambda x: x.op in _SUMMING | {"Sub"}))
+    return finds(lambda x: _is_square(facts, x.node), ancestors([value], lambda x: x.op in _SUMMING | {"Mul", "Sub"}))
 
 
 def _in_float32(region: Region, written: Written) -> tf.Tensor:

@@ -105,10 +105,11 @@ class Bounds:
             inner, *others = sorted(atom.args, key=lambda arg: not arg.factors) or [Term.of(atom)]
             limited = atom.kind == ("Minimum" if power > 0 else "Maximum") and not others[0].factors
             padded = atom.kind == SUM and not others and atom.data > 0 and power < 0
-            if ((limited and others[0].coefficient > 0) or padded or atom.kind == GROUP) and inner.coefficient > 0:
+            is_idle = atom.kind == GROUP or (limited and power < 0 and not others[0].coefficient)  # as 1e-12 in float16
+            if ((limited and others[0].coefficient > 0) or padded or is_idle) and inner.coefficient > 0:
                 bare, nested = self._without_guards(inner**power)
                 found *= bare
-                guards += nested if atom.kind == GROUP else [NormGuard(atom, inner, power), *nested]
+                guards += nested if is_idle else [NormGuard(atom, inner, power), *nested]
             else:
                 found *= Term.of(atom) ** power
         return found, guards
