@@ -55,6 +55,7 @@ PROGRAMS = {
     "the root of a negative determinant under a log": Program.draw(1_000_847),
     "an angle between float16 vectors, whose epsilon is 0": Program.draw(1_001_174),
     "the curvature after a float16 variance": Program.draw(1_001_924),
+    "an op with no gradient inside a region": Program.draw(540),
     "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
     "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),
     "a physical constant": rows("(sin(1.5e7 * x) / (1.5e7 * x)) ** 2", [[0, 1e-9, 1e-8]]),

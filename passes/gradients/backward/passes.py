@@ -37,6 +37,7 @@ _LINEAR = kinds.LINEAR | kinds.COPIES | kinds.JOINS | kinds.SUMS | {"Slice", "Un
 _SPREADING = (_LINEAR - {"AddN"}) | kinds.DIVISIONS  # what their gradients are made of
 # A gradient ends in slices, sums and selects more often than a formula does.
 SPREADING_TWICE = _SPREADING | {"AddN", "Pad", *kinds.ZERO_FILLS, *kinds.SELECTS}
+_FILLS = frozenset({"OnesLike", "ZerosLike"})  # they take only a shape from their input, and give it no gradient
 _RECEIVERS = frozenset({ARG, "OptionalGetValue", "TensorListPopBack"})  # how a backward function gets forward values
 
 
@@ -154,8 +155,9 @@ class Passes:
 
         The `idle` nodes are guessed to get no gradient.
         """
+        known = {*nodes, *idle}
+        nodes = [node for node in nodes if node.op not in _FILLS]
         backward, inside = Backward({}), set(nodes)
-        known = inside.union(idle)
         shares: dict[Value, list[Equals]] = defaultdict(list)
         for node in reversed(nodes):
             # Where a result has shares from the other nodes, their sum shows its gradient better than a guess.
@@ -176,7 +178,9 @@ class Passes:
             for operand, share in zip(node.inputs, found or [()] * len(node.inputs)):
                 if share:
                     shares[operand if operand.node in inside else name(operand)].append(share)
-        paths = Counter(name(x) for node in nodes for x in node.inputs if x.node not in inside and x.op != "Const")
+        paths = Counter(
+            name(x) for node in nodes for x in node.inputs if x.node not in inside and x.op not in _FILLS | {"Const"}
+        )
         whole = [x for x in paths if len(shares[x]) == paths[x] and self._all_arrive(x, nodes, shares, name)]
         backward.inputs = {x: sums[0] for x in whole if (sums := self._sums(shares[x], alone=True))}
         # A gradient that passes to an input unchanged needs no replacing.

@@ -45,7 +45,8 @@ class Pattern:
         seeds = [_placeholder(value) for value in node.outputs]
         operation = outputs[0].op
         operation.skip_input_indices = skipped
-        found = _tf.ops.get_gradient_function(operation)(operation, *seeds)
+        differentiate = _tf.ops.get_gradient_function(operation)
+        found = differentiate(operation, *seeds) if differentiate else [None] * len(inputs)
         return cls(forward, seeds, [dense(x) for x in (found if isinstance(found, list | tuple) else [found])])
 
 
