@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from graphfix import _keras_compile
+from graphfix._collector import without_collections
 
 if TYPE_CHECKING:
     from graphfix._api import optimize as optimize
@@ -38,6 +39,7 @@ __all__ = sorted(_HOMES)
 _keras_compile.observe_once_imported()
 
 
+@without_collections()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'graphfix' has no attribute {name!r}")

@@ -1,16 +1,15 @@
 """Runs rules over a module until none finds more to do."""
 
-import contextlib
 import functools
-import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from absl import logging
 
 from graphfix._analysis.base import Facts
+from graphfix._collector import without_collections
 from graphfix._engine.options import Options
 from graphfix._engine.rules import (
     Context,
@@ -36,18 +35,6 @@ _MOST_ROUNDS = 24  # a round peels one level of nesting
 _FREE_NODES, _NODES_FOR_EACH = 2000, 30
 
 _Result = tuple[Remark | None, bool]  # what to log, and whether it came with an edit that was kept
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """A rewrite makes many objects that all stay alive, so the collector would scan the heap again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @without_collections()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from graphfix import _tf
-from graphfix._engine.driver import without_collections
+from graphfix._collector import without_collections
 from graphfix._ir.graph import Module
 from graphfix._tracing.lower import debug_info, function_def, register_functions
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._engine.driver import without_collections
+from graphfix._collector import without_collections
 from graphfix._log.remarks import Log, Remark
 from graphfix._tf import private
 from graphfix._tf.steps import STAYS_PLAIN

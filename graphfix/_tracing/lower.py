@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._engine.driver import without_collections
+from graphfix._collector import without_collections
 from graphfix._ir.calls import CallSites
 from graphfix._ir.graph import ARG, Graph, Module, Node
 from graphfix._ir.live import rename_callees

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphfix._collector import without_collections
 from graphfix._ir.paths import walk
 
 _FRAMEWORKS = frozenset({"graphfix", "keras", "tensorflow", "tf_keras", "wrapt"})
@@ -53,6 +54,7 @@ _Found = tuple[Any, bool]  # an object, and whether it is watched
 
 
 class Snapshot:
+    @without_collections()
     def __init__(self, roots: list[Any], names: frozenset[str] = frozenset()) -> None:
         self.roots, self.names = roots, names
         self.is_whole = True  # the user's code has no effect that could go unseen here

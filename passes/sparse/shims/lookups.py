@@ -1,10 +1,11 @@
-"""Writes a lookup's gradient with a third of TensorFlow's ops. A model may have hundreds of lookups."""
+"""Writes a lookup and its gradient with half of the usual ops. A model may have hundreds of lookups."""
 
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from graphfix._tf import private
 from graphfix._tracing.shims import Shim
 from graphfix.passes.sparse.shims.slices import RULE
 
@@ -23,4 +24,18 @@ def _gather_gradient(original: Callable[..., Any], op: Any, gradient: Any) -> An
     return [tf.IndexedSlices(rows, tf.reshape(ids, [-1]), tf.shape(table)), None, None]
 
 
-SHIMS = (Shim("tensorflow.python.ops.array_grad", "_GatherV2Grad", _gather_gradient, RULE),)
+def _take(original: Callable[..., Any], x: Any, indices: Any, axis: Any = None) -> Any:
+    """Keras's own reads the table once more, to find in the graph the length by which a negative id wraps round."""
+    table = private.keras_value.get(x, x)
+    is_table = isinstance(table, tf.Variable) and table.shape.is_fully_defined() and table.shape.rank and axis == 0
+    if not (is_table and tf.is_symbolic_tensor(indices) and indices.dtype in (tf.int32, tf.int64)):
+        return original(x, indices, axis)
+    if table.shape[0] > indices.dtype.max:
+        return original(x, indices, axis)
+    return tf.gather(x, tf.where(indices < 0, indices + table.shape[0], indices), axis=0)
+
+
+SHIMS = (
+    Shim("tensorflow.python.ops.array_grad", "_GatherV2Grad", _gather_gradient, RULE),
+    Shim("keras.src.ops.numpy", "take", _take, RULE),
+)

@@ -12,7 +12,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.kernels import Target, target_of
 from graphfix._analysis.op_kinds import READS, VARIABLE_SCATTERS
 from graphfix._analysis.variables import spread
-from graphfix._engine.driver import without_collections
+from graphfix._collector import without_collections
 from graphfix._engine.options import Options
 from graphfix._engine.rules import Decline
 from graphfix._ir.edit import Edit

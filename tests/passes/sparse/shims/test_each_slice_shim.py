@@ -139,6 +139,7 @@ CASES = {
     "LossScaleOptimizer.apply": has("Unique", applied_by(scaling), present=False, mirrored=False),
     "Optimizer._distributed_apply_gradients_fn": shares_its_powers,
     "_GatherV2Grad": has("StridedSlice", gradient_of_a_lookup, present=False, mirrored=False),
+    "take": has("StridedSlice", lambda table: lambda _: keras.ops.take(table, tf.identity(IDS), 0), False, False),
     "LossScaleOptimizer.check_finite": checks_only_its_rows,
     "StrategyExtendedV2.reduce_to": has("Unique", lambda table: lambda g: table.assign_sub(densify(g))),
     "StrategyExtendedV2.batch_reduce_to": has("Unique", applied_by(keras.optimizers.SGD, densify)),
