@@ -56,6 +56,8 @@ PROGRAMS = {
     "an angle between float16 vectors, whose epsilon is 0": Program.draw(1_001_174),
     "the curvature after a float16 variance": Program.draw(1_001_924),
     "an op with no gradient inside a region": Program.draw(540),
+    "a common factor whose logarithm is large": Program.draw(1361),
+    "a float16 norm of roots": rows("norm(x ** (1 / 3))", [[0, 0]], dtype="float16"),
     "log1p and expm1": rows("log1p(0.25 * expm1(x))", [[2e-8, 1e-5]]),
     "operands far apart": rows("(x - w) / (log(x) - log(w))", [[5e-7, 2e-6]], [[4, 9]]),
     "a physical constant": rows("(sin(1.5e7 * x) / (1.5e7 * x)) ** 2", [[0, 1e-9, 1e-8]]),

@@ -90,7 +90,10 @@ class Referee:
         """None for harm."""
         readings = self.truth.readings(element)
         if not math.isfinite(ours):
-            return None if any(self._is_usable(reading, element, stock) for reading in readings) else "made loud"
+            readings = list(readings)
+            # The conventions are for values and gradients. A curvature that is really infinite may say so.
+            is_pole = self.truth.is_second_order(element) and any(mp.isinf(r.result(element)) for r in readings)
+            return None if not is_pole and any(self._is_usable(r, element, stock) for r in readings) else "made loud"
         if not math.isfinite(stock):
             is_right = any(self.is_near(r, element, ours) or self._is_as_written(r, element, ours) for r in readings)
             return "repaired" if is_right else None

@@ -55,7 +55,7 @@ def masked_branch(node: Node, context: Context) -> Outcome | None:
     if not risky:
         return missed[0] if missed else None
     shield = Shield(context.edit, facts, maskers, region)
-    shielded = context.edit.emit(shield.build)
+    shielded = context.edit.emit(shield.build, share=True)
     if not shield.has_new_gate:  # the copy would be as risky as the original, and be shielded again for ever
         return missed[0] if missed else None
     for needed in _needed_by(facts, maskers) if len(maskers) > 1 else ():  # the shared copy needs every mask first

@@ -11,6 +11,7 @@ from graphfix._analysis.constants import Constants
 from graphfix._analysis.equality import same
 from graphfix._analysis.provenance import is_float
 from graphfix._analysis.slicing import is_reshape
+from graphfix._ir.edit import is_emitted
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import RanOut, bounded, finds, walk
 from graphfix.passes.gradients.backward.gates import comparison_in
@@ -78,11 +79,16 @@ def guards_steep_norm(facts: Facts, node: Node) -> bool:
     """
     if node.op in kinds.SELECTS and is_norm_test(facts, node.inputs[0]):
         energy = comparison_in(facts.root(node.inputs[0])).inputs[0]
-    elif node.op == "Maximum" and any(user.op == "Equal" for user in node.inputs[0].users):
+    elif node.op == "Maximum" and (_is_widened_copy(node) or any(user.op == "Equal" for user in node.inputs[0].users)):
         energy = node.inputs[0]
     else:
         return False
     return bool(facts[NormForms](energy).bases) and facts[Underflows](energy).steep
+
+
+def _is_widened_copy(maximum: Node) -> bool:
+    """Where a float16 norm is computed again in float32, the guard's test for 0 stays with the old sum."""
+    return is_emitted(maximum) and maximum.inputs[1].op == "Cast"
 
 
 def _tests_what_it_passes(facts: Facts, select: Node, position: int) -> bool:

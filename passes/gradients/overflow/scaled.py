@@ -50,11 +50,11 @@ def is_infinite(x: tf.Tensor) -> tf.Tensor:
     return tf.abs(x) > x.dtype.max  # TFLite has no IsInf of its own
 
 
-def _rounded_off(a: tf.Tensor, b: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """`a + b - total`, exactly, where `total` is that sum in floats. This is Knuth's two-sum."""
+def _rounded_on(a: tf.Tensor, b: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """`total - a - b`, exactly, where `total` is that sum in floats. This is Knuth's two-sum."""
     with tf.name_scope(NONZERO):
         from_b = total - a
-        return (a - (total - from_b)) - (from_b - b)
+        return ((total - from_b) - a) - (b - from_b)
 
 
 class LogArithmetic:
@@ -71,7 +71,7 @@ class LogArithmetic:
         return Scaled(offset=offset, weight=None if value > 0 else self.number(-1))
 
     def exponent(self, x: Scaled) -> tf.Tensor:
-        """The log without the weight. Large terms often cancel, so what each partial sum rounds off is added back."""
+        """The log without the weight. Large terms often cancel, so the rounding of each partial sum is taken off again."""
         parts = [self._scaled_term(*term) for term in x.terms]
         if x.offset or not parts:
             parts.append(self.number(x.offset))
@@ -79,13 +79,13 @@ class LogArithmetic:
         for index, part in enumerate(parts[1:], 2):
             before, total = total, total + part
             if index < len(parts):
-                errors.append(_rounded_off(before, part, total))
+                errors.append(_rounded_on(before, part, total))
         if not errors:
             return total
         with tf.name_scope(NONZERO):
             error = functools.reduce(tf.add, errors)
             error = tf.stop_gradient(tf.where(tf.abs(error) < 1, error, self.number(0)))
-        return total + error
+        return total - error  # Grappler would merge an addition with the one before it, and change their order
 
     def _scaled_term(self, tensor: tf.Tensor, scale: float) -> tf.Tensor:
         if not scale:  # it has cancelled, but a tape must still find a gradient of 0, and a NaN must still show
