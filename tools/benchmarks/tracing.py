@@ -79,8 +79,43 @@ def masked_logs(count: int) -> Case:
     return lambda: step, tf.TensorSpec([4, 4])
 
 
+def derivative_in_loss(layers: int) -> Case:
+    """A network that trains on its own slope. Each layer has a softplus that is repaired, to second order."""
+    hidden = [keras.layers.Dense(64, lambda x: tf.math.log(1 + tf.exp(x))) for _ in range(layers)]
+    model, optimizer = keras.Sequential([keras.Input([2]), *hidden, keras.layers.Dense(1)]), keras.optimizers.Adam()
+    optimizer.build(model.trainable_variables)
+
+    def step(x: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                u = model(x)
+            loss = tf.reduce_mean(tf.square(inner.gradient(u, x) - u))
+        optimizer.apply(outer.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    return lambda: step, tf.TensorSpec([1024, 2])
+
+
+def small_layers(layers: int) -> Case:
+    """A deep stack under Adam, with one norm that is repaired."""
+    model = keras.Sequential([keras.Input([8]), *(keras.layers.Dense(8, "tanh") for _ in range(layers))])
+    optimizer = keras.optimizers.Adam()
+    optimizer.build(model.trainable_variables)
+
+    def step(x: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            loss = tf.sqrt(tf.reduce_sum(tf.square(model(x) - x)))
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    return lambda: step, tf.TensorSpec([4, 8])
+
+
 CASES: dict[str, Callable[[], Case]] = {
     **{name: functools.partial(application, name) for name in ("ResNet50", "EfficientNetB0")},
+    "small-layers": functools.partial(small_layers, 100),
+    "derivative-in-loss": functools.partial(derivative_in_loss, 6),
     **{f"nested-{count}": functools.partial(nested, count) for count in (50, 200)},
     **{f"masked-logs-{count}": functools.partial(masked_logs, count) for count in (80, 320)},
 }
