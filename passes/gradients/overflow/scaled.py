@@ -71,7 +71,7 @@ class LogArithmetic:
         return Scaled(offset=offset, weight=None if value > 0 else self.number(-1))
 
     def exponent(self, x: Scaled) -> tf.Tensor:
-        """The log without the weight. Large terms often cancel, so the rounding of each partial sum is taken off again."""
+        """The log without the weight. Large terms often cancel, so each partial sum is freed of its rounding."""
         parts = [self._scaled_term(*term) for term in x.terms]
         if x.offset or not parts:
             parts.append(self.number(x.offset))

@@ -185,4 +185,4 @@ class Deferral(Watch):
 
 def _new_store(tables: Sequence[Table], layout: Layout, device: str) -> Store:
     kind = RowKind(layout, tuple(tuple(table.shape[1:]) for table in tables), tables[0].dtype)
-    return Store(kind, list(tables), Table.new("stamps", np.zeros(tables[0].shape[0], np.float32), device))
+    return Store(kind, list(tables), Table.new("stamps", lambda: tf.zeros(tables[0].shape[0]), device))

@@ -30,7 +30,10 @@ class Table:
 
     @classmethod
     def new(cls, name: str, value: Any, device: str) -> "Table":
-        """State of graphfix's own, which nothing tracks or saves. It lives as long as its handle."""
+        """State of graphfix's own, which nothing tracks or saves. It lives as long as its handle.
+
+        The value may be a function, which is then called on the device.
+        """
         with tf.init_scope(), tf.device(None), tf.device(device):
             made = _tf.resource_variable_ops.ResourceVariable(value, trainable=False, name=f"graphfix_{name}")
         setattr(made.handle, OWN_STATE, True)
