@@ -54,7 +54,7 @@ def test_the_engine_knows_no_law():
         assert not {module for module in users_of(package) if not module.startswith((*entry_points, "graphfix.passes"))}
 
 
-BASE = "_tf", "_errors", "_source", "_engine.options"
+BASE = "_tf", "_collector", "_errors", "_source", "_engine.options"
 
 
 @pytest.mark.parametrize(
