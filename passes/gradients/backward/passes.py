@@ -38,6 +38,7 @@ _SPREADING = (_LINEAR - {"AddN"}) | kinds.DIVISIONS  # what their gradients are 
 # A gradient ends in slices, sums and selects more often than a formula does.
 SPREADING_TWICE = _SPREADING | {"AddN", "Pad", *kinds.ZERO_FILLS, *kinds.SELECTS}
 _FILLS = frozenset({"OnesLike", "ZerosLike"})  # they take only a shape from their input, and give it no gradient
+_FIXED = _FILLS | {"Const"}
 _RECEIVERS = frozenset({ARG, "OptionalGetValue", "TensorListPopBack"})  # how a backward function gets forward values
 
 
@@ -131,7 +132,8 @@ class Passes:
         `spreading` are the ops that the gradient may have passed on its way to them.
         """
         is_backward, inside = self.is_backward, set(nodes)
-        last = list(ancestors([result], lambda node: node in inside and node.op in _LINEAR | spreading - _SPREADING))
+        linear = _LINEAR | (spreading - _SPREADING)
+        last = list(ancestors([result], lambda node: node in inside and node.op in linear))
         anchors = [x for value in last if value.node in inside for x in (value, *value.node.inputs) if is_float(x)]
 
         def later(value: Value) -> list[Value]:
@@ -178,9 +180,7 @@ class Passes:
             for operand, share in zip(node.inputs, found or [()] * len(node.inputs)):
                 if share:
                     shares[operand if operand.node in inside else name(operand)].append(share)
-        paths = Counter(
-            name(x) for node in nodes for x in node.inputs if x.node not in inside and x.op not in _FILLS | {"Const"}
-        )
+        paths = Counter(name(x) for node in nodes for x in node.inputs if x.node not in inside and x.op not in _FIXED)
         whole = [x for x in paths if len(shares[x]) == paths[x] and self._all_arrive(x, nodes, shares, name)]
         backward.inputs = {x: sums[0] for x in whole if (sums := self._sums(shares[x], alone=True))}
         # A gradient that passes to an input unchanged needs no replacing.

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphfix._runtime.keras_take import take_rows
 from graphfix._tf import private
 from graphfix._tracing.shims import Shim
 from graphfix.passes.sparse.shims.slices import RULE
@@ -28,11 +29,10 @@ def _take(original: Callable[..., Any], x: Any, indices: Any, axis: Any = None) 
     """Keras's own reads the table once more, to find in the graph the length by which a negative id wraps round."""
     table = private.keras_value.get(x, x)
     is_table = isinstance(table, tf.Variable) and table.shape.is_fully_defined() and table.shape.rank and axis == 0
-    if not (is_table and tf.is_symbolic_tensor(indices) and indices.dtype in (tf.int32, tf.int64)):
+    has_ids = tf.is_symbolic_tensor(indices) and indices.dtype in (tf.int32, tf.int64)
+    if not (is_table and has_ids) or table.shape[0] > indices.dtype.max:
         return original(x, indices, axis)
-    if table.shape[0] > indices.dtype.max:
-        return original(x, indices, axis)
-    return tf.gather(x, tf.where(indices < 0, indices + table.shape[0], indices), axis=0)
+    return take_rows(x, indices)
 
 
 SHIMS = (
