@@ -28,6 +28,13 @@ def stack(layer, count):
     return rows(text, [[0, 0], [0.3, -0.2]], tapes_inside=0, has_open_batch=True)
 
 
+def at_equal_points(kernel, **setting):
+    """The square of the distance rounds to either side of 0, by the point."""
+    text = f"d = sqrt(sum(x * x) - 2 * (x @ transpose(w)) + transpose(sum(w * w))); {kernel}"
+    points = np.random.default_rng(0).normal(size=[24, 1, 7])
+    return Program(Formula(text, [(x, x) for x in points]), order=2, **setting)
+
+
 PLACES = 51.5 + 0.003 * np.random.default_rng(1).normal(size=[2, 12, 2])
 PADDED = np.array([[1.5, 1, 0, 0], [-0.5, 2, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
 PROGRAMS = {
@@ -141,6 +148,16 @@ PROGRAMS = {
     "an entropy of error functions, whose graph grew thirtyfold": rows(
         "e = (1 + erf(x / 8)) * cosh(-x); p = e / sum(e); p * log(p)", [[1, -2, 3]], is_training=True
     ),
+    "a slope that underflows before an epsilon magnifies it": rows(
+        "log(sum(1 / (1 + exp(-x)) + 1e-18))", [[-110, -112, -113]], order=2, tapes_inside=2
+    ),
+    "a slope that underflows under a large weight": rows("1e18 * log(sum(exp(x)))", [[200, 90, 105]], order=2),
+    "a quotient that underflows under a large factor": rows("1e18 * (exp(x) / sum(exp(x)))", [[200, 90, 105]]),
+    "a magnified quotient that has another user": rows("p = exp(x) / sum(exp(x)); 1e18 * p + p", [[200, 190, 105]]),
+    "a smooth kernel at equal points, with the tapes outside": at_equal_points("(1 + d) * exp(-d)", tapes_inside=0),
+    "a smooth kernel at equal points, in a loss": at_equal_points("(1 + d) * exp(-d)", tapes_inside=2),
+    "the curvature of an angle beside a nearly parallel pair": Program.draw(4726),
+    "a spread that a shift rounds to noise": Program.draw(1_001_974),
     "a numerator that has lost some digits": rows(
         "(sigmoid(-x) - 0.5) / (exp(-x) + 0.001)", [[-0.015633612775687922]], dtype="float64"
     ),

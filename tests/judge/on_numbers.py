@@ -52,7 +52,7 @@ def names(tape):
         squares = total(x * x)
         for number in np.ravel(squares):
             if mp.isnan(number.value) or 0 < number.value < tape.noise.precision.tiny:
-                tape.lost |= number.inputs
+                tape.lost_in_norm |= number.inputs
         return found["sqrt"](squares)
 
     def loop(body, x, count):

@@ -62,10 +62,6 @@ class Exact:
         """A term of a derivative."""
         return value
 
-    def stored(self, gradient):
-        """The gradient of a number that the dtype holds as it is, like all that the number is computed from."""
-        return gradient
-
     def slopes(self, name, value, slope, bend):
         return slope, bend
 
@@ -111,21 +107,6 @@ class InputsMove(Exact):
         return values + (shifts + shifts.T) * (max(map(abs, values.flat)) / 2)
 
 
-class InputsAloneMove(InputsMove):
-    """The condition of the problem itself, which the noise of a formula that cancels would drown."""
-
-    def input(self, value):
-        moved = super().input(value)
-        if moved == value or not mp.isfinite(value) or not self.seed % 2:
-            return moved
-        # On a grid that is a few ulps wide, neighbours become equal, as they may when they are rounded.
-        step, offset = mp.ldexp(ULPS * self.precision.eps, mp.mag(value) - 1), self.seed / 32
-        return (mp.nint(value / step - offset) + offset) * step
-
-    def result(self, value, is_linear=False, gap=0):
-        return value
-
-
 class TermsMove(InputsMove):
     """So does every term that a derivative sums."""
 
@@ -135,10 +116,6 @@ class TermsMove(InputsMove):
         if is_subnormal and precision.name != "float16" and not self.is_on_a_ray and self.seed % 2:
             return ZERO  # as TensorFlow's kernels flush it
         return value + value * self.rng.choice(self.shifts)
-
-    def stored(self, gradient):
-        underflows = gradient is not None and abs(gradient) < self.precision.tiny * self.precision.eps
-        return ZERO if underflows and not self.is_on_a_ray and self.seed % 2 else gradient
 
 
 class EveryOpMoves(TermsMove):

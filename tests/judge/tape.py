@@ -23,7 +23,6 @@ class Number:
         self.inputs = 0  # a bit for each input and each element of a mask that it was made from
         self.varies = False  # it depends on a differentiated input
         self.is_linear = True  # in the inputs
-        self.in_range = not value or tape.noise.precision.tiny <= abs(value) <= tape.noise.precision.largest
         self.absorbed = False  # on the way to it, something was too small to show in the working digits
         self.doubtful = False  # it rests on a guess at a number that the working digits do not settle
         tape.numbers.append(self)
@@ -79,7 +78,7 @@ class Tape:
         self.noise, self.conventions, self.is_generic = noise, conventions, is_generic
         self.numbers, self.choices = [], dict(choices)
         self.guesses_again = guesses_again
-        self.lost = 0  # the bits of the inputs of each tf.norm whose squares underflow or are NaN, and of w in 0 ** 0
+        self.lost_in_norm = 0  # the bits of the inputs of each tf.norm whose squares underflow or are NaN
         self.roots, self.adjoints = [], []  # the square roots, and the gradient of each number once that is taken
         self._kept_bits = mp.prec - _SPARE_BITS
 
@@ -98,7 +97,6 @@ class Tape:
         edges, term = [], self.noise.term
         for i, operand in enumerate(operands):
             result.inputs |= operand.inputs
-            result.in_range &= operand.in_range
             result.absorbed |= operand.absorbed
             result.doubtful |= operand.doubtful
             if not operand.varies or (self.is_generic and mp.isinf(operand.value) and mp.isfinite(value)):
@@ -172,7 +170,6 @@ class Tape:
     def power(self, a, b):
         x, p = a.value, self._within_reach(b)
         value = power(x, p)
-        self.lost |= b.inputs if b.varies and not x and not p else 0
         if p < 1 and not mp.isint(p) and (fixed := self._fixed("root", value, [a])):
             return fixed
         lower = value / x if x and mp.isfinite(x) else power(x, p - 1)
@@ -236,8 +233,6 @@ class Tape:
             first[result.index] = _plus(first[result.index], mp.mpf(float(weight)))
         for number in reversed(self.numbers):
             adjoint, turning = first[number.index], second[number.index]
-            if number.in_range:
-                adjoint, turning = map(self.noise.stored, (adjoint, turning))
             for operand, slope, turn in number.edges:
                 i = operand.index
                 if adjoint is not None and slope is not None:

@@ -159,9 +159,6 @@ class Truth:
         places = [j for j in range(count) if j == place or any(outputs[i].inputs >> j & 1 for i in found)]
         return found + [len(outputs) + lower * count + j for lower in range(order + 1) for j in places]
 
-    def is_second_order(self, element):
-        return element >= len(self.run().outputs) + len(self.inputs)
-
     def _values_behind(self, element):
         outputs = self.run().outputs
         if element < len(outputs):
@@ -297,12 +294,12 @@ class Truth:
     def passes_a_lost_root(self, element):
         """Whether this derivative passes through a root that TensorFlow itself gives the slope 0 by mistake.
 
-        It does so in a tf.norm whose squares underflow or are NaN, where a root of 0 gets the gradient 0, and for the
-        exponent of 0 ** 0.
+        It does so in a tf.norm whose squares underflow or are NaN, and where a root of 0 gets the gradient 0.
         """
         run, near = self.run(), self.run(ABOVE).tape
-        lost, zero = run.tape.lost, max(self.point.precision.tiny, mp.mpf(10) ** -(self.depth // 2))
-        for root in () if self.is_second_order(element) else near.roots:
+        lost, zero = run.tape.lost_in_norm, max(self.point.precision.tiny, mp.mpf(10) ** -(self.depth // 2))
+        is_first_order = element < len(run.outputs) + len(self.inputs)
+        for root in near.roots if is_first_order else ():
             adjoint = near.adjoints[root.index]
             if adjoint is not None and root.value**2 < zero and abs(adjoint) < mp.sqrt(root.value):
                 lost |= root.inputs

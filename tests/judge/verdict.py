@@ -5,7 +5,6 @@
 
 Rounding is that of the formula as it is written. Where that formula fails in floats, its rounding has no bound, so it
 counts only up to a few ulps of the largest related result, or of 1: a probability beside 1 is rounded as 1 is.
-A difference that has cancelled to noise no longer has large slopes, so the terms of a derivative are also moved alone.
 """
 
 import math
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .functions import NAN, ZERO, mp
-from .rounding import ULPS, EveryOpMoves, InFloats, InputsAloneMove, InputsMove, TermsMove
+from .rounding import ULPS, EveryOpMoves, InFloats, InputsMove, TermsMove
 from .truth import Truth, Undecided
 
 _SAMPLES = 8  # evaluations under each kind of noise; four times as many are tried before a harm is reported
@@ -90,10 +89,7 @@ class Referee:
         """None for harm."""
         readings = self.truth.readings(element)
         if not math.isfinite(ours):
-            readings = list(readings)
-            # The conventions are for values and gradients. A curvature that is really infinite may say so.
-            is_pole = self.truth.is_second_order(element) and any(mp.isinf(r.result(element)) for r in readings)
-            return None if not is_pole and any(self._is_usable(r, element, stock) for r in readings) else "made loud"
+            return None if any(self._is_usable(reading, element, stock) for reading in readings) else "made loud"
         if not math.isfinite(stock):
             is_right = any(self.is_near(r, element, ours) or self._is_as_written(r, element, ours) for r in readings)
             return "repaired" if is_right else None
@@ -110,18 +106,17 @@ class Referee:
         if not abs(true) <= self.precision.largest:
             return False
         return abs(stock - true) <= self._scale(reading, element) / 2 or self._is_no_farther(
-            reading, element, true, stock, [EveryOpMoves]
+            reading, element, true, stock
         )
 
-    def _is_no_farther(self, reading, element, stock, ours, noises=(EveryOpMoves, TermsMove, InputsAloneMove)):
+    def _is_no_farther(self, reading, element, stock, ours):
         true = reading.result(element)
         if mp.isinf(true):
             return (ours - stock) * true > 0
         if not reading.run_at_point:
             return self.is_near(reading, element, ours, abs(stock - true))
         excess = abs(ours - true) - abs(stock - true) - self._last_digits(true)
-        moves = (move for noise in noises for move in self._moves(reading.run, noise, element))
-        return excess <= 0 or any(move + self._last_digits(move) >= excess for move in moves)
+        return excess <= 0 or any(move >= excess for move in self._moves(reading.run, EveryOpMoves, element))
 
     def is_near(self, reading, element, ours, allowed=ZERO):
         """Whether this is the truth, as nearly as a stable formula would give it."""
@@ -132,9 +127,10 @@ class Referee:
         if excess <= 0:
             return True
         most, terms, inputs = 4 * ULPS * self.precision.eps * max(1, self._scale(reading, element)), ZERO, ZERO
-        noises = InputsMove, InputsAloneMove, TermsMove, EveryOpMoves
-        for moved, alone, *summed in zip(*(self._moves(reading.run, noise, element) for noise in noises)):
-            inputs = max(inputs, *(move if mp.isfinite(move) else ZERO for move in (moved, alone)))
+        # A difference that has cancelled to noise no longer has large slopes, so the terms are also moved alone.
+        noises = InputsMove, TermsMove, EveryOpMoves
+        for moved, *summed in zip(*(self._moves(reading.run, noise, element) for noise in noises)):
+            inputs = max(inputs, moved if mp.isfinite(moved) else ZERO)
             terms = max(terms, *(min(move, most) if mp.isfinite(move) else most for move in summed))
             if terms + inputs >= excess:
                 return True

@@ -17,7 +17,7 @@ from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._ir.calls import bodies
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import is_pure, is_removable, operation_key
+from graphfix._ir.ops import SHAPES, is_pure, is_removable, operation_key
 from graphfix._ir.paths import postorder
 from graphfix.passes.gradients.backward.fallbacks import has_fallback
 from graphfix.passes.gradients.backward.promises import is_restated
@@ -89,9 +89,12 @@ class Region:
 class Written:
     """While a new form is built: a tensor for each value of the region, computed as the user wrote it."""
 
-    def __init__(self, region: Region, inputs: Sequence[tf.Tensor], twice: bool = False) -> None:
+    def __init__(
+        self, region: Region, inputs: Sequence[tf.Tensor], twice_here: bool = False, is_exposed: bool = False
+    ) -> None:
         self._region, self._name = region, region.name
-        self.twice = twice  # whether a second derivative is taken, or may be by a later tape
+        self.twice_here = twice_here  # whether the graph takes a second derivative
+        self.twice = twice_here or is_exposed  # or a later tape may
         self._makers = {region.name(value): value.node for node in region.nodes for value in node.outputs}
         self.tensors = {region.name(value): tensor for value, tensor in zip(region.inputs, inputs)}
         self._inputs = dict(self.tensors)
@@ -102,7 +105,7 @@ class Written:
         changed = {
             name(value): change(value, self._inputs[name(value)]) for value in {name(x): x for x in inputs}.values()
         }
-        return Written(self._region, [changed[name(value)] for value in inputs], self.twice)
+        return Written(self._region, [changed[name(value)] for value in inputs], self.twice_here, self.twice)
 
     def __call__(self, value: Value) -> tf.Tensor:
         name, tensors = self._name, self.tensors
@@ -135,6 +138,11 @@ def is_users_own(facts: Facts, node: Node) -> bool:
 def is_formula(facts: Facts, node: Node) -> bool:
     """Whether the op may be restated."""
     return not is_restated(node) and is_users_own(facts, node)
+
+
+def forward_users(facts: Facts, value: Value) -> list[Node]:
+    """The ops of the formula that read the elements of a value."""
+    return [user for user in value.users if user.op not in SHAPES and not facts[Provenance].is_backward(user)]
 
 
 def scalar(facts: Facts, value: Value) -> Fraction | None:

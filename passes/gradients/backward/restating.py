@@ -40,11 +40,11 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
     _sweep_dead_users(context, region, [*passes, *outer])
     here = [backward for backward in passes if backward.upstream.node.graph is result.node.graph]
     inner = [value for node in region.nodes for value in node.outputs if value is not result]
-    twice = bool(outer) or facts[Reach].is_exposed(result.node)
+    is_exposed = facts[Reach].is_exposed(result.node)
     is_quick = len(here) == len(passes) and may_take_shortcut(context, result.node)
 
     def forward(inputs: Sequence[tf.Tensor]) -> NewForm:
-        written = Written(region, inputs, twice)
+        written = Written(region, inputs, bool(outer), is_exposed)
         built = build(written)
         new = tf.cast(built.general if isinstance(built, Shortcut) else built, result.dtype)
         new.set_shape(result.shape)

@@ -7,14 +7,13 @@ import tensorflow as tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.equality import same
-from graphfix._analysis.provenance import Provenance, is_float
+from graphfix._analysis.provenance import is_float
 from graphfix._engine.rules import Context, Decline, Outcome, Promise, Repaired, rule
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import SHAPES
 from graphfix._ir.paths import ancestors, bounded, finds
 from graphfix.passes.gradients.algebra.powers import power_of
 from graphfix.passes.gradients.backward.edits import FORMULAS
-from graphfix.passes.gradients.backward.region import Region, Written, is_formula, rerun
+from graphfix.passes.gradients.backward.region import Region, Written, forward_users, is_formula, rerun
 from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.ranges.norm_forms import NormForms
 
@@ -61,7 +60,7 @@ def half_precision(root: Node, context: Context) -> Outcome | None:
     inside = {root.output, *squares, *narrowed, *(value for value in between if value.op in _SUMMING - {"Cast"})}
     inside = {value for value in inside if not facts[NormForms].is_fixed(value)}
     # The gradient of the root is a sum over the whole vector, which overflows as soon.
-    users = [user for user in root.output.users if not facts[Provenance].is_backward(user) and user.op not in SHAPES]
+    users = forward_users(facts, root.output)
     is_divisor = len(users) == 1 and users[0].op in ("Mul", "RealDiv") and is_formula(facts, users[0])
     region = Region(facts, users[0].output if is_divisor else root.output, inside.__contains__)
     restate(context, region, functools.partial(_in_float32, region), _FAULT, "Cast to float32 before squaring.")

@@ -21,7 +21,7 @@ _BENDING = kinds.CURVED | kinds.ROW_WISE | kinds.NORMS | {"Prod"}
 def may_be_smooth(facts: Facts, root: Node) -> bool:
     """Whether the formula may have no kink at the origin, as `exp(-norm(v) ** 2)` and `norm(v * v)` have none."""
     has_high_power = any(degree > 1.001 for _, degree in facts[NormForms](root.output).bases)
-    return has_high_power or _may_touch_origin(facts, root) or _may_be_flat_in_norm(facts, root)
+    return has_high_power or _may_touch_origin(facts, root) or may_be_flat_in_norm(facts, root)
 
 
 def may_be_returned(facts: Facts, root: Node) -> bool:
@@ -49,7 +49,7 @@ def _may_touch_origin(facts: Facts, root: Node) -> bool:
     return may_find(is_curved, walk(vectors, earlier))
 
 
-def _may_be_flat_in_norm(facts: Facts, root: Node) -> bool:
+def may_be_flat_in_norm(facts: Facts, root: Node) -> bool:
     """Whether the loss may have the slope 0 in the norm. A linear function or a pole has another."""
 
     def bends(user: Node, index: int) -> bool:

@@ -52,6 +52,7 @@ _CARRYING = _KNOWN - kinds.CONTRACTIONS - kinds.EXTREMES
 _SCALING = ADDS | MOVES | kinds.DIVISIONS | kinds.SELECTS | {"Cast", "Identity", "Minimum", "Mul", "Neg"}
 
 _LARGEST_EXPONENT = {tf.float16: 9, tf.float64: 700}  # of a number that the type can hold; otherwise 80
+_MAGNIFYING = 16  # a larger constant factor would bring a quotient that underflows well back into range
 _CANCELLING_EXPONENT = 8  # beyond this, `1 - sigmoid(x)` has lost half of its digits
 
 
@@ -143,6 +144,8 @@ class Magnitudes(Analysis[Magnitude]):
         if not parts:
             return _ORDINARY
         found = self._compute(node, parts)
+        if found.under and any(part.needs_log_form for part in parts) and abs(self.scaled(value)[1]) > _MAGNIFYING:
+            found = replace(found, needs_log_form=True)
         if (ratio := self._ratio(node, parts)) is None or ratio.exponent is None or not ratio.is_small:
             return found
         crossing = next((part.crossing for part in parts if part.crossing), None)

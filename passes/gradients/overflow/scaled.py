@@ -50,6 +50,11 @@ def is_infinite(x: tf.Tensor) -> tf.Tensor:
     return tf.abs(x) > x.dtype.max  # TFLite has no IsInf of its own
 
 
+def _exp_in_halves(log: tf.Tensor) -> tf.Tensor:
+    """Its gradient takes the two halves in turn, so a large one from the loss survives a slope that would underflow."""
+    return tf.square(tf.exp(log * 0.5))
+
+
 def _rounded_on(a: tf.Tensor, b: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     """`total - a - b`, exactly, where `total` is that sum in floats. This is Knuth's two-sum."""
     with tf.name_scope(NONZERO):
@@ -125,13 +130,13 @@ class LogArithmetic:
         if x.weight is None or x.divides:
             key = (x.offset, *((id(tensor), scale) for tensor, scale in x.terms))
             if key not in self._exponentials:  # a softmax needs the same one in its sum and above it
-                self._exponentials[key] = x, tf.exp(self.exponent(x))
+                self._exponentials[key] = x, _exp_in_halves(self.exponent(x))
             return self._exponentials[key][1] if x.weight is None else self._exponentials[key][1] / x.weight
         exponent, largest = self.exponent(x), -math.log(self.limits.tiny)
         dropped = tf.equal(x.weight, 0) & (exponent > largest)
         # The gradient of such a weight really overflows. The huge factor sees to it that it still does.
         weight = x.weight * tf.where(dropped, self.number(self.limits.max), self.number(1))
-        return weight * tf.exp(tf.where(dropped, self.number(largest), exponent))
+        return weight * _exp_in_halves(tf.where(dropped, self.number(largest), exponent))
 
     def size(self, x: Scaled) -> tf.Tensor:
         """The log of the absolute value."""

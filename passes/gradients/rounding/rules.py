@@ -13,19 +13,18 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._analysis.provenance import Provenance
 from graphfix._engine.rules import Context, Outcome, Promise, Repaired, named_repair, rule
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import SHAPES
 from graphfix.passes.gradients.algebra.indexed import Indexed
 from graphfix.passes.gradients.algebra.powers import power_of
 from graphfix.passes.gradients.algebra.tensors import call, opened_region, with_rank
 from graphfix.passes.gradients.algebra.terms import HALF
 from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.promises import FINITE, NONZERO, RESTATED, is_promised
-from graphfix.passes.gradients.backward.region import Region, Written, is_formula
+from graphfix.passes.gradients.backward.region import Region, Written, forward_users, is_formula
 from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.backward.shortcut import Shortcut
+from graphfix.passes.gradients.norms.kinks import may_be_flat_in_norm
 from graphfix.passes.gradients.ranges.ranges import Ranges
 from graphfix.passes.gradients.rounding.bounds import Bounds
 from graphfix.passes.gradients.rounding.distances import UNKNOWN, ZERO, Measured, cancelling_share
@@ -73,7 +72,7 @@ def rounded_range(node: Node, context: Context) -> Outcome | None:
     # A variance may underflow, and its root must not then pass for 0. Beside an epsilon or in a divisor it cannot.
     if variance and (edge.margin or _only_divides(facts, node.output)):
         region = opened_region(facts, terms, variance.value)
-        restate(context, region, functools.partial(centred, region, variance), _FAULT, _ADVICE)
+        restate(context, region, functools.partial(centred, facts, region, variance), _FAULT, _ADVICE)
         message = "This variance was a difference of raw moments, which can round below 0."
         return Repaired(f"{message} It is now the mean square about the mean.", rule=name)
     region = _region(facts, terms, node)
@@ -90,12 +89,8 @@ def _is_at_risk(facts: Facts, node: Node) -> bool:
     return (known.low < 0 or known.zero) and (node.op != "Pow" or (power_of(facts, node) or 0) % 1 != 0)
 
 
-def _forward_users(facts: Facts, value: Value) -> list[Node]:
-    return [user for user in value.users if user.op not in SHAPES and not facts[Provenance].is_backward(user)]
-
-
 def _only_divides(facts: Facts, value: Value) -> bool:
-    users = _forward_users(facts, value)
+    users = forward_users(facts, value)
     return bool(users) and all(user.op in kinds.DIVISIONS and user.inputs[0] is not value for user in users)
 
 
@@ -125,7 +120,7 @@ def _coarsest_share(region: Region) -> float:
 def _build(
     facts: Facts, region: Region, terms: Indexed, edge: _Edge, variance: Variance | None, written: Written
 ) -> Shortcut:
-    if variance and not set(_forward_users(facts, variance.total.output)).issubset(region.nodes):
+    if variance and not set(forward_users(facts, variance.total.output)).issubset(region.nodes):
         correct_mean(region, variance, written)
     node, meter = region.result.node, Meter(region, written, terms)
     x, *others = map(written, node.inputs)
@@ -142,6 +137,9 @@ def _build(
         limit = meter.finite(size) * share
         meter.near, meter.deep = distance <= limit, distance <= limit * share
         gap, known = edge.gap.measure(meter), edge.gap.always_zero(meter)
+        if not edge.margin and (written.twice_here or (written.twice and may_be_flat_in_norm(facts, node))):
+            # A root of exactly 0 has no curvature to hand on. Where the user's own misses 0 by a rounding, it has.
+            gap = Measured(gap.value, tf.where(tf.equal(gap.state, ZERO) & (distance > 0), UNKNOWN, gap.state))
 
     def repaired(used: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
         with tf.name_scope(f"{RESTATED}/{FINITE}"):

@@ -16,7 +16,7 @@ from graphfix._ir.paths import ancestors
 from graphfix.passes.gradients.algebra.indexed import Indexed, addends
 from graphfix.passes.gradients.algebra.tensors import Tensors, arrange, with_rank
 from graphfix.passes.gradients.algebra.terms import ONE
-from graphfix.passes.gradients.backward.region import Region, Written
+from graphfix.passes.gradients.backward.region import Region, Written, forward_users, scalar
 from graphfix.passes.gradients.rounding.bounds import Bounds
 
 
@@ -56,25 +56,52 @@ def find_variance(facts: Facts, terms: Indexed, start: Value) -> Variance | None
     return None
 
 
+def _with_mean(region: Region, written: Written, value: Value, total: Node) -> tuple[tf.Tensor, tf.Tensor]:
+    x, axes = map(Tensors(region, written).plain, (value, total.inputs[1]))
+    mean = tf.reduce_mean(x, axes, keepdims=True)
+    error = tf.stop_gradient(tf.reduce_mean(x - mean, axes, keepdims=True))
+    return x, mean + tf.where(tf.math.is_finite(error), error, tf.zeros([], x.dtype))
+
+
 def correct_mean(region: Region, variance: Variance, written: Written) -> tuple[tf.Tensor, tf.Tensor]:
     """x and its mean. All users of the user's mean get this one, as a standard score would magnify its rounding."""
     total = variance.total
-    x, axes = map(Tensors(region, written).plain, total.inputs)
-    mean = tf.reduce_mean(x, axes, keepdims=True)
-    error = tf.stop_gradient(tf.reduce_mean(x - mean, axes, keepdims=True))
-    mean += tf.where(tf.math.is_finite(error), error, tf.zeros([], x.dtype))
+    x, mean = _with_mean(region, written, total.inputs[0], total)
     if total.op == "Mean":
-        own = mean if total.attr("keep_dims", False) else tf.reduce_mean(mean, axes)
+        own = mean if total.attr("keep_dims", False) else tf.reduce_mean(mean, written(total.inputs[1]))
         written.tensors[region.name(total.output)] = tf.cast(own, total.output.dtype)
         mean = own if variance.is_leading else mean  # `x - mean` is then known for the user's own numerator
     return x, mean
 
 
-def centred(region: Region, variance: Variance, written: Written) -> tf.Tensor:
+def _unshifted(facts: Facts, region: Region, total: Node) -> tuple[Value, Fraction]:
+    """What x was before it was shifted and scaled for this variance alone, and the scale."""
+    value, scale, summed = total.inputs[0], Fraction(1), set(named_axes(facts, *total.inputs) or ())
+    while value.node in region.nodes and set(forward_users(facts, value)).issubset(region.nodes):
+        spread = [x for x in value.node.inputs if x.shape.rank is None or summed.intersection(long_axes(x))]
+        if len(spread) != 1 or len(value.node.inputs) != 2 or spread[0].shape != value.shape:
+            break
+        is_first = spread[0] is value.node.inputs[0]
+        number = scalar(facts, value.node.inputs[is_first])
+        if value.op in kinds.ADDS or value.op == "Sub":
+            scale *= -1 if value.op == "Sub" and not is_first else 1
+        elif number and (value.op == "Mul" or (value.op in kinds.DIVISIONS and is_first)):
+            scale *= number if value.op == "Mul" else 1 / number
+        else:
+            break
+        value = spread[0]
+    return value, scale
+
+
+def centred(facts: Facts, region: Region, variance: Variance, written: Written) -> tf.Tensor:
     """The new form of the variance."""
     total, (x, mean) = variance.total, correct_mean(region, variance, written)
-    axes, keeps = written(total.inputs[1]), total.attr("keep_dims", False)
-    squares = (tf.reduce_mean if total.op == "Mean" else tf.reduce_sum)(tf.square(x - mean), axes, keeps)
+    axes, keeps, deviations = written(total.inputs[1]), total.attr("keep_dims", False), x - mean
+    source, scale = _unshifted(facts, region, total)
+    if source is not total.inputs[0]:  # the shift has rounded a small spread to noise
+        exact = tf.subtract(*_with_mean(region, written, source, total)) * float(scale)
+        deviations -= tf.stop_gradient(deviations - exact)
+    squares = (tf.reduce_mean if total.op == "Mean" else tf.reduce_sum)(tf.square(deviations), axes, keeps)
     squares = squares if variance.factor == 1 else squares * variance.factor
     squares = squares + variance.constant if variance.constant else squares
     return with_rank(arrange(squares, long_axes(total.output), long_axes(variance.value)), variance.value.shape.rank)
