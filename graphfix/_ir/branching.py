@@ -9,6 +9,8 @@ from graphfix._ir import calls
 from graphfix._ir.graph import ARG, Graph, Node, Value, function_attr
 from graphfix._ir.ops import CALLS, cluster_of, is_removable
 
+Side = tuple[Sequence[Node], Sequence[Value]]  # the nodes of a branch in running order, and what it returns
+
 
 def put_under_if(region: Sequence[Node], predicate: Value, like: Node) -> Node:
     """Replace nodes by an If that has a copy of them in each branch.
@@ -16,27 +18,10 @@ def put_under_if(region: Sequence[Node], predicate: Value, like: Node) -> Node:
     The nodes come in running order, and no path between two of them leaves the region.
     """
     graph, inside = predicate.node.graph, set(region)
-    taken = dict.fromkeys(value for node in region for value in node.inputs if value.node not in inside)
-    constants = [value.node for value in taken if value.op == "Const" and not value.node.controls]
-    passed = [value for value in taken if value.node not in constants]
     given = [value for node in region for value in node.outputs if not inside.issuperset(value.users)]
-    branches = [_branch(graph, name, [*constants, *region], passed, given) for name in ("then", "else")]
-
-    attrs = {
-        "Tcond": _tf.AttrValue(type=tf.bool.as_datatype_enum),
-        "Tin": _types(passed),
-        "Tout": _types(given),
-        "output_shapes": _shapes(given),
-        "then_branch": function_attr(branches[0].name),
-        "else_branch": function_attr(branches[1].name),
-        "_lower_using_switch_merge": _tf.AttrValue(b=True),  # only so can a branch span devices
-    }
-    conditional = Node(graph, "graphfix/if", "If", attrs | cluster_of(like))
-    conditional.trace = like.trace
-    earlier = [control for node in region for control in node.controls if control not in inside]
-    graph.add(conditional, [predicate, *passed], earlier)
-    for index, value in enumerate(given):
-        output = conditional.add_output(value.dtype, value.shape, f"output:{index}")
+    conditional = add_if(predicate, [(region, given)] * 2, like)
+    graph.add_controls(conditional, [control for node in region for control in node.controls if control not in inside])
+    for value, output in zip(given, conditional.outputs):
         for user, position in list(value.uses):
             if user not in inside:
                 graph.set_input(user, position, output)
@@ -49,7 +34,38 @@ def put_under_if(region: Sequence[Node], predicate: Value, like: Node) -> Node:
     return conditional
 
 
-def _branch(outer: Graph, name: str, nodes: Sequence[Node], passed: Sequence[Value], given: Sequence[Value]) -> Graph:
+def add_if(predicate: Value, sides: Sequence[Side], like: Node, is_pure: bool = False) -> Node:
+    """A new If, whose two branches copy the given nodes and return the given values. They are passed all else.
+
+    Unless it `is_pure`, TensorFlow lowers it to Switch and Merge: only so can a branch span devices.
+    """
+    graph, passed, bodies = predicate.node.graph, dict[Value, None](), []
+    for nodes, given in sides:
+        inside = set(nodes)
+        read = (*(value for node in nodes for value in node.inputs), *given)
+        taken = dict.fromkeys(value for value in read if value.node not in inside)
+        constants = dict.fromkeys(value.node for value in taken if value.op == "Const" and not value.node.controls)
+        passed |= {value: None for value in taken if value.node not in constants}
+        bodies.append(([*constants, *nodes], given))
+    branches = [_branch(graph, name, list(passed), *body) for name, body in zip(("then", "else"), bodies, strict=True)]
+    given = sides[0][1]
+    attrs = {
+        "Tcond": _tf.AttrValue(type=tf.bool.as_datatype_enum),
+        "Tin": _types(list(passed)),
+        "Tout": _types(given),
+        "then_branch": function_attr(branches[0].name),
+        "else_branch": function_attr(branches[1].name),
+        "_lower_using_switch_merge": _tf.AttrValue(b=not is_pure),
+    }
+    conditional = Node(graph, "graphfix/if", "StatelessIf" if is_pure else "If", attrs | cluster_of(like))
+    conditional.trace = like.trace
+    for index, (first, second) in enumerate(zip(given, sides[1][1], strict=True)):
+        conditional.add_output(first.dtype, first.shape.most_specific_compatible_shape(second.shape), f"output:{index}")
+    conditional.attrs["output_shapes"] = _shapes(conditional.outputs)
+    return graph.add(conditional, [predicate, *passed])
+
+
+def _branch(outer: Graph, name: str, passed: Sequence[Value], nodes: Sequence[Node], given: Sequence[Value]) -> Graph:
     body = Graph(outer.module, f"graphfix_{name}")
     values = {value: calls.add_argument(body, value.dtype, value.shape) for value in passed}
     for value, argument in values.items():

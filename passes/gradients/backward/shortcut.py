@@ -5,18 +5,18 @@ rules can see through such selects. Only when they are done does each select bec
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tensorflow as tf
 
-from graphfix import _tf
 from graphfix._analysis.kernels import Target, target_of
 from graphfix._engine.rules import Context, Outcome, Promise, Restructured, Stage, rule
+from graphfix._ir.branching import Side, add_if
 from graphfix._ir.calls import is_clustered
-from graphfix._ir.edit import Edit, is_emitted, replay
-from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import is_pure, operation_key
+from graphfix._ir.edit import is_emitted
+from graphfix._ir.graph import Node
+from graphfix._ir.ops import is_pure
 from graphfix._ir.paths import postorder
 from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.promises import FINITE, RESTATED
@@ -67,7 +67,7 @@ def rare_fallback(node: Node, context: Context) -> Outcome | None:
         groups[each.name.rpartition("/")[0]].append(each)
     skippable = _only_for(selects)
     for group in groups.values():
-        _branch(context.edit, group, skippable)
+        _branch(group, skippable)
     return Restructured()
 
 
@@ -86,39 +86,19 @@ def _only_for(selects: list[Node]) -> set[Node]:
     return found
 
 
-def _branch(edit: Edit, selects: list[Node], skippable: set[Node]) -> None:
+def _branch(selects: list[Node], skippable: set[Node]) -> None:
     """The gradient's conditional computes the forward ops again, so that the other need hand nothing over."""
-    ends = [each.inputs[_GENERAL] for each in selects]
+    first, ends = selects[0], [each.inputs[_GENERAL] for each in selects]
     body = postorder(
         (value.node for value in ends if value.node in skippable),
         lambda node: (value.node for value in node.inputs if value.node in skippable),
     )
-
-    def general() -> list[tf.Tensor]:
-        copies: dict[Value, tf.Tensor] = {}
-
-        def tensor(value: Value) -> tf.Tensor:
-            return copies[value] if value in copies else edit.tensor(value)
-
-        done: dict[Hashable, list[tf.Tensor]] = {}  # each repair brought constants and tests of its own
-        for node in body:
-            inputs = list(map(tensor, node.inputs))
-            if (key := (operation_key(node), *map(id, inputs))) not in done:
-                done[key] = replay(node, inputs)
-            copies.update(zip(node.outputs, done[key]))
-        return list(map(tensor, ends))
-
-    def conditional(all_sound: tf.Tensor, *usual: tf.Tensor) -> list[tf.Tensor]:
-        return tf.nest.flatten(tf.cond(all_sound, lambda: list(usual), general))
-
-    first = selects[0]
-    mark, graph = edit.mark, first.graph
-    results = edit.emit(conditional, first.inputs[0], *(each.inputs[1] for each in selects), like=first)
-    [branching] = [node for node in edit.created_since(mark) if graph.module.callees(node)]
-    # Lowered to Switch and Merge, each op of the unused side would still be visited.
-    graph.set_attr(branching, "_lower_using_switch_merge", _tf.AttrValue(b=False))
-    for each, new in zip(selects, results):
-        graph.add_controls(branching, each.controls)
-        new.shape = each.output.shape
+    # It is not lowered to Switch and Merge, where each op of the unused side would still be visited.
+    sides: list[Side] = [([], [each.inputs[1] for each in selects]), (body, ends)]
+    conditional = add_if(first.inputs[0], sides, first, is_pure=True)
+    graph, conditional.device = first.graph, first.device
+    for each, new in zip(selects, conditional.outputs):
+        graph.add_controls(conditional, each.controls)
         for user, index in list(each.output.uses):  # `edit.replace` would have it wait for the ops that it skips
             graph.set_input(user, index, new)
+        new.shape = each.output.shape
