@@ -1,13 +1,13 @@
 """Moves nodes under a new conditional, and brings values out of functions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._ir import calls
 from graphfix._ir.graph import ARG, Graph, Node, Value, function_attr
-from graphfix._ir.ops import CALLS, cluster_of, is_removable
+from graphfix._ir.ops import CALLS, cluster_of, is_removable, operation_key
 
 Side = tuple[Sequence[Node], Sequence[Value]]  # the nodes of a branch in running order, and what it returns
 
@@ -37,7 +37,8 @@ def put_under_if(region: Sequence[Node], predicate: Value, like: Node) -> Node:
 def add_if(predicate: Value, sides: Sequence[Side], like: Node, is_pure: bool = False) -> Node:
     """A new If, whose two branches copy the given nodes and return the given values. They are passed all else.
 
-    Unless it `is_pure`, TensorFlow lowers it to Switch and Merge: only so can a branch span devices.
+    If it `is_pure`, equal nodes are copied once. Otherwise TensorFlow lowers it to Switch and Merge, as only so can a
+    branch span devices.
     """
     graph, passed, bodies = predicate.node.graph, dict[Value, None](), []
     for nodes, given in sides:
@@ -47,7 +48,7 @@ def add_if(predicate: Value, sides: Sequence[Side], like: Node, is_pure: bool = 
         constants = dict.fromkeys(value.node for value in taken if value.op == "Const" and not value.node.controls)
         passed |= {value: None for value in taken if value.node not in constants}
         bodies.append(([*constants, *nodes], given))
-    branches = [_branch(graph, name, list(passed), *body) for name, body in zip(("then", "else"), bodies, strict=True)]
+    branches = [_branch(graph, name, list(passed), body, is_pure) for name, body in zip(("then", "else"), bodies)]
     given = sides[0][1]
     attrs = {
         "Tcond": _tf.AttrValue(type=tf.bool.as_datatype_enum),
@@ -65,18 +66,23 @@ def add_if(predicate: Value, sides: Sequence[Side], like: Node, is_pure: bool = 
     return graph.add(conditional, [predicate, *passed])
 
 
-def _branch(outer: Graph, name: str, passed: Sequence[Value], nodes: Sequence[Node], given: Sequence[Value]) -> Graph:
+def _branch(outer: Graph, name: str, passed: Sequence[Value], side: Side, is_pure: bool) -> Graph:
+    nodes, given = side
     body = Graph(outer.module, f"graphfix_{name}")
     values = {value: calls.add_argument(body, value.dtype, value.shape) for value in passed}
     for value, argument in values.items():
         if value.op == ARG:
             argument.node.origin = value.node.origin  # which knows what is behind a handle
     copies: dict[Node, Node] = {}
+    made: dict[Hashable, Node] = {}
     for node in nodes:
-        copy = copies[node] = calls.copy_node(node, body)
-        values.update(zip(node.outputs, copy.outputs))
-        body.set_inputs(copy, [values[value] for value in node.inputs])
-        body.set_controls(copy, [copies[control] for control in node.controls if control in copies])
+        inputs = [values[value] for value in node.inputs]
+        if (key := (operation_key(node), *inputs) if is_pure else node) not in made:
+            made[key] = copy = calls.copy_node(node, body)
+            body.set_inputs(copy, inputs)
+            body.set_controls(copy, [copies[control] for control in node.controls if control in copies])
+        copies[node] = made[key]
+        values.update(zip(node.outputs, made[key].outputs))
     body.set_inputs(body.sink, [values[value] for value in given])
     body.set_controls(body.sink, [copy for copy in copies.values() if not is_removable(copy)])
     return outer.module.add_function(body)
