@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from graphfix._ir.calls import bodies
+from graphfix._ir.calls import bodies, is_folded_call
 from graphfix._ir.graph import Node
 from graphfix._ir.ops import IFS, skip
 
@@ -18,7 +18,7 @@ GENERATOR_STEP = re.compile(r"Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal|
 
 
 def is_variable_write(node: Node) -> bool:
-    return bool(_VARIABLE_WRITE.fullmatch(node.op) or GENERATOR_STEP.fullmatch(node.op))
+    return bool(_VARIABLE_WRITE.fullmatch(node.op) or GENERATOR_STEP.fullmatch(node.op)) or is_folded_call(node)
 
 
 def is_collective(node: Node) -> bool:

@@ -12,10 +12,17 @@ from graphfix._ir.ops import CALLS, CASES, IFS, WHILES
 from graphfix._ir.paths import walk
 from graphfix._source import Line
 
+FOLDED = "_graphfix_folded"  # an attribute of an op that a shim wrote in place of several
+
+
+def is_folded_call(node: Node) -> bool:
+    """Such a call updates variables. It is an opaque op to all rules but the one that it was written for."""
+    return FOLDED in node.attrs and node.op in CALLS
+
 
 def bodies(node: Node) -> list[Graph]:
     """The functions of a call, If (then, else), Case or While (cond, body); none for any other op."""
-    if node.op in CALLS:
+    if node.op in CALLS and FOLDED not in node.attrs:
         names = [node.attr("f")]
     elif node.op in IFS:
         names = [node.attr("then_branch"), node.attr("else_branch")]

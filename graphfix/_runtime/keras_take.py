@@ -29,9 +29,4 @@ def _take(original: Callable[..., Any], x: Any, indices: Any, axis: Any = None) 
     # In a stateless scope, or with autocasting, a Keras variable stands for something else than its own value.
     if not watching([vars(table).get(private.handle.name)]) or (x is not table and x.value is not table):
         return original(x, indices, axis)
-    return take_rows(table, indices)
-
-
-def take_rows(table: Any, ids: tf.Tensor) -> tf.Tensor:
-    """What Keras's `take` gives along the first axis of a table of known length: a negative id counts from the end."""
-    return tf.gather(table, tf.where(ids < 0, ids + table.shape[0], ids), axis=0)
+    return tf.gather(table, tf.where(indices < 0, indices + table.shape[0], indices))  # as Keras wraps a negative id

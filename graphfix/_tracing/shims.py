@@ -49,6 +49,7 @@ class Session:
     remarks: list[Remark] = field(default_factory=list)
     reached: set[Shim] = field(default_factory=set)  # the shims that were called, and returned
     mirror: Any = None  # see mirror.py
+    shared: dict[Any, Any] = field(default_factory=dict)  # tensors of the step's own graph that shims use again
     attempt: Attempt = field(default_factory=Attempt)
     _places: dict[Remark, tuple[Any, int]] = field(default_factory=dict)  # a graph, and a position among its ops
 
@@ -123,6 +124,7 @@ def shimmed(shims: Sequence[Shim], options: Options) -> Iterator[Session]:
         yield session
     session.draw()
     session.mirror = None
+    session.shared.clear()
 
 
 def failed_shims(shims: Sequence[Shim]) -> dict[Shim, str]:

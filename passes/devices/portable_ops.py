@@ -125,7 +125,13 @@ def _training_graphs(facts: Facts) -> set[Graph]:
     def trains(node: Node) -> bool:
         return is_variable_write(node) or (node.op.endswith(("Grad", "GradientArgs")) and not is_emitted(node))
 
-    return {graph for graph in facts.module.graphs() if any(map(trains, graph.nodes.values()))}
+    found: set[Graph] = set()
+    for graph in facts.module.graphs():
+        callers = {site.graph for site in facts.sites.of(graph)}
+        is_their_branch = bool(callers) and callers <= found and all(map(is_emitted, facts.sites.of(graph)))
+        if is_their_branch or any(map(trains, graph.nodes.values())):
+            found.add(graph)
+    return found
 
 
 @rule("portable-ops", on=_FORMULAS, promise=Promise.SAME_VALUES, stage=Stage.TARGET)

@@ -9,7 +9,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.liveness import Liveness
 from graphfix._analysis.op_kinds import ASSIGNS, MEASURES
 from graphfix._engine.rules import Decline
-from graphfix._ir.calls import bodies
+from graphfix._ir.calls import bodies, is_folded_call
 from graphfix._ir.edit import Edit, replay
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import postorder, walk
@@ -80,7 +80,7 @@ def whole_user(value: Value, facts: Facts, but: Callable[[Node], bool] = lambda 
     def takes_rows(user: Node, operand: Value) -> bool:
         if user is user.graph.sink:
             return user.graph is not facts.module.main
-        is_update = user.op in ASSIGNS or user.op.startswith("ResourceApply")
+        is_update = user.op in ASSIGNS or user.op.startswith("ResourceApply") or is_folded_call(user)
         is_reduced = user.op in _ROW_CONSUMERS or operand in (rows.reduced_inputs(user) or ())
         return is_update or is_reduced or bool(bodies(user)) or but(user)
 

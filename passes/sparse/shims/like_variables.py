@@ -1,8 +1,10 @@
 """Runs a Keras optimizer's code once for each kind of variable, and copies its ops for the others.
 
 Running that code is half of a step's tracing. The copies also share one set of scalars, such as Adam's bias correction.
+For a table, the copy is one folded call.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,8 +13,12 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._analysis.op_kinds import ASSIGNS, ELEMENTWISE
+from graphfix._analysis.op_kinds import ASSIGNS, ELEMENTWISE, SELECTS
+from graphfix._ir.calls import FOLDED
+from graphfix._ir.graph import function_attr
 from graphfix._tf import private
+from graphfix.passes.sparse.runtime import xla
+from graphfix.passes.sparse.shims.folding import may_fold
 
 _LIBRARIES = ("keras.", "tf_keras.")
 _HELPERS = {"_get_variable_index", "_var_key", "assign", "assign_add", "assign_sub"}  # they treat all variables alike
@@ -26,8 +32,51 @@ class _Recording:
     operations: list[tuple[tf.Operation, dict[str, Any]]]  # those that depend on the inputs, with their attributes
 
     def replay(self, inputs: Sequence[tf.Tensor]) -> None:
+        self._copy(self.inputs, inputs)
+
+    def fold(self, inputs: Sequence[tf.Tensor]) -> None:
+        """The same as one call."""
+        graph, own = tf.compat.v1.get_default_graph(), dict(zip(map(id, self.inputs), inputs, strict=True))
+        (function, attrs), operands = self._function, [own.get(id(x), x) for x in self._operands]
+        private.add_function_recursive(graph)(function)
+        private.create_op(graph)("StatefulPartitionedCall", operands, [], attrs=attrs)
+
+    @functools.cached_property
+    def can_fold(self) -> bool:
+        """One write gains nothing. A select may choose by a scalar, which the analysis of idle rows must see."""
+        types = [op.type for op, _ in self.operations]
+        writes_all = all(x.dtype != tf.resource for x in self._operands[len(self._written) :])
+        return writes_all and sum(x in ASSIGNS for x in types) > 1 and SELECTS.isdisjoint(types)
+
+    @functools.cached_property
+    def _written(self) -> list[tf.Tensor]:
+        return list({id(op.inputs[0]): op.inputs[0] for op, _ in self.operations if op.type in ASSIGNS}.values())
+
+    @functools.cached_property
+    def _operands(self) -> list[tf.Tensor]:
+        made = {id(x) for op, _ in self.operations for x in op.outputs}
+        taken = (x for op, _ in self.operations for x in op.inputs if id(x) not in made)
+        return list({id(x): x for x in (*self._written, self.inputs[0], *taken)}.values())
+
+    @functools.cached_property
+    def _function(self) -> tuple[Any, dict[str, Any]]:
+        """A function for tables of any shape, and the attributes of a call of it."""
+
+        def graphfix_update(*operands: tf.Tensor) -> None:
+            self._copy(self._operands, operands)
+
+        specs = [tf.TensorSpec(None if x is self.inputs[0] else x.shape, x.dtype) for x in self._operands]
+        function = private.inference_function(xla.traced(graphfix_update, *specs))
+        return function, {
+            "f": function_attr(function.cached_definition.signature.name),
+            "Tin": _tf.AttrValue(list={"type": [x.dtype.as_datatype_enum for x in self._operands]}),
+            "Tout": _tf.AttrValue(list={}),
+            FOLDED: _tf.AttrValue(b=True),
+        }
+
+    def _copy(self, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> None:
         create = private.create_op(tf.compat.v1.get_default_graph())
-        copies = {id(old): new for old, new in zip(self.inputs, inputs, strict=True)}
+        copies = dict(zip(map(id, old), new, strict=True))
         for op, attrs in self.operations:
             operands, dtypes = [copies.get(id(x), x) for x in op.inputs], [x.dtype for x in op.outputs]
             copies.update(zip(map(id, op.outputs), create(op.type, operands, dtypes, attrs=attrs).outputs))
@@ -50,7 +99,10 @@ def once_for_each_kind(optimizer: Any) -> Callable[..., None]:
         if recording := recordings.get(key):
             for each in own:
                 _tf.resource_variable_ops.variable_accessed(each)
-            return recording.replay(inputs)
+            is_table = any(op.type == "ResourceGather" for op in inputs[1].consumers())
+            is_of_one_type = all(x.dtype == gradient.dtype for x in own)
+            folds = is_table and is_of_one_type and recording.can_fold and may_fold(own[0])
+            return recording.fold(inputs) if folds else recording.replay(inputs)
         known = None if key in recordings else len(graph.get_operations())
         update_step(gradient, variable, *rate)
         if known is not None:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix.passes.sparse.rows.merging import sum_at_first_occurrence
+from graphfix.passes.sparse.shims.folding import shared_constant
 
 RULE = "repeated-ids"
 KEEP_STOCK = (
@@ -46,7 +47,8 @@ def dense_of_shape(slices: tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor
     values = slices.values
     if not values.shape[1:].is_fully_defined():
         values = tf.ensure_shape(values, slices.indices.shape.concatenate(shape[1:]))
-    whole = tf.math.unsorted_segment_sum(values, slices.indices, shape[0])
+    rows = shared_constant(shape[0], tf.int32 if shape[0] <= tf.int32.max else tf.int64)
+    whole = tf.math.unsorted_segment_sum(values, slices.indices, rows)
     whole.set_shape(shape)
     return whole
 

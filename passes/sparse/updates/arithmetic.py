@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -10,9 +11,9 @@ from graphfix import _tf
 from graphfix._analysis import op_kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
-from graphfix._analysis.op_kinds import ASSIGNS
 from graphfix._analysis.variables import handle_of
 from graphfix._engine.rules import Decline
+from graphfix._ir.calls import is_folded_call
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import IDENTITIES, operation_key
 from graphfix._ir.paths import postorder
@@ -21,6 +22,7 @@ from graphfix.passes.sparse.rows.merging import ids_of
 from graphfix.passes.sparse.rows.rowwise import RowValues
 from graphfix.passes.sparse.rows.sparsity import REGROUPING, Rows
 from graphfix.passes.sparse.updates.equal_scalars import EqualScalars, IsSetting
+from graphfix.passes.sparse.updates.folded import applied_by, interpret, written_by
 from graphfix.passes.sparse.updates.program import GRADIENT, SCALAR, UNIFORM, VARIABLE, Instruction, RowProgram
 from graphfix.passes.sparse.updates.totals import Total
 from graphfix.passes.sparse.updates.updates import Update, uniform_source
@@ -75,7 +77,7 @@ class _Reader:
         if number not in self._scalars:
             if (known := self.facts[Constants](value)) is not None:
                 tensor = _tf.AttrValue(tensor=tf.make_tensor_proto(known, value.dtype)).SerializeToString()
-                attrs = ("dtype", _type_attribute(value)), ("value", tensor)
+                attrs = ("dtype", _type_attribute(value.dtype)), ("value", tensor)
                 self._scalars[number] = self.add("Const", value.dtype, attrs=attrs)
             else:
                 self.result.scalars.append(value)
@@ -89,12 +91,22 @@ class _Reader:
         node = value.node
         if (source := uniform_source(value)) is not None:
             return self.add(UNIFORM, value.dtype, self.small(source), shape=self.row_shape(value))
-        if node.op in IDENTITIES or (node.op == "Cast" and node.inputs[0].dtype == value.dtype):
-            return self.known[node.inputs[0]]
         if node.op == "Reshape":
             return self.add(node.op, value.dtype, self.known[node.inputs[0]], shape=self.row_shape(value))
         inputs = [self.known[x] if x in self.known else self.small(x) for x in node.inputs]
-        return self.add(node.op, value.dtype, *inputs, attrs=operation_key(node)[1], shape=self.row_shape(value))
+        return self.elementwise(self.row_shape(value), node, inputs)
+
+    def elementwise(self, row: Any, node: Node, inputs: list[int]) -> int:
+        if node.op in IDENTITIES or (node.op == "Cast" and node.inputs[0].dtype == node.output.dtype):
+            return inputs[0]
+        return self.add(node.op, node.output.dtype, *inputs, attrs=operation_key(node)[1], shape=row)
+
+    def written(self, row: Any, write: Node, old: int, new: int) -> int:
+        """A variable's rows after an assignment, or a scatter that adds or subtracts."""
+        if write.op == "AssignVariableOp":
+            return new
+        op, dtype = "AddV2" if "Add" in write.op else "Sub", self.instructions[old].dtype
+        return self.add(op, dtype, old, new, attrs=(("T", _type_attribute(dtype)),), shape=row)
 
     def finish(self, results: dict[int, int]) -> Arithmetic:
         self.result.program = RowProgram(tuple(self.instructions), tuple(sorted(results.items())))
@@ -114,7 +126,7 @@ def of_update(update: Update, handles: Sequence[Value], facts: Facts) -> Arithme
     rows, reader = facts[Rows], _Reader([update.variables[handle] for handle in handles], facts)
     inside, from_variables = _split(update, facts)
     state = {handle: index for index, handle in enumerate(handles)}
-    start, after = dict(state), dict[Node, int]()
+    start, after = dict(state), dict[Node, dict[Value, int]]()
 
     def operands(value: Value) -> list[Value]:
         return (rows.table_shaped_inputs(value.node) or []) if value in inside and value not in reader.known else []
@@ -125,7 +137,7 @@ def of_update(update: Update, handles: Sequence[Value], facts: Facts) -> Arithme
                 continue
             if value.op == "ReadVariableOp":
                 write = update.follows[value.node]
-                reader.known[value] = after[write] if write else start[handle_of(value.node)]
+                reader.known[value] = (after[write] if write else start)[handle_of(value.node)]
             elif value in inside:
                 reader.known[value] = reader.compute(value)
             else:
@@ -137,21 +149,20 @@ def of_update(update: Update, handles: Sequence[Value], facts: Facts) -> Arithme
         return reader.known[root]
 
     for write in update.writes:
-        handle, sample = handle_of(write), update.variables[handle_of(write)]
-        typed, row = (("T", _type_attribute(sample)),), reader.row_shape(sample)
-        if write.op in ASSIGNS:
-            new = read(write.inputs[1])
-        else:
-            new = reader.gradient(_scattered(write, sample), sample.dtype, row, 0)
-        if write.op == "ResourceScatterUpdate":
+        handle, applied = handle_of(write), applied_by(write)
+        sample = update.variables[handle]
+        row = reader.row_shape(sample)
+        new = read(applied) if applied else reader.gradient(_scattered(write, sample), sample.dtype, row, 0)
+        if is_folded_call(write):
+            interpret(write, state, new, reader.small, partial(reader.elementwise, row), partial(reader.written, row))
+        elif write.op == "ResourceScatterUpdate":
             chosen = reader.gradient(_scattered(write, sample, mask=True), tf.bool, row, False)
-            new = reader.add("SelectV2", sample.dtype, chosen, new, state[handle], attrs=typed, shape=row)
-        elif write.op != "AssignVariableOp":
-            new = reader.add(
-                "AddV2" if "Add" in write.op else "Sub", sample.dtype, state[handle], new, attrs=typed, shape=row
-            )
-        state[handle] = after[write] = new
-    return reader.finish({start[handle]: state[handle] for handle in map(handle_of, update.writes)})
+            typed = (("T", _type_attribute(sample.dtype)),)
+            state[handle] = reader.add("SelectV2", sample.dtype, chosen, new, state[handle], attrs=typed, shape=row)
+        else:
+            state[handle] = reader.written(row, write, state[handle], new)
+        after[write] = dict(state)
+    return reader.finish({start[handle]: state[handle] for write in update.writes for handle in written_by(write)})
 
 
 def _split(update: Update, facts: Facts) -> tuple[set[Value], set[Value]]:
@@ -204,5 +215,5 @@ def _scattered(write: Node, sample: Value, mask: bool = False) -> Gradient:
     return rows
 
 
-def _type_attribute(value: Value) -> bytes:
-    return _tf.AttrValue(type=tf.as_dtype(value.dtype).as_datatype_enum).SerializeToString()
+def _type_attribute(dtype: Any) -> bytes:
+    return _tf.AttrValue(type=tf.as_dtype(dtype).as_datatype_enum).SerializeToString()

@@ -6,13 +6,14 @@ import numpy as np
 
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
-from graphfix._analysis.op_kinds import VARIABLE_SCATTERS
 from graphfix._analysis.variables import handle_of
 from graphfix._engine.rules import Decline
+from graphfix._ir.calls import is_folded_call
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import IDENTITIES, skip
+from graphfix._ir.ops import IDENTITIES
 from graphfix._source import an_op
 from graphfix.passes.sparse.rows.sparsity import REGROUPING, ZERO_AT_ZERO, Rows
+from graphfix.passes.sparse.updates.folded import applied_by, assignments, interpret
 from graphfix.passes.sparse.updates.obstacles import dense_share
 from graphfix.passes.sparse.updates.scalars import Scalar, choose, over, plus, root, times
 from graphfix.passes.sparse.updates.updates import Update, uniform_source
@@ -164,29 +165,32 @@ def _maximum(a: Combination, b: Combination, assigned: int | None) -> Combinatio
     return None
 
 
+def _written(write: Node, old: Idle, new: Idle) -> Idle:
+    if write.op == "AssignVariableOp" or isinstance(new, Opaque):
+        return new
+    return old if isinstance(old, Opaque) else _sum(old, new, 1.0 if write.op == "AssignAddVariableOp" else -1.0)
+
+
 class _Interpreter:
     def __init__(self, update: Update, handles: list[Value], facts: Facts) -> None:
         self.update, self.facts = update, facts
         self.start: dict[Value, Idle] = {handle: Combination({Slot(i): 1.0}) for i, handle in enumerate(handles)}
-        self.after: dict[Node, Idle] = {}
+        self.after: dict[Node, dict[Value, Idle]] = {}
         self.known: dict[Value, Idle] = {}
-        assigns = [write for write in update.writes if write.op == "AssignVariableOp"]
-        self.assigned = {skip(write.inputs[1]): handles.index(handle_of(write)) for write in assigns}
+        self.assigned = {value: handles.index(x) for write in update.writes for value, x in assignments(write)}
 
     def run(self) -> dict[Value, Idle]:
         state, pending = dict(self.start), iter(self.update.values)
         for write in self.update.writes:
-            handle = handle_of(write)
-            if write.op not in VARIABLE_SCATTERS:
-                while write.inputs[1] not in self.known:
+            if applied := applied_by(write):
+                while applied not in self.known:
                     value = next(pending)
                     self.known[value] = self._transfer(value)
-                old, new = state[handle], self.known[write.inputs[1]]
-                if write.op != "AssignVariableOp" and isinstance(new, Combination):
-                    sign = 1.0 if write.op == "AssignAddVariableOp" else -1.0
-                    new = _sum(old, new, sign) if isinstance(old, Combination) else old
-                state[handle] = new
-            self.after[write] = state[handle]
+                if is_folded_call(write):
+                    interpret(write, state, self.known[applied], self._scalar, self._compute, _written)
+                else:
+                    state[handle_of(write)] = _written(write, state[handle_of(write)], self.known[applied])
+            self.after[write] = dict(state)
         return state
 
     def _scalar(self, value: Value) -> Idle:
@@ -199,7 +203,7 @@ class _Interpreter:
         node = value.node
         if node.op == "ReadVariableOp":
             write = self.update.follows[node]
-            return self.after[write] if write else self.start[handle_of(node)]
+            return (self.after[write] if write else self.start)[handle_of(node)]
         sparse = self.facts[Rows](value)
         if sparse is not None and sparse.fill is not None:
             return Combination({None: float(sparse.fill)})
@@ -208,7 +212,9 @@ class _Interpreter:
         table_shaped = self.facts[Rows].table_shaped_inputs(node)
         if table_shaped is None:
             return Opaque(node)
-        inputs = [self.known[x] if x in table_shaped else self._scalar(x) for x in node.inputs]
+        return self._compute(node, [self.known[x] if x in table_shaped else self._scalar(x) for x in node.inputs])
+
+    def _compute(self, node: Node, inputs: list[Idle]) -> Idle:
         zero = [_is_zero(idle) for idle in inputs]
         if node.op == "ZerosLike" or (any(zero) and node.op in ("Mul", "MulNoNan")):
             return ZERO

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
-from graphfix._ir.graph import Value
+from graphfix._ir.graph import Node, Value
 from graphfix._log.remarks import TableRecord
 from graphfix.passes.sparse.rows.costs import Costs
 from graphfix.passes.sparse.rows.reads import Lookup, Uses
@@ -82,6 +82,6 @@ class Group:
 class StepPlan:
     tables: list[TablePlan] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
-    handles_to_specialize: list[Value] = field(
-        default_factory=list
-    )  # first give the functions that take these one caller
+    # What must be done before a plan can be made:
+    to_unfold: list[Node] = field(default_factory=list)
+    handles_to_specialize: list[Value] = field(default_factory=list)  # the functions that take these need one caller

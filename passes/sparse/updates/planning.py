@@ -1,13 +1,15 @@
 """Chooses a method for each of a step's tables. Nothing here changes the graph."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graphfix._analysis.base import Facts
-from graphfix._analysis.op_kinds import READS, WRITES
+from graphfix._analysis.op_kinds import READS
 from graphfix._analysis.variables import handle_of, outermost, spread
 from graphfix._engine.options import Options
 from graphfix._engine.rules import Decline
+from graphfix._ir.calls import FOLDED, is_folded_call
 from graphfix._ir.graph import Node, Value
 from graphfix._source import describe
 from graphfix._sparse_options import SparseOptions
@@ -42,6 +44,9 @@ def make_plan(facts: Facts, options: Options) -> StepPlan:
         for table in plan.tables:
             if table.reason == _TOO_SMALL:
                 _join_the_others(table, facts, options)
+    plan.to_unfold = _to_unfold(plan.tables, facts)
+    if plan.to_unfold:
+        return plan
     if options.host is not None:
         roots = [
             root for table in plan.tables if table.method not in (Method.ROWS, Method.LAZY) for root in table.roots
@@ -49,6 +54,14 @@ def make_plan(facts: Facts, options: Options) -> StepPlan:
         plan.handles_to_specialize = [root for root in roots if is_in_shared_function(root, facts)]
     plan.groups = group_tables([t for t in plan.tables if t.method not in (Method.DENSE, Method.SCATTER)], facts)
     return plan
+
+
+def _to_unfold(tables: Sequence[TablePlan], facts: Facts) -> list[Node]:
+    """The folded updates that no native op will replace, and the folded lookups of variables that stay dense."""
+    replaced = {write for table in tables if table.is_native for site in table.sites for write in site.update.writes}
+    sparse = {outermost(table.update.table, facts) for table in tables if table.method is not Method.DENSE}
+    folded = (node for graph in facts.module.graphs() for node in graph.nodes.values() if FOLDED in node.attrs)
+    return [x for x in folded if not (x in replaced if is_folded_call(x) else outermost(handle_of(x), facts) in sparse)]
 
 
 def plan_table(update: Update, facts: Facts, options: Options) -> TablePlan:
@@ -165,7 +178,7 @@ def _defer(table: TablePlan, facts: Facts) -> None:
 
 
 def _other_site(user: Node, table: TablePlan, facts: Facts) -> Site:
-    update = facts[Updates].of(user) if user.op in WRITES else None
+    update = facts[Updates].of(user)
     by_root = {outermost(handle, facts): handle for handle in update.variables} if update else {}
     if update is None or update.stale or set(by_root) != set(table.roots):
         raise Decline(
@@ -179,7 +192,7 @@ def _other_site(user: Node, table: TablePlan, facts: Facts) -> Site:
 def _find_reads(table: TablePlan, guarded: list[Value], facts: Facts) -> None:
     """Raises Decline if anything but an update or a total needs the whole of a `guarded` variable."""
     users = _users(table, facts)
-    updates = filter(None, (facts[Updates].of(user) for user in users if user.op in WRITES))
+    updates = filter(None, (facts[Updates].of(user) for user in users if user.op not in READS))
     inside = {node for update in updates for node in (*update.writes, *(value.node for value in update.values))}
     table.reads, table.totals = [], []
     for read in dict.fromkeys(user for user in users if user.op in READS):

@@ -17,7 +17,7 @@ from graphfix.passes.sparse.updates.updates import Update
 
 def linear_leaf(update: Update, facts: Facts) -> Node | None:
     """The one densifier that a lone `+=` or `-=` takes a multiple of."""
-    if len(update.writes) > 1 or update.writes[0].op == "AssignVariableOp":
+    if len(update.writes) > 1 or update.writes[0].op not in ("AssignAddVariableOp", "AssignSubVariableOp"):
         return None
     leaf, *others = (value.node for value in update.values)
     for node in others:

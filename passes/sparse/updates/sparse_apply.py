@@ -16,6 +16,7 @@ from graphfix.passes.sparse.updates.accumulators import is_accumulator, make_acc
 from graphfix.passes.sparse.updates.column_tables import transposed_gradients, turn
 from graphfix.passes.sparse.updates.dense_copy import dense_copies
 from graphfix.passes.sparse.updates.emitting import emit
+from graphfix.passes.sparse.updates.folded import unfold
 from graphfix.passes.sparse.updates.fused_updates import FUSED, spell_out
 from graphfix.passes.sparse.updates.native_choice import missing_kernels
 from graphfix.passes.sparse.updates.plan import Method
@@ -41,6 +42,10 @@ def sparse_apply(node: Node, context: Context) -> Outcome | None:
     if make_accumulators_sparse(context):
         return Restructured()
     plan = make_plan(facts, context.options)
+    if plan.to_unfold:
+        for folded in plan.to_unfold:
+            unfold(folded, facts, context.edit)
+        return Restructured()
     if plan.handles_to_specialize:
         for handle in plan.handles_to_specialize:
             spread(handle, facts, specialize=True)

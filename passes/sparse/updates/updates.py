@@ -10,7 +10,7 @@ import tensorflow as tf
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.liveness import Liveness
-from graphfix._analysis.op_kinds import ASSIGNS, READS, VARIABLE_SCATTERS
+from graphfix._analysis.op_kinds import READS, VARIABLE_SCATTERS
 from graphfix._analysis.variables import Order, accesses, handle_of
 from graphfix._ir.graph import Graph, Node, Value
 from graphfix._ir.ops import skip
@@ -19,6 +19,7 @@ from graphfix.passes.sparse.rows.merging import Ids, ids_of
 from graphfix.passes.sparse.rows.reads import Uses, uses_of
 from graphfix.passes.sparse.rows.rowwise import region
 from graphfix.passes.sparse.rows.sparsity import DENSIFIERS, Rows
+from graphfix.passes.sparse.updates.folded import applied_by, written_by
 
 
 @dataclass
@@ -35,12 +36,12 @@ class Update:
     @property
     def sources(self) -> list[Ids]:
         leaves = [value.node for value in self.values if value.op in DENSIFIERS]
-        return [ids_of(node) for node in (*leaves, *self.writes) if node.op not in ASSIGNS]
+        return [ids_of(node) for node in (*leaves, *self.writes) if applied_by(node) is None]
 
     @functools.cached_property
     def table(self) -> Value:
         """The handle of the weights: the widest variable, and among those the one that is looked up or written last."""
-        written = list(dict.fromkeys(handle_of(write) for write in reversed(self.writes)))
+        written = [handle for write in self.writes for handle in written_by(write)][::-1]
 
         def weight(handle: Value) -> tuple[int, bool]:
             users = [user for access in accesses(handle) for user in (access, *access.successors())]
@@ -50,7 +51,7 @@ class Update:
 
     @property
     def last_table_write(self) -> Node:
-        return next(write for write in reversed(self.writes) if handle_of(write) is self.table)
+        return next(write for write in reversed(self.writes) if self.table in written_by(write))
 
     def dense_input(self, facts: Facts) -> Value | None:
         """A table-sized tensor that is added in and is neither a variable nor sparse, such as a tied gradient."""
@@ -82,7 +83,7 @@ def outside_user(uses: Uses, inside: Container[Node], facts: Facts, ends: Contai
         return [] if node in ends else [user for value in node.outputs for user in facts[Liveness].users(value)]
 
     def is_row_wise(node: Node) -> bool:
-        return node in inside and (node.op in ASSIGNS or bool(facts[Rows].table_shaped_inputs(node)))
+        return node in inside and (applied_by(node) is not None or bool(facts[Rows].table_shaped_inputs(node)))
 
     return next((node for node in walk(uses.others, users) if node not in ends and not is_row_wise(node)), None)
 
@@ -118,11 +119,11 @@ class Updates:
         regions: dict[Node, list[Value]] = {}
         related: dict[Value, set[Value]] = defaultdict(set)
         for node in graph.nodes.values():
-            height = rows.height(node.inputs[1]) if node.op in ASSIGNS else None
-            if height and (scatters or height.rows in lengths):
-                regions[node] = region([node.inputs[1]], self.facts)
+            applied = applied_by(node)
+            if applied and (height := rows.height(applied)) and (scatters or height.rows in lengths):
+                regions[node] = region([applied], self.facts)
                 reads = [value.node for value in regions[node] if value.op == "ReadVariableOp"]
-                for handle in map(handle_of, (node, *reads)):
+                for handle in (*written_by(node), *map(handle_of, reads)):
                     related[handle_of(node)].add(handle)
                     related[handle].add(handle_of(node))
         updates = []
@@ -141,11 +142,11 @@ class Updates:
         """Cut the accesses to a group of variables wherever something looks at one that was just written."""
         runs: list[list[Node]] = [[]]
         last_write: dict[Value, Node] = {}
-        before: dict[Node, Node | None] = {}
+        before: dict[tuple[Node, Value], Node | None] = {}  # the last write to each variable that an access takes
         inside = {value.node for value in values} | regions.keys()
         for access in touching:
             handles = [handle for handle in map(skip, access.inputs) if handle in group]
-            before[access] = last_write.get(handles[0])
+            before |= {(access, handle): last_write.get(handle) for handle in handles}
             if access in regions or access.op in VARIABLE_SCATTERS:
                 runs[-1].append(access)
             elif access.op == "ReadVariableOp" and self._stays_inside(access, inside):
@@ -160,24 +161,29 @@ class Updates:
         uses = uses_of(read, self.facts)
         return not uses.lookups and outside_user(uses, inside, self.facts) is None
 
-    def _describe(self, writes: list[Node], before: dict[Node, Node | None], touching: list[Node]) -> Update:
-        dense = [write for write in writes if write.op in ASSIGNS]
-        height = self.facts[Rows].height(dense[0].inputs[1])
+    def _describe(
+        self, writes: list[Node], before: dict[tuple[Node, Value], Node | None], touching: list[Node]
+    ) -> Update:
+        applied = {write: value for write in writes if (value := applied_by(write))}
+        height = self.facts[Rows].height(next(iter(applied.values())))
         assert height is not None
-        update = Update(height.rows, writes, region([write.inputs[1] for write in dense], self.facts))
+        update = Update(height.rows, writes, region(applied.values(), self.facts))
         reads = [value.node for value in update.values if value.op == "ReadVariableOp"]
-        for access in (*reads, *dense):
-            sample = access.output if access.op == "ReadVariableOp" else access.inputs[1]
-            update.variables.setdefault(handle_of(access), sample)
-        for write in writes:  # a variable of the group that this run only scatters into
-            others = (n for n in touching if n.op == "ReadVariableOp" and handle_of(n) is handle_of(write))
-            if handle_of(write) not in update.variables and (read := next(others, None)):
-                update.variables[handle_of(write)] = read.output
+        samples = [(handle_of(read), read.output) for read in reads]
+        samples += [(handle, value) for write, value in applied.items() for handle in written_by(write)]
+        scattered = {handle_of(write) for write in writes if write not in applied}  # a scatter shows no shape
+        others = (node for node in touching if node.op == "ReadVariableOp")
+        samples += [(handle_of(read), read.output) for read in others if handle_of(read) in scattered]
+        # The variables are numbered as they are first written, which is the same for a folded update and a plain one.
+        first_writes = {handle: write for write in reversed(writes) for handle in written_by(write)}
+        in_order, known = [handle for write in writes for handle in written_by(write)], dict(reversed(samples))
+        update.variables = {handle: known[handle] for handle in (*in_order, *dict(samples)) if handle in known}
         for read in reads:
-            first = next((write for write in writes if handle_of(write) is handle_of(read)), None)
-            later = [n for n in accesses(handle_of(read)) if n in touching and n.op not in READS and n not in writes]
+            handle = handle_of(read)
+            seen, first = before[read, handle], first_writes.get(handle)
+            later = [n for n in accesses(handle) if n in touching and n.op not in READS and n not in writes]
             overtaken = any(self._position(read) < self._position(n) < self._position(writes[-1]) for n in later)
-            if before[read] not in writes and (overtaken or (first is not None and before[first] is not before[read])):
+            if seen not in writes and (overtaken or (first is not None and before[first, handle] is not seen)):
                 update.stale = read
-            update.follows[read] = before[read] if before[read] in writes else None
+            update.follows[read] = seen if seen in writes else None
         return update

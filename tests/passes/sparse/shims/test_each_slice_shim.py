@@ -86,6 +86,10 @@ def gradient_of_a_lookup(table):
     return update
 
 
+def gradient_of_a_variables_lookup(table):
+    return lambda _: tf.gradients(tf.gather(table, IDS), table)[0].values
+
+
 def applied_by(make_optimizer, prepare=lambda g: g):
     def make(table):
         optimizer = make_optimizer()
@@ -139,6 +143,7 @@ CASES = {
     "LossScaleOptimizer.apply": has("Unique", applied_by(scaling), present=False, mirrored=False),
     "Optimizer._distributed_apply_gradients_fn": shares_its_powers,
     "_GatherV2Grad": has("StridedSlice", gradient_of_a_lookup, present=False, mirrored=False),
+    "_GatherGrad": has("StridedSlice", gradient_of_a_variables_lookup, present=False, mirrored=False),
     "take": has("StridedSlice", lambda table: lambda _: keras.ops.take(table, tf.identity(IDS), 0), False, False),
     "LossScaleOptimizer.check_finite": checks_only_its_rows,
     "StrategyExtendedV2.reduce_to": has("Unique", lambda table: lambda g: table.assign_sub(densify(g))),
