@@ -158,6 +158,9 @@ PROGRAMS = {
     "a smooth kernel at equal points, in a loss": at_equal_points("(1 + d) * exp(-d)", tapes_inside=2),
     "the curvature of an angle beside a nearly parallel pair": Program.draw(4726),
     "a spread that a shift rounds to noise": Program.draw(1_001_974),
+    "a curvature that underflows between two factors": Program.draw(1_000_264),
+    "the slope of an even function at 0, beside a saturated one": Program.draw(1_000_354),
+    "a fallback under an open batch, whose graph grew thirtyfold": Program.draw(1171),
     "a numerator that has lost some digits": rows(
         "(sigmoid(-x) - 0.5) / (exp(-x) + 0.001)", [[-0.015633612775687922]], dtype="float64"
     ),

@@ -16,7 +16,15 @@ from graphfix._ir.paths import postorder
 from graphfix.passes.gradients.algebra.norm_guard import guarded_root
 from graphfix.passes.gradients.algebra.powers import POWERS, power_of
 from graphfix.passes.gradients.algebra.rational import ONE, Exponent, Polynomial, Rational
-from graphfix.passes.gradients.backward.region import Region, Written, data_inputs, rerun, scalar, working_type
+from graphfix.passes.gradients.backward.region import (
+    Region,
+    Written,
+    data_inputs,
+    is_formula,
+    rerun,
+    scalar,
+    working_type,
+)
 from graphfix.passes.gradients.overflow import magnitudes
 from graphfix.passes.gradients.overflow.magnitudes import Magnitudes
 from graphfix.passes.gradients.overflow.scaled import LogArithmetic, Scaled, exp, is_infinite
@@ -33,6 +41,13 @@ def operands(found: Magnitudes, value: Value) -> list[Value]:
     if energy := guarded_root(found.facts, node):
         return [energy]
     return node.inputs[:1] if node.op == "Pow" else data_inputs(node)
+
+
+def factors_of(found: Magnitudes, value: Value) -> Value | None:
+    """The plain product that a long product takes. Its factors each get a log, lest a curvature underflow between."""
+    factors = value.node.inputs[0] if value.op in kinds.LONG_PRODUCTS and found(value).wide else None
+    is_product = factors is not None and factors.op == "Mul" and not found(factors).wide
+    return factors if is_product and factors and is_formula(found.facts, factors.node) else None
 
 
 class LogForm:
@@ -72,7 +87,10 @@ class LogForm:
         found = self.math.constant(ratio.coefficient) * growing(ratio.top_power, ratio.power)
         for polynomial, times in ratio.factors:
             top = polynomial[-1][0]
-            found *= self._sum(polynomial, [growing(power - top, power) for power, _ in polynomial]) ** times
+            factor = self._sum(polynomial, [growing(power - top, power) for power, _ in polynomial])
+            if ratio.is_positive and ratio.top_power == -ratio.power:  # as one log, its slope cancels exactly at 0
+                factor = exp(self.math.log(factor))
+            found *= factor**times
         return found
 
     def _factors(self, ratio: Rational, x: tf.Tensor) -> Scaled:
@@ -150,6 +168,9 @@ class LogForm:
         if op == "Cumsum":
             return self._running_sum(node, first)
         if op in kinds.LONG_PRODUCTS:
+            if factors := factors_of(self.magnitudes, value):
+                first = math.prod((math_.as_log(self.plain(x)) for x in factors.node.inputs), start=Scaled())
+                return self._total_log(node, first, again)
             return self._product(node, first, again)
         product = contraction(node)
         assert product is not None
@@ -205,6 +226,10 @@ class LogForm:
     def _product(self, node: Node, x: Scaled, again: Callable[..., tf.Tensor]) -> Scaled:
         if x.weight is not None:
             x = replace(x, weight=None, divides=False) * self.math.as_log(self.math.factor(x))
+        return self._total_log(node, x, again)
+
+    def _total_log(self, node: Node, x: Scaled, again: Callable[..., tf.Tensor]) -> Scaled:
+        """A long product of numbers whose weights are only signs and zeros."""
         log, weight = self.math.spread(x)
         axes = self.plain(node.inputs[1])
 

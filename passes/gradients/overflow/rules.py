@@ -27,7 +27,7 @@ from graphfix.passes.gradients.backward.shortcut import Shortcut
 from graphfix.passes.gradients.overflow import magnitudes
 from graphfix.passes.gradients.overflow.digits import with_digits_of
 from graphfix.passes.gradients.overflow.in_range import InRange, is_finite
-from graphfix.passes.gradients.overflow.log_form import LogForm, operands
+from graphfix.passes.gradients.overflow.log_form import LogForm, factors_of, operands
 from graphfix.passes.gradients.overflow.magnitudes import Magnitude, Magnitudes, Weight
 from graphfix.passes.gradients.ranges.ranges import Ranges
 
@@ -70,6 +70,7 @@ def _region(facts: Facts, result: Value, start: Value) -> Region:
     if found(start).depth > REACH:  # a part of the chain would not do, since the rest may have underflowed before it
         raise RanOut
     members = set(walk([start], functools.partial(_parts, found)))
+    members.update(filter(None, [factors_of(found, value) for value in members]))
     for value in [value for value in members if value.op in rational.FUNCTIONS and found(value).ratio]:
         members.update(found.scaled(value.node.inputs[0], value.op.startswith("Erf"))[0][:-1])
     region = Region(facts, result, lambda value: value in members or is_guard_part(facts, value))
