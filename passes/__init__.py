@@ -41,6 +41,7 @@ from graphfix.passes.sparse.allocator import keep_memory
 from graphfix.passes.sparse.clipping.joined_gradients import joined_gradients
 from graphfix.passes.sparse.clipping.repeated_ids import repeated_ids
 from graphfix.passes.sparse.clipping.sparse_clipping import sparse_check, sparse_clipping
+from graphfix.passes.sparse.kernels.native_merge import native_merge
 from graphfix.passes.sparse.lookups.hidden_lookups import hidden_lookup
 from graphfix.passes.sparse.lookups.moved_tables import moved_table
 from graphfix.passes.sparse.lookups.per_example import per_example_gradients
@@ -123,6 +124,7 @@ RULES: tuple[Rule, ...] = (
     known_height,
     current_table,
     rare_fallback,
+    native_merge,
     portable_ops,
     host_trip,
 )  # fmt: skip

@@ -161,9 +161,10 @@ def without_kernels():
 
 
 def native_ops(step, *args):
+    """Those that take tables."""
     proto = graph_that_runs(step, *args).as_graph_def()
     nodes = (node for nodes in (proto.node, *(f.node_def for f in proto.library.function)) for node in nodes)
-    return sorted(node.op for node in nodes if node.op.startswith("Graphfix"))
+    return sorted(node.op for node in nodes if node.op.startswith("Graphfix") and node.op != "GraphfixMerge")
 
 
 def adam():

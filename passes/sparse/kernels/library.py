@@ -14,7 +14,7 @@ RULE = "native-kernels"
 LOSS = "The results are the same, but tracing, each sparse step and each flush take longer."
 ADVICE = "Install a C compiler, and then install graphfix again."
 
-_INTERFACE_VERSION = 1  # as in c/register.c
+_INTERFACE_VERSION = 2  # as in c/register.c
 _OVERRIDE = "GRAPHFIX_KERNELS"  # names another build to load, such as one with sanitizers
 
 _lock = threading.Lock()

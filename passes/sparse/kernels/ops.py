@@ -15,7 +15,7 @@ from graphfix._tf import private
 from graphfix.passes.sparse.kernels.assembler import Bytecode, Given
 from graphfix.passes.sparse.kernels.library import thread_count
 
-LOOKUP, UPDATE, SWEEP, FLUSH = (f"Graphfix{name}" for name in ("Lookup", "Update", "Sweep", "Flush"))
+LOOKUP, UPDATE, SWEEP, FLUSH, MERGE = (f"Graphfix{name}" for name in ("Lookup", "Update", "Sweep", "Flush", "Merge"))
 
 _ROWS = "_graphfix_rows"  # an attribute: pairs of the positions of a variable and of a tensor of its ids
 _NO_PROGRAM = -1
@@ -71,6 +71,16 @@ def sweep(tables: Sequence[Work], dtype: tf.DType, idle_rows_change: Any = True)
 def flush(tables: Sequence[Work], dtype: tf.DType, moment: Moment, start: Any, stop: Any) -> Any:
     """Catches up this range of each table's rows. In a graph, it returns the op."""
     return _run(FLUSH, tables, dtype, moment, [], [tf.convert_to_tensor([start, stop], tf.int64)])[0]
+
+
+def merge(ids: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
+    """In a graph: the distinct ids in rising order, the place of each id among them, and their summed rows."""
+    types = {name: _tf.AttrValue(type=x.dtype.as_datatype_enum) for name, x in (("id_type", ids), ("T", rows))}
+    attrs, create = types | {"threads": _tf.AttrValue(i=thread_count())}, private.create_op(ids.graph)
+    results = list(create(MERGE, [ids, rows], [ids.dtype, tf.int32, rows.dtype], attrs=attrs).outputs)
+    for result, shape in zip(results, ([None], ids.shape, tf.TensorShape([None]).concatenate(rows.shape[1:]))):
+        result.set_shape(shape)
+    return results
 
 
 def ids_taken_with(node: Node, positions: Sequence[int]) -> list[Value] | None:

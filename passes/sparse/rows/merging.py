@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphfix import _tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
 from graphfix._analysis.kernels import Target, target_of
@@ -19,8 +20,10 @@ from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS, IDENTITIES, IFS
 from graphfix._ir.paths import walk
+from graphfix._tf import private
 from graphfix.passes.sparse.runtime import xla
 
+LOOKED_UP = "_graphfix_looked_up"  # an attribute of a merge whose ids are in range, and may come out in any order
 _SAME_ELEMENTS = IDENTITIES | {"Reshape", "ExpandDims", "Squeeze"}
 _GATHERS = ("GatherV2", "ResourceGather")
 _POWERS = 2 ** np.arange(6, 31, dtype=np.int32)
@@ -163,6 +166,7 @@ class Merge:
             distinct, valid = _merge_on_gpu(ids, self.rows)
         elif self.target is Target.CPU and all(_is_gathered(piece, self.facts) for piece in self.pieces):
             distinct, valid = tf.unique(ids)  # the lookup refuses an id out of range
+            private.set_attr(distinct.op)(LOOKED_UP, _tf.AttrValue(b=True))
         else:
             nonnegative = tf.maximum(ids, 0)
             safe = unable_to_wrap(nonnegative, self.rows) if wide else nonnegative

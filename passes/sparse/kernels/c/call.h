@@ -5,7 +5,7 @@
 
 #include "tensorflow_api.h"
 
-// The attributes that every op has.
+// The counts are 0 for an op that takes no tables.
 typedef struct {
   int32_t variable_count;
   int32_t gradient_count;

@@ -3,7 +3,7 @@
 
 #include "tensorflow_api.h"
 
-enum { LOOKUP, UPDATE, SWEEP, FLUSH, OP_COUNT };
+enum { LOOKUP, UPDATE, SWEEP, FLUSH, MERGE, OP_COUNT };
 
 typedef struct {
   TF_DataType type;

@@ -1,8 +1,9 @@
-// The four kernels. They are compiled once for each floating type, with `Real` and `REAL_TYPE` defined.
+// The kernels on tables. They are compiled once for each floating type, with `Real` and `REAL_TYPE` defined.
 #pragma once
 
 #include "job.h"
 #include "kernels.h"
+#include "merge.h"
 
 // ---- Catching up
 
@@ -228,8 +229,13 @@ DEFINE_COMPUTE(lookup)
 DEFINE_COMPUTE(update)
 DEFINE_COMPUTE(sweep)
 DEFINE_COMPUTE(flush)
+DEFINE_COMPUTE(merge)
 
 const Kernels KERNELS = {
     .type = REAL_TYPE,
-    .compute = {[LOOKUP] = compute_lookup, [UPDATE] = compute_update, [SWEEP] = compute_sweep, [FLUSH] = compute_flush},
+    .compute = {[LOOKUP] = compute_lookup,
+                [UPDATE] = compute_update,
+                [SWEEP] = compute_sweep,
+                [FLUSH] = compute_flush,
+                [MERGE] = compute_merge},
 };

@@ -1,6 +1,6 @@
 // What one op is asked to do, read from its inputs and checked. Nothing is written before all of it has been.
 //
-// Every op takes these inputs, in this order:
+// Every op on tables takes these inputs, in this order:
 //
 //   variables  for each table: its variables, and then its stamps if its idle rows are deferred
 //   ids        for each table: its tensors of ids

@@ -148,3 +148,30 @@ def test_a_flush_catches_up_only_its_range_and_each_row_once():
     for _ in range(2):
         ops.flush([ops.Work([table.handle], ops.CatchUp(doubling, (0,), stamps.handle))], tf.float32, moment, 3, 597)
     np.testing.assert_array_equal(table[:, 1], [1, 1, 1, *[4, 2, 1] * 198, 1, 1, 1])
+
+
+def merged(ids, rows):
+    return [x.numpy() for x in tf.function(ops.merge)(tf.constant(ids), tf.constant(rows))]
+
+
+@pytest.mark.parametrize(("dtype", "id_type"), [(np.float32, np.int32), (np.float64, np.int64)])
+@pytest.mark.parametrize("shape", [(1,), (700, 7), (70_000, 64), (50, 9000), (40, 3, 5), (9, 0)], ids=str)
+@pytest.mark.parametrize("count", [0, 1, 300])
+def test_a_merge_sums_the_rows_of_each_id(shape, count, dtype, id_type):
+    _, ids, rows = sample(shape, count, dtype, id_type)
+    distinct, places = np.unique(ids, return_inverse=True)
+    sums = np.zeros((len(distinct), *shape[1:]), dtype)
+    np.add.at(sums, places, rows)
+    for got, want in zip(merged(ids, rows), (distinct, places, sums), strict=True):
+        assert got.shape == want.shape and np.array_equal(got, want)
+
+
+def test_a_merge_takes_ids_of_all_64_bits():
+    distinct, _, sums = merged(np.array([2**62 + 5, 5, 2**32 + 5, 5]), np.float32([1, 2, 4, 8]))
+    assert (distinct.tolist(), sums.tolist()) == ([5, 2**32 + 5, 2**62 + 5], [10, 4, 1])
+
+
+@pytest.mark.parametrize(("ids", "words"), [([0, -1], "is not in"), ([0, 1, 2], "one row for each id")])
+def test_a_merge_refuses_what_does_not_fit(ids, words):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=words):
+        merged(np.int32(ids), np.ones([2, 3], np.float32))

@@ -13,6 +13,7 @@ from training import (
     assert_sparse,
     assert_trains_as_dense,
     batches,
+    graph_that_runs,
     lookup_loss,
     native_ops,
     pair,
@@ -128,3 +129,9 @@ def test_a_nan_spoils_the_touched_rows_that_it_spoils_in_a_dense_step(clip):
     for trainer in (ours, dense):
         trainer.step(ids, tf.tensor_scatter_nd_update(targets, [[0, 0]], [np.nan]))
     np.testing.assert_array_equal(*(np.isnan(trainer.table.numpy()[ids]) for trainer in (ours, dense)))
+
+
+def test_a_clipped_gradient_is_merged_by_a_kernel_if_there_are_any(path):
+    step = assert_trains_as_dense(clipping_adam).step
+    ops = {op.type for op in graph_that_runs(step, *batches(1)[0]).get_operations()}
+    assert ops & {"GraphfixMerge", "Unique"} == {"GraphfixMerge" if path == "kernels" else "Unique"}
