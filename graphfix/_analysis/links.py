@@ -49,7 +49,7 @@ def receivers(facts: Facts, user: Node, index: int) -> list[Value]:
     if called := bodies(user):
         position = index - len(user.inputs) + len(operands(user))
         return [body.args[position].output for body in called if position >= 0]
-    return user.outputs
+    return user.outputs[index : index + 1] if user.op == "IdentityN" else user.outputs
 
 
 def _entering(site: Node, index: int) -> list[Value]:

@@ -17,6 +17,9 @@ def passed_over(old: Iterable[Value], new: Collection[Node], fresh: Container[No
 
     The walk ends where the `fresh` nodes join the old graph, so that a small edit costs little in a large graph.
     """
+    old = [value for value in old if is_pure(value.node)]
+    if not old:
+        return []
     kept = set(walk(new, lambda node: node.predecessors() if node in fresh else ()))
 
     def is_passed(node: Node) -> bool:

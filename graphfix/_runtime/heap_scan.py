@@ -53,6 +53,11 @@ class HeapScan:
         with eagerly(), tf.device(None):
             here = _machine(tf.constant(0))
         self._descriptions = {key: _describe(x) if _machine(x) == here else "" for key, x in self._tensors.items()}
+        self._handles: dict[str, list[int]] = defaultdict(list)  # the single handles, by the resource that they name
+        self._others: list[int] = []
+        for key, tensor in self._tensors.items():
+            is_single = tensor.dtype == tf.resource and not tensor.shape.rank
+            (self._handles[self._named_by(key)] if is_single else self._others).append(key)
 
         self._made_from: dict[int, list[int]] = defaultdict(list)  # the datasets that each tensor went into
         transparent = set()
@@ -85,8 +90,9 @@ class HeapScan:
         def spread(keys: Iterable[int]) -> set[int]:
             return set(walk(keys, lambda key: self._made_from.get(key, ())))
 
-        own = self._descriptions.get(id(handle), "").partition("value=")[2].removesuffix(">")
-        copies = {id(handle), *(key for key, text in self._descriptions.items() if own and own in text)}
+        copies = {id(handle)}
+        if own := self._named_by(id(handle)):
+            copies.update(self._handles[own], (key for key in self._others if own in self._descriptions[key]))
         known, possible = spread(copies), spread(filter(is_newer, self._opaque))
         iterated = set(map(id, self._iterated.values()))
         unknown = (key for key, dataset in self._iterated.items() if dataset is None)
@@ -96,6 +102,9 @@ class HeapScan:
             is_streamed=not iterated.isdisjoint(known),
             may_be_streamed=not iterated.isdisjoint(possible) or any(map(is_newer, unknown)),
         )
+
+    def _named_by(self, key: int) -> str:
+        return self._descriptions.get(key, "").partition("value=")[2].removesuffix(">")
 
 
 def _instances(*roots: type) -> list[list[Any]]:

@@ -104,8 +104,8 @@ def _around_reads(handle: Value, facts: Facts) -> list[Node]:
     """The accesses from the first write to the last, if something between them only looks rows up."""
 
     def inside(node: Node) -> list[Node]:
-        positions = [index for index, x in enumerate(calls.operands(node)) if skip(x) is handle]
-        handles = [body.args[index].output for body in calls.bodies(node) for index in positions]
+        pairs = (pair for body in calls.bodies(node) for pair in zip(body.args, calls.operands(node)))
+        handles = [argument.output for argument, operand in pairs if skip(operand) is handle]
         return [user for inner in handles for user in spread(inner, facts)[1]] or [node]
 
     nested = {node: inside(node) for node in accesses(handle)}

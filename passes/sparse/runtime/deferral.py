@@ -151,12 +151,12 @@ class Deferral(Watch):
                 self._pending = self._under_way()
 
     def _count_early_flushes(self, stores: Sequence[Store]) -> None:
+        elements = sum(store.rows * store.kind.width for store in stores)
         for store in stores:
             is_early = self._steps - self._flushed_at.get(store, -math.inf) <= _FEW_STEPS and not self.mirrors
             self._flushed_at[store] = self._steps
             self._early_flushes[store] = count = self._early_flushes[store] + 1 if is_early else 0
-            wasted = count * sum(other.rows * other.kind.width for other in stores)
-            if count >= _EARLY_FLUSHES and wasted >= WASTED_ELEMENTS and store not in self._whole_readers:
+            if count >= _EARLY_FLUSHES and count * elements >= WASTED_ELEMENTS and store not in self._whole_readers:
                 self._whole_readers[store] = describe(user_line(_tf.tf_stack.extract_stack()))
                 self.is_outdated = True
 

@@ -87,7 +87,7 @@ class RowKind:
 
     @property
     def width(self) -> int:
-        return max(tf.TensorShape(shape).num_elements() for shape in self.shapes)
+        return max(map(math.prod, self.shapes))
 
     def caught_up(
         self, entries: tf.Tensor, stamps: tf.Tensor, rows: dict[int, tf.Tensor], wanted: Sequence[int]
