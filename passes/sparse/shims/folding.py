@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphfix import _tf
+from graphfix._sparse_options import SparseOptions
 from graphfix._tracing.shims import Session, session_of
 from graphfix.passes.sparse.kernels import library
 
@@ -25,10 +26,11 @@ def _own_session() -> Session | None:
 
 
 def may_fold(table: Any) -> bool:
-    """Whether the native kernels are likely to train this variable. The guard of `on_nonfinite` needs plain writes."""
-    session = _own_session()
-    if session is None or session.options.on_nonfinite != "allow" or _NEEDED_RULES & session.options.disable:
+    """Whether the native kernels are likely to train this variable."""
+    if (session := _own_session()) is None or _NEEDED_RULES & session.options.disable:
         return False
+    if session.options.on_nonfinite != "allow" or session.options.of(SparseOptions).mode == "immediate":
+        return False  # the guard must see each write, and so must `verify` and `explain`, which never defer
     on_cpu = tf.DeviceSpec.from_string(table.device).device_type == "CPU"
     return on_cpu and table.trainable and not _tf.save_context.in_save_context() and not library.library().failure
 

@@ -344,7 +344,7 @@ def test_the_steps_fire_every_rule_that_repairs():
     fired |= rewritten("a trained quotient", tf.float64, "cpu")[0]  # some rules act only in one type, or on a CPU
     fired |= rewritten("reported forms", tf.float16, "gpu")[0]
     fired |= rewritten("averaged now and then", tf.float32, "cpu")[0]
-    fired |= rewritten("adam", tf.float32, "cpu")[0]
+    fired |= rewritten("scaled nadam", tf.float32, "cpu")[0]
     repairing = [rule for rule in RULES if rule.promise is not Promise.ONLY_WARNS and rule.ops != frozenset()]
     silent = [rule.name for rule in repairing if rule.apply not in fired]
     assert silent == ["loop-condition"], "add a step for each new rule to STEPS"  # that one only raises an error

@@ -162,3 +162,23 @@ def test_a_negative_id_counts_from_the_end():
         return np.concatenate([np.ravel(x) for x in tables.state()])
 
     np.testing.assert_allclose(trained(graphfix.optimize), trained(tf.function), rtol=1e-5, atol=1e-7)
+
+
+def test_verify_compares_a_folded_step_with_one_that_is_not():
+    step = graphfix.optimize(Tables(keras, adam, LARGE[:2]).step)
+    report = graphfix.verify(step, BATCHES[0])
+    assert not report.remarks and len(report.differences) == 8 and max(report.differences.values()) < 1e-4
+
+
+def test_an_exported_step_trains_as_dense(tmp_path):
+    ours, dense = (Tables(keras, OPTIMIZERS["Adagrad"], LARGE[:2]) for _ in range(2))
+    module = tf.Module()
+    module.tables = [x.value for x in (*ours.weights, *ours.optimizer.variables)]
+    module.step = graphfix.optimize(ours.step, input_signature=[tf.TensorSpec([None], tf.int32)])
+    module.step(BATCHES[0])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    loaded.step(BATCHES[1]), dense.dense_step(BATCHES[0]), dense.dense_step(BATCHES[1])
+    for got, want in zip(loaded.tables, dense.state(), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-6)
+    assert b"Graphfix" not in (tmp_path / "saved_model.pb").read_bytes()
