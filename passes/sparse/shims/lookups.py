@@ -34,6 +34,9 @@ def _gather_gradient(original: Callable[..., Any], op: Any, gradient: Any) -> An
 
 
 def _variable_gather_gradient(original: Callable[..., Any], op: Any, gradient: Any) -> Any:
+    """Any but a folded lookup keeps TensorFlow's gradient, by which `repeated-ids` knows its rows in a file."""
+    if FOLDED not in op.node_def.attr:
+        return original(op, gradient)
     handle, ids = op.inputs
     held = getattr(_tf.resource_variable_ops.get_eager_safe_handle_data(handle), "shape_and_type", ())
     shape = tf.TensorShape(held[0].shape if held else None)

@@ -87,7 +87,14 @@ def gradient_of_a_lookup(table):
 
 
 def gradient_of_a_variables_lookup(table):
-    return lambda _: tf.gradients(tf.gather(table, IDS), table)[0].values
+    weights = keras.Variable(table.numpy())
+
+    def update(_):
+        with tf.GradientTape() as tape:
+            rows = keras.ops.take(weights, tf.identity(IDS), 0)
+        return tape.gradient(rows, weights.value).values
+
+    return update
 
 
 def applied_by(make_optimizer, prepare=lambda g: g):
