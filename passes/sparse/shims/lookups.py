@@ -35,9 +35,9 @@ def _gather_gradient(original: Callable[..., Any], op: Any, gradient: Any) -> An
 
 def _variable_gather_gradient(original: Callable[..., Any], op: Any, gradient: Any) -> Any:
     """Any but a folded lookup keeps TensorFlow's gradient, by which `repeated-ids` knows its rows in a file."""
-    if FOLDED not in op.node_def.attr:
+    handle, ids = op.inputs  # a tape gives only a stand-in for the op, without its private attributes
+    if not (tf.is_symbolic_tensor(ids) and any(FOLDED in user.node_def.attr for user in ids.consumers())):
         return original(op, gradient)
-    handle, ids = op.inputs
     held = getattr(_tf.resource_variable_ops.get_eager_safe_handle_data(handle), "shape_and_type", ())
     shape = tf.TensorShape(held[0].shape if held else None)
     return (_as_slices(gradient, ids, shape), None) if _is_plain(op, gradient, shape) else original(op, gradient)
