@@ -161,6 +161,10 @@ PROGRAMS = {
     "a curvature that underflows between two factors": Program.draw(1_000_264),
     "the slope of an even function at 0, beside a saturated one": Program.draw(1_000_354),
     "a fallback under an open batch, whose graph grew thirtyfold": Program.draw(1171),
+    "a curvature that underflows between a dividend and its divisor": rows(
+        "log(prod(x / w))", [[7.8e17, 1.2e18, 5e17]], [[2e-18, 1e-18, 3e-18]], order=2, tapes_inside=2
+    ),
+    "zeros and infinities in a long product of quotients": special("log(prod(x / w))"),
     "a numerator that has lost some digits": rows(
         "(sigmoid(-x) - 0.5) / (exp(-x) + 0.001)", [[-0.015633612775687922]], dtype="float64"
     ),

@@ -44,9 +44,9 @@ def operands(found: Magnitudes, value: Value) -> list[Value]:
 
 
 def factors_of(found: Magnitudes, value: Value) -> Value | None:
-    """The plain product that a long product takes. Its factors each get a log, lest a curvature underflow between."""
+    """The plain product or quotient in a long product. Each operand gets a log, lest a curvature underflow between."""
     factors = value.node.inputs[0] if value.op in kinds.LONG_PRODUCTS and found(value).wide else None
-    is_product = factors is not None and factors.op == "Mul" and not found(factors).wide
+    is_product = factors is not None and factors.op in ("Mul", "RealDiv") and not found(factors).wide
     return factors if is_product and factors and is_formula(found.facts, factors.node) else None
 
 
@@ -169,8 +169,8 @@ class LogForm:
             return self._running_sum(node, first)
         if op in kinds.LONG_PRODUCTS:
             if factors := factors_of(self.magnitudes, value):
-                first = math.prod((math_.as_log(self.plain(x)) for x in factors.node.inputs), start=Scaled())
-                return self._total_log(node, first, again)
+                first, last = (math_.as_log(self.plain(x)) for x in factors.node.inputs)
+                return self._total_log(node, first * (last if factors.op == "Mul" else last**-1), again)
             return self._product(node, first, again)
         product = contraction(node)
         assert product is not None
