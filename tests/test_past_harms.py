@@ -36,6 +36,7 @@ def at_equal_points(kernel, **setting):
 
 
 PLACES = 51.5 + 0.003 * np.random.default_rng(1).normal(size=[2, 12, 2])
+HUGE = [[7.8e17, 1.2e18, 5e17]]
 PADDED = np.array([[1.5, 1, 0, 0], [-0.5, 2, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
 PROGRAMS = {
     "the user's epsilon under a log": rows("log(sinh(x) ** 2 + 1e-8)", [[2e-4, -6e-4]]),
@@ -164,6 +165,24 @@ PROGRAMS = {
     "a curvature that underflows between a dividend and its divisor": rows(
         "log(prod(x / w))", [[7.8e17, 1.2e18, 5e17]], [[2e-18, 1e-18, 3e-18]], order=2, tapes_inside=2
     ),
+    "a curvature that underflows in a computed factor": rows("log(prod(square(x) + 1))", HUGE, order=2, tapes_inside=2),
+    "a curvature that underflows in a computed weight": rows(
+        "log(sum(square(x) * exp(w)))", HUGE, [[100, 101, 99]], order=2, tapes_inside=0
+    ),
+    "an exponential that underflows beside a huge weight": rows("log(square(x) + exp(w))", HUGE, [[89, 80, 82]]),
+    "a variance that overflows in either form": rows("rsqrt(mean(x * x) - mean(x) ** 2 + 1e-5)", [[1e29, 3e29, 2e29]]),
+    "the slope between two probabilities that round alike": rows(
+        "log(sigmoid(w[:, 1:] - x) - sigmoid(w[:, :1] - x))", [[9e-26]], [[3e-26, 2e-25]]
+    ),
+    "a zero weight on the log of a negative number": rows(
+        "log1p(w + x) * square(x)", [[0, 0]], [[0, -3]], tapes_inside=0
+    ),
+    "a float16 norm that overflows inside a singularity": rows(
+        "t = norm(x); x = tanh(t) * x / t; t = norm(x); tanh(t) * x / t",
+        [[180, 373], [0, 0], [1e-4, 0]],
+        dtype="float16",
+    ),
+    "a weight beside an exponent with no digits after the point": rows("log1p(w * expm1(x))", [[2e28]], [[4e-8]]),
     "zeros and infinities in a long product of quotients": special("log(prod(x / w))"),
     "a numerator that has lost some digits": rows(
         "(sigmoid(-x) - 0.5) / (exp(-x) + 0.001)", [[-0.015633612775687922]], dtype="float64"

@@ -60,13 +60,15 @@ def zero_weight(node: Node, context: Context) -> Outcome | None:
             lost = tf.math.is_nan(t)
             if inputs:  # the risky op can make a NaN of its own, which is dropped as long as none came in
                 lost &= tf.reduce_any([tf.reduce_any(tf.math.is_nan(x)) for x in inputs])
-            for log in logs:
-                lost |= edit.tensor(log.inputs[0]) < (-1 if log.op == "Log1p" else 0)
             # The NaN is added, since a select would cut off the weight's own gradient.
             w += tf.where(lost & is_zero(w), number(math.nan, w), number(0, w))
         if support is not None:  # a weight that only underflowed drops nothing
             w += tf.where(is_zero(w) & edit.tensor(support) & ~tf.math.is_finite(t), number(math.nan, w), number(0, w))
-        return tf.math.multiply_no_nan(t, w), w
+        product = tf.math.multiply_no_nan(t, w)
+        for log in [] if drops_data else logs:  # the product has no value there, though the log has a finite slope
+            is_undefined = edit.tensor(log.inputs[0]) < (-1 if log.op == "Log1p" else 0)
+            product += tf.where(is_undefined & is_zero(w), number(math.nan, w), number(0, w))
+        return product, w
 
     product, strict_weight = edit.emit(restated, weight, term, *data)
     for step in steps:

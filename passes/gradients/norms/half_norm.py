@@ -11,6 +11,7 @@ from graphfix._analysis.provenance import is_float
 from graphfix._engine.rules import Context, Decline, Outcome, Promise, Repaired, rule
 from graphfix._ir.graph import Node, Value
 from graphfix._ir.paths import ancestors, bounded, finds
+from graphfix.passes.gradients.algebra.norm_guard import guarded_root
 from graphfix.passes.gradients.algebra.powers import power_of
 from graphfix.passes.gradients.backward.edits import FORMULAS
 from graphfix.passes.gradients.backward.region import Region, Written, forward_users, is_formula, rerun
@@ -33,12 +34,20 @@ def widen_norm(root: Node, context: Context) -> bool:
         is_half = all(x.dtype == tf.float16 for x in (value, *value.node.inputs) if is_float(x))
         return is_half and value not in vectors and bool(forms(value).bases) and len(value.node.outputs) == 1
 
-    region = Region(facts, root.output, is_on_the_way)
+    guard = next((user for user in root.output.users if guarded_root(facts, user)), root)
+    region = Region(facts, guard.output, is_on_the_way)
     if not any(degree > 1 for _, degree in measured) or len(region.nodes) == 1:
         return False
 
+    def build(written: Written) -> tf.Tensor:
+        if not (energy := guarded_root(facts, guard)):
+            return _in_float32(region, written)
+        squares = _in_float32(Region(facts, energy, is_on_the_way), written)
+        # The guard of tf.norm must test the new sum. Its floor is below the square of any float16.
+        return tf.where(tf.equal(squares, 0), 0.0, tf.sqrt(tf.maximum(squares, 2.0**-126)))
+
     try:
-        restate(context, region, functools.partial(_in_float32, region), "", "")
+        restate(context, region, build, "", "")
     except Decline:
         return False  # its origin is still repaired, and an underflow stays loud
     return True

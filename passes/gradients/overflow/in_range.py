@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
-from graphfix._ir.graph import Node, Value
+from graphfix._ir.graph import ARG, Node, Value
 from graphfix.passes.gradients.algebra.powers import POWERS, power_of
 from graphfix.passes.gradients.backward.lanes import Lanes
 from graphfix.passes.gradients.backward.region import Written
 from graphfix.passes.gradients.overflow import magnitudes
+from graphfix.passes.gradients.overflow.log_form import weights
 from graphfix.passes.gradients.overflow.magnitudes import Magnitudes
 from graphfix.passes.gradients.ranges.norm_forms import NormForms
 from graphfix.passes.gradients.ranges.ranges import Ranges
@@ -20,6 +21,7 @@ from graphfix.passes.gradients.ranges.ranges import Ranges
 # These cannot take a number much beyond the size of their operands.
 _KEEP_SIZE = magnitudes.MOVES | kinds.STACKS | magnitudes.ADDS | magnitudes.SUMS | kinds.EXTREMES
 _KEEP_SIZE |= {"Abs", "Identity", "Neg", "Select", "SelectV2", "Sub"}
+_GIVEN = {ARG, "Placeholder", "ReadVariableOp"}
 
 
 def _large(dtype: tf.DType, power: int) -> float:
@@ -50,6 +52,18 @@ class InRange:
         # Such an element therefore gets the new form whenever a neighbour does.
         cubes_fit = self._everywhere(functools.partial(self._range_tests, 3), found)
         return cubes_fit | self._with_neighbours(found)
+
+    def hides_curvature(self) -> list[tf.Tensor]:
+        """For each computed weight, the elements of the result that it reaches with a number whose square overflows.
+
+        The curvature in that weight underflows in any form, and the slopes of the ops that made it would magnify it.
+        """
+        is_fixed, found = self.facts[NormForms].is_fixed, []
+        for x in weights(self.found, self.region) if self.probe.twice else []:
+            large, is_given = _large(x.dtype, 2), self.facts.root(x).op in _GIVEN
+            if x.dtype != tf.float16 and not is_given and not is_fixed(x) and abs(self.facts[Ranges](x)).high > large:
+                found.append(tf.equal(self.lanes.to_result(tf.abs(self.probe(x)) < large, x), False))
+        return found
 
     def keeps_digits(self) -> tf.Tensor:
         """True for each element of the result that no cancellation reaches."""

@@ -50,6 +50,14 @@ def factors_of(found: Magnitudes, value: Value) -> Value | None:
     return factors if is_product and factors and is_formula(found.facts, factors.node) else None
 
 
+def weights(found: Magnitudes, region: Region) -> list[Value]:
+    """The inputs that the log form multiplies or adds as they are, unlike those that it takes for exponents."""
+    inner = [node.output for node in region.nodes]
+    read = [x for value in inner for x in operands(found, value)]
+    read += [x for value in inner if (factors := factors_of(found, value)) for x in factors.node.inputs]
+    return [x for x in dict.fromkeys(read) if x in region.inputs]
+
+
 class LogForm:
     def __init__(self, context: Context, region: Region, written: Written) -> None:
         self.facts, self.written, self.offline = context.facts, written, context.options.offline
@@ -189,7 +197,8 @@ class LogForm:
             return difference
         # Two logs that differ by no more than their own rounding do not show which number is larger.
         is_noise = tf.abs(logs[0] - logs[1]) < 4 * self.math.limits.eps * tf.minimum(*map(tf.abs, logs))
-        return replace(difference, weight=tf.where(is_noise, self.math.number(0), difference.weight))
+        noise = tf.stop_gradient(tf.where(is_noise, difference.weight, self.math.number(0)))
+        return replace(difference, weight=difference.weight - noise)  # 0, with the slopes of its two terms
 
     def _join(self, parts: list[Scaled], again: Callable[..., tf.Tensor]) -> Scaled:
         if all(part.weight is None for part in parts):

@@ -113,7 +113,10 @@ class LogArithmetic:
         shift = self.shift(tf.maximum(self.size(x), 0))
         rest = self.below(x, shift)
         with tf.name_scope(FINITE):
-            return shift + tf.math.log1p(tf.math.expm1(-shift) + rest)
+            # A huge shift has rounded the weight's log away, so that the rest need not be near 1.
+            size = tf.stop_gradient(tf.where(shift > 1, tf.abs(rest), self.number(1)))
+            one = tf.where(shift > 1, tf.exp(-shift) - size, tf.math.expm1(-shift))
+            return shift + tf.math.log(size) + tf.math.log1p((one + rest) / size)
 
     def below(self, x: Scaled, shift: tf.Tensor) -> tf.Tensor:
         """The number over `exp(shift)`, for a shift that is at least its own size."""
@@ -136,7 +139,8 @@ class LogArithmetic:
         dropped = tf.equal(x.weight, 0) & (exponent > largest)
         # The gradient of such a weight really overflows. The huge factor sees to it that it still does.
         weight = x.weight * tf.where(dropped, self.number(self.limits.max), self.number(1))
-        return weight * _exp_in_halves(tf.where(dropped, self.number(largest), exponent))
+        half = tf.exp(tf.where(dropped, self.number(largest), exponent) * 0.5)
+        return weight * half * half  # in turn, as the whole exponential may underflow beside a huge weight
 
     def size(self, x: Scaled) -> tf.Tensor:
         """The log of the absolute value."""

@@ -3,6 +3,7 @@
 Short of an underflow, that form is nowhere less accurate, and the rule for standard scores knows it.
 """
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -12,10 +13,11 @@ from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.axes import long_axes, named_axes
 from graphfix._analysis.base import Facts
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.paths import ancestors
+from graphfix._ir.paths import ancestors, descendants
 from graphfix.passes.gradients.algebra.indexed import Indexed, addends
 from graphfix.passes.gradients.algebra.tensors import Tensors, arrange, with_rank
 from graphfix.passes.gradients.algebra.terms import ONE
+from graphfix.passes.gradients.backward.promises import FINITE, RESTATED
 from graphfix.passes.gradients.backward.region import Region, Written, forward_users, scalar
 from graphfix.passes.gradients.rounding.bounds import Bounds
 
@@ -104,4 +106,17 @@ def centred(facts: Facts, region: Region, variance: Variance, written: Written) 
     squares = (tf.reduce_mean if total.op == "Mean" else tf.reduce_sum)(tf.square(deviations), axes, keeps)
     squares = squares if variance.factor == 1 else squares * variance.factor
     squares = squares + variance.constant if variance.constant else squares
-    return with_rank(arrange(squares, long_axes(total.output), long_axes(variance.value)), variance.value.shape.rank)
+    new = with_rank(arrange(squares, long_axes(total.output), long_axes(variance.value)), variance.value.shape.rank)
+    return _nan_as_written(region, total, written, new)
+
+
+def _nan_as_written(region: Region, total: Node, written: Written, new: tf.Tensor) -> tf.Tensor:
+    """Where both forms overflow, the user's is `inf - inf`. A mere infinity would give quiet zeros in what follows."""
+    nodes = [node for node in region.nodes if node.op not in kinds.ADDS | {"Sub"}]
+    of_mean = descendants([total.output], nodes.__contains__)
+    terms = [x for x in of_mean if any(user in region.nodes and user not in nodes for user in x.users)]
+    with tf.name_scope(f"{RESTATED}/{FINITE}"):
+        for term in map(written, terms):
+            is_lost = (new > new.dtype.max) & (tf.abs(term) > term.dtype.max)
+            new += tf.where(is_lost, tf.constant(math.nan, new.dtype), tf.zeros([], new.dtype))
+    return new

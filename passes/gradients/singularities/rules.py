@@ -23,6 +23,7 @@ from graphfix.passes.gradients.backward.promises import KEPT, OFF_ZERO, is_promi
 from graphfix.passes.gradients.backward.region import Region, Written, working_type
 from graphfix.passes.gradients.backward.restating import restate
 from graphfix.passes.gradients.backward.shortcut import Shortcut
+from graphfix.passes.gradients.norms.half_norm import widen_norm
 from graphfix.passes.gradients.overflow.magnitudes import Magnitudes
 from graphfix.passes.gradients.ranges.ranges import Ranges
 from graphfix.passes.gradients.rounding.rules import gap_below_one
@@ -48,6 +49,10 @@ def removable_singularity(node: Node, context: Context) -> Outcome | None:
     terms = Factored(facts, around.opened)
     if not around.opened or not (heads := _heads(terms, list(around.later))):
         return None
+    roots = [x for value, _ in heads for x in opened_region(facts, terms, value).nodes if x.op in kinds.ROOTS]
+    if any(widen_norm(root, context) for root in roots):  # no rule could reach its squares behind the gates
+        facts.module.restructurings += 1
+        return removable_singularity.apply(node, context)
     if unmark(context, [x for value, _ in heads for x in opened_region(facts, terms, value).closed_to]):
         return removable_singularity.apply(node, context)
     for value, factoring in heads:
