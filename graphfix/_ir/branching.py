@@ -52,8 +52,8 @@ def add_if(predicate: Value, sides: Sequence[Side], like: Node, is_pure: bool = 
     given = sides[0][1]
     attrs = {
         "Tcond": _tf.AttrValue(type=tf.bool.as_datatype_enum),
-        "Tin": _types(list(passed)),
-        "Tout": _types(given),
+        "Tin": calls.type_list(passed),
+        "Tout": calls.type_list(given),
         "then_branch": function_attr(branches[0].name),
         "else_branch": function_attr(branches[1].name),
         "_lower_using_switch_merge": _tf.AttrValue(b=not is_pure),
@@ -96,7 +96,7 @@ def add_result(node: Node, results: Mapping[Graph, Value]) -> Value:
     output = Value(node, len(node.outputs), sample.dtype, sample.shape, f"output:{len(node.outputs)}")
     graph.assign(node, "outputs", [*node.outputs, output])
     graph.assign(node, "proto", None)  # its full type describes the old outputs
-    graph.set_attr(node, "Tout", _types(node.outputs))
+    graph.set_attr(node, "Tout", calls.type_list(node.outputs))
     if node.op not in CALLS:
         graph.set_attr(node, "output_shapes", _shapes(node.outputs))
     return output
@@ -109,10 +109,6 @@ def blank_result(output: Value, scalars: Mapping[Graph, Value]) -> None:
         body.set_input(body.sink, output.index, scalar)
     node.graph.assign(output, "shape", tf.TensorShape([]))
     node.graph.set_attr(node, "output_shapes", _shapes(node.outputs))
-
-
-def _types(values: Sequence[Value]) -> _tf.AttrValue:
-    return _tf.AttrValue(list={"type": [value.dtype.as_datatype_enum for value in values if value.dtype is not None]})
 
 
 def _shapes(values: Sequence[Value]) -> _tf.AttrValue:

@@ -1,23 +1,33 @@
 """How values cross into and out of calls, conditionals and loops."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from graphfix import _tf
-from graphfix._ir.graph import ARG, Graph, Module, Node, Value
+from graphfix._ir.graph import ARG, Graph, Module, Node, Value, function_attr
 from graphfix._ir.live import rename_callees
 from graphfix._ir.ops import CALLS, CASES, IFS, WHILES
 from graphfix._ir.paths import walk
 from graphfix._source import Line
 
 FOLDED = "_graphfix_folded"  # an attribute of an op that a shim wrote in place of several
+FOR_EACH = "_graphfix_for_each"  # of a folded call for a group of tables: the function that it applies to each
 
 
 def is_folded_call(node: Node) -> bool:
     """Such a call updates variables. It is an opaque op to all rules but the one that it was written for."""
     return FOLDED in node.attrs and node.op in CALLS
+
+
+def call_attrs(function: str, operands: Iterable[Value | tf.Tensor]) -> dict[str, Any]:
+    """For a call that has no results."""
+    return {"f": function_attr(function), "Tin": type_list(operands), "Tout": type_list([])}
+
+
+def type_list(values: Iterable[Value | tf.Tensor]) -> Any:
+    return _tf.AttrValue(list={"type": [value.dtype.as_datatype_enum for value in values if value.dtype is not None]})
 
 
 def bodies(node: Node) -> list[Graph]:
@@ -209,8 +219,7 @@ def add_result(site: Node, results: Sequence[Value], shape: tf.TensorShape) -> V
     graph, position = site.graph, len(site.outputs)
     graph.assign(site, "outputs", [*site.outputs, Value(site, position, results[0].dtype, shape, f"output:{position}")])
     graph.assign(site, "proto", None)  # its full type describes the old outputs
-    types = [tf.as_dtype(value.dtype).as_datatype_enum for value in site.outputs]
-    graph.set_attr(site, "Tout", _tf.AttrValue(list={"type": types}))
+    graph.set_attr(site, "Tout", type_list(site.outputs))
     if site.attr("output_shapes"):
         graph.set_attr(site, "output_shapes", _tf.AttrValue(list={"shape": [x.shape.as_proto() for x in site.outputs]}))
     return site.outputs[-1]
@@ -241,8 +250,7 @@ def add_argument(graph: Graph, dtype: tf.DType, shape: tf.TensorShape) -> Value:
 
 
 def _retype_operands(node: Node) -> None:
-    types = [value.dtype.as_datatype_enum for value in operands(node) if value.dtype is not None]
-    node.graph.set_attr(node, "T" if node.op in WHILES else "Tin", _tf.AttrValue(list={"type": types}))
+    node.graph.set_attr(node, "T" if node.op in WHILES else "Tin", type_list(operands(node)))
 
 
 def carry_in(value: Value, graph: Graph) -> Value:

@@ -3,9 +3,21 @@
 from collections.abc import Iterable
 from typing import Any
 
+from graphfix import _tf
 from graphfix._ir.graph import Graph, Module, Node, function_attr
 from graphfix._ir.protos import read_function
 from graphfix._tf import private
+
+
+class UnreadFunction(_tf.atomic_function.AtomicFunction):
+    """A function with side effects that is left out of the IR, so that its calls are single ops to the rules."""
+
+    def __init__(self, definition: Any, callees: list[Any]) -> None:
+        context = _tf.context.context()
+        context.add_function_def(definition)
+        options = _tf.atomic_function.CallOptions(is_stateful=True)
+        super().__init__(definition.signature.name, context, None, callees, options)
+        self._cached_definition = definition
 
 
 def read_concrete_function(function: Any) -> Module:
@@ -52,6 +64,8 @@ def add_live_functions(module: Module, atomics: Iterable[Any]) -> dict[str, str]
             continue
         seen.add(name)
         pending.extend(getattr(atomic, "children", ()))
+        if isinstance(atomic, UnreadFunction):
+            continue
         added.append(module.add_function(_read(module, atomic)))
         if added[-1].name != name:
             renamed[name] = added[-1].name

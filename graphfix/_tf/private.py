@@ -97,6 +97,7 @@ keras_metrics = Attribute("keras.CompileMetrics", "_user_metrics")
 keras_weighted_metrics = Attribute("keras.CompileMetrics", "_user_weighted_metrics")
 keras_variable_key = Attribute("keras.Optimizer", "_var_key")
 tf_keras_variable_indices = Attribute("tf_keras.Optimizer", "_index_dict")
+tf_keras_update = Attribute("tf_keras.Optimizer", "_update_step")
 
 
 def missing() -> list[str]:

@@ -93,6 +93,7 @@ class Written:
         self, region: Region, inputs: Sequence[tf.Tensor], twice_here: bool = False, is_exposed: bool = False
     ) -> None:
         self._region, self._name = region, region.name
+        self._is_exposed = is_exposed
         self.twice_here = twice_here  # whether the graph takes a second derivative
         self.twice = twice_here or is_exposed  # or a later tape may
         self._makers = {region.name(value): value.node for node in region.nodes for value in node.outputs}
@@ -105,7 +106,7 @@ class Written:
         changed = {
             name(value): change(value, self._inputs[name(value)]) for value in {name(x): x for x in inputs}.values()
         }
-        return Written(self._region, [changed[name(value)] for value in inputs], self.twice_here, self.twice)
+        return Written(self._region, [changed[name(value)] for value in inputs], self.twice_here, self._is_exposed)
 
     def __call__(self, value: Value) -> tf.Tensor:
         name, tensors = self._name, self.tensors

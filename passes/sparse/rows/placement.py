@@ -33,7 +33,11 @@ def costs_for(handle: Value, facts: Facts, options: Options) -> costs.Costs:
 def shape_of(handle: Value, facts: Facts) -> tf.TensorShape:
     """The shape of a captured variable, which a step that only gathers and scatters does not show."""
     binding = outermost(handle, facts).node.binding
-    known = () if binding is None else _tf.resource_variable_ops.get_eager_safe_handle_data(binding).shape_and_type
+    return tf.TensorShape(None) if binding is None else shape_behind(binding)
+
+
+def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
+    known = getattr(_tf.resource_variable_ops.get_eager_safe_handle_data(handle), "shape_and_type", ())
     return tf.TensorShape(known[0].shape if known else None)
 
 

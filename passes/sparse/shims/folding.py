@@ -1,4 +1,4 @@
-"""Where a table's lookup and its update may each be traced as one op. A model can have hundreds of tables.
+"""Where a table's lookup, and the update of many tables, may each be traced as one op. A model can have hundreds.
 
 Such an op is *folded*. It has its plain meaning, so the trace is right as it stands. `sparse-apply` replaces it by a
 native op, or else unfolds it into the ops that it stands for.

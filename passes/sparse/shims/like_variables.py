@@ -1,12 +1,13 @@
 """Runs a Keras optimizer's code once for each kind of variable, and copies its ops for the others.
 
 Running that code is half of a step's tracing. The copies also share one set of scalars, such as Adam's bias correction.
-For a table, the copy is one folded call.
+The copies for tables are one folded call.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,10 @@ import tensorflow as tf
 
 from graphfix import _tf
 from graphfix._analysis.op_kinds import ASSIGNS, ELEMENTWISE, SELECTS
-from graphfix._ir.calls import FOLDED
-from graphfix._ir.graph import function_attr
 from graphfix._tf import private
 from graphfix.passes.sparse.runtime import xla
 from graphfix.passes.sparse.shims.folding import may_fold
+from graphfix.passes.sparse.shims.group_call import call_for_each
 
 _LIBRARIES = ("keras.", "tf_keras.")
 _HELPERS = {"_get_variable_index", "_var_key", "assign", "assign_add", "assign_sub"}  # they treat all variables alike
@@ -26,7 +26,7 @@ _OF_ONE_VARIABLE = {"name", "ndim", "path", "shape"}
 _COPIED = ELEMENTWISE | ASSIGNS | {"Cast", "Identity", "ReadVariableOp"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Recording:
     inputs: list[tf.Tensor]  # the gradient, and the handles of the variable and its slots
     operations: list[tuple[tf.Operation, dict[str, Any]]]  # those that depend on the inputs, with their attributes
@@ -34,12 +34,13 @@ class _Recording:
     def replay(self, inputs: Sequence[tf.Tensor]) -> None:
         self._copy(self.inputs, inputs)
 
-    def fold(self, inputs: Sequence[tf.Tensor]) -> None:
-        """The same as one call."""
-        graph, own = tf.compat.v1.get_default_graph(), dict(zip(map(id, self.inputs), inputs, strict=True))
-        (function, attrs), operands = self._function, [own.get(id(x), x) for x in self._operands]
-        private.add_function_recursive(graph)(function)
-        private.create_op(graph)("StatefulPartitionedCall", operands, [], attrs=attrs)
+    def fold(self, group: Sequence[Sequence[tf.Tensor]]) -> None:
+        """The same for the inputs of each of several variables, as one call."""
+        places = {id(x): place for place, x in enumerate(self.inputs)}
+        own = [places[id(x)] for x in self._operands if id(x) in places]
+        call_for_each(
+            self._function, [[inputs[place] for place in own] for inputs in group], self._operands[len(own) :]
+        )
 
     @functools.cached_property
     def can_fold(self) -> bool:
@@ -59,20 +60,14 @@ class _Recording:
         return list({id(x): x for x in (*self._written, self.inputs[0], *taken)}.values())
 
     @functools.cached_property
-    def _function(self) -> tuple[Any, dict[str, Any]]:
-        """A function for tables of any shape, and the attributes of a call of it."""
+    def _function(self) -> Any:
+        """A function for tables of any shape."""
 
         def graphfix_update(*operands: tf.Tensor) -> None:
             self._copy(self._operands, operands)
 
         specs = [tf.TensorSpec(None if x is self.inputs[0] else x.shape, x.dtype) for x in self._operands]
-        function = private.inference_function(xla.traced(graphfix_update, *specs))
-        return function, {
-            "f": function_attr(function.cached_definition.signature.name),
-            "Tin": _tf.AttrValue(list={"type": [x.dtype.as_datatype_enum for x in self._operands]}),
-            "Tout": _tf.AttrValue(list={}),
-            FOLDED: _tf.AttrValue(b=True),
-        }
+        return private.inference_function(xla.traced(graphfix_update, *specs))
 
     def _copy(self, old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> None:
         create = private.create_op(tf.compat.v1.get_default_graph())
@@ -82,34 +77,70 @@ class _Recording:
             copies.update(zip(map(id, op.outputs), create(op.type, operands, dtypes, attrs=attrs).outputs))
 
 
-def once_for_each_kind(optimizer: Any) -> Callable[..., None]:
-    """The optimizer's `update_step`, for the variables of one application."""
-    update_step, slots = optimizer.update_step, _slots(optimizer)
-    if slots is None or tf.executing_eagerly() or tf.distribute.has_strategy():
-        return update_step
-    recordings: dict[Any, _Recording | None] = {}
+@contextlib.contextmanager
+def once_for_each_kind(optimizer: Any, may_wait: bool) -> Iterator[Callable[..., None]]:
+    """The optimizer's `update_step`, for the variables of one application.
 
-    def update(gradient: Any, variable: Any, *rate: Any) -> None:
-        graph, own = tf.compat.v1.get_default_graph(), _with_slots(optimizer, variable, slots)
+    An update `may_wait` for the end of the block if nothing but `update_step` uses the variables in it.
+    """
+    slots = _slots(optimizer)
+    if slots is None or tf.executing_eagerly() or tf.distribute.has_strategy():
+        yield optimizer.update_step
+        return
+    application = _Application(optimizer, slots, may_wait)
+    yield application.update
+    application.write_groups()
+
+
+class _Application:
+    def __init__(self, optimizer: Any, slots: list[Sequence[Any]], may_wait: bool) -> None:
+        self._optimizer, self._update_step, self._slots, self._may_wait = (
+            optimizer,
+            optimizer.update_step,
+            slots,
+            may_wait,
+        )
+        self._recordings: dict[Any, _Recording | None] = {}
+        self._groups: dict[_Recording, list[list[tf.Tensor]]] = {}  # the inputs of the updates that are waiting
+        self._waiting: set[int] = set()  # the ids of their variables
+
+    def update(self, gradient: Any, variable: Any, *rate: Any) -> None:
+        graph, own = tf.compat.v1.get_default_graph(), _with_slots(self._optimizer, variable, self._slots)
+        if own is None or id(own[0]) in self._waiting:  # a variable may be listed twice
+            self.write_groups()
         is_plain = tf.is_symbolic_tensor(gradient) and gradient.shape == variable.shape
         if own is None or not is_plain or not isinstance(graph, _tf.FuncGraph):
-            return update_step(gradient, variable, *rate)
+            return self._update_step(gradient, variable, *rate)
         key = graph, gradient.dtype, *(x.dtype for x in own), *map(id, rate)
         inputs = [graph.capture(x) for x in (gradient, *(x.handle for x in own))]
-        if recording := recordings.get(key):
-            for each in own:
-                _tf.resource_variable_ops.variable_accessed(each)
-            is_table = any(op.type == "ResourceGather" for op in inputs[1].consumers())
-            is_of_one_type = all(x.dtype == gradient.dtype for x in own)
-            folds = is_table and is_of_one_type and recording.can_fold and may_fold(own[0])
-            return recording.fold(inputs) if folds else recording.replay(inputs)
-        known = None if key in recordings else len(graph.get_operations())
-        update_step(gradient, variable, *rate)
+        if recording := self._recordings.get(key):
+            return self._repeat(recording, own, inputs)
+        known = None if key in self._recordings else len(graph.get_operations())
+        self._update_step(gradient, variable, *rate)
         if known is not None:
-            recordings[key] = _recorded(inputs, graph.get_operations()[known:])
+            self._recordings[key] = _recorded(inputs, graph.get_operations()[known:])
         return None
 
-    return update
+    def _repeat(self, recording: _Recording, own: list[Any], inputs: list[tf.Tensor]) -> None:
+        for each in own:
+            _tf.resource_variable_ops.variable_accessed(each)
+        is_table = any(op.type == "ResourceGather" for op in inputs[1].consumers())
+        is_of_one_type = all(x.dtype == inputs[0].dtype for x in own)
+        if not (is_table and is_of_one_type and recording.can_fold and may_fold(own[0])):
+            return recording.replay(inputs)
+        self._groups.setdefault(recording, []).append(inputs)
+        self._waiting.add(id(own[0]))
+        return None if self._may_wait else self.write_groups()
+
+    def write_groups(self) -> None:
+        for recording, group in self._groups.items():
+            recording.fold(group)
+        self._groups, self._waiting = {}, set()
+
+
+def keeps_to_its_updates(optimizer: Any) -> bool:
+    """Whether a tf-keras optimizer leaves its variables alone between their updates and the end of its step."""
+    return not optimizer.use_ema and _is_librarys(inspect.getattr_static(optimizer, private.tf_keras_update.name, None))
 
 
 def _slots(optimizer: Any) -> list[Sequence[Any]] | None:

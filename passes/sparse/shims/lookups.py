@@ -9,6 +9,7 @@ from graphfix import _tf
 from graphfix._ir.calls import FOLDED
 from graphfix._tf import private
 from graphfix._tracing.shims import Shim
+from graphfix.passes.sparse.rows.placement import shape_behind
 from graphfix.passes.sparse.shims.folding import may_fold, shared, shared_constant
 from graphfix.passes.sparse.shims.slices import RULE
 
@@ -38,8 +39,7 @@ def _variable_gather_gradient(original: Callable[..., Any], op: Any, gradient: A
     handle, ids = op.inputs  # a tape gives only a stand-in for the op, without its private attributes
     if not (tf.is_symbolic_tensor(ids) and any(FOLDED in user.node_def.attr for user in ids.consumers())):
         return original(op, gradient)
-    held = getattr(_tf.resource_variable_ops.get_eager_safe_handle_data(handle), "shape_and_type", ())
-    shape = tf.TensorShape(held[0].shape if held else None)
+    shape = shape_behind(handle)
     return (_as_slices(gradient, ids, shape), None) if _is_plain(op, gradient, shape) else original(op, gradient)
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from graphfix._log.remarks import RESULTS
 from graphfix._tf import private
 from graphfix._tracing.shims import Shim, current_session
-from graphfix.passes.sparse.shims.like_variables import once_for_each_kind
+from graphfix.passes.sparse.shims.like_variables import keeps_to_its_updates, once_for_each_kind
 from graphfix.passes.sparse.shims.own_branch import has_own_branch
 from graphfix.passes.sparse.shims.slices import KEEP_STOCK, RULE, dense_of_shape, distinct, is_slices, merged
 
@@ -129,12 +129,12 @@ def _updating_with(optimizer: Any, update_step: Callable[..., Any]) -> Iterator[
 
 
 def _keras_update(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    update_step, convert = once_for_each_kind(optimizer), _converter(optimizer)
+    convert = _converter(optimizer)
 
     def on_plain_gradient(gradient: Any, variable: Any, learning_rate: Any) -> Any:
         return update_step(convert(gradient, variable), variable, learning_rate)
 
-    with _updating_with(optimizer, on_plain_gradient):
+    with once_for_each_kind(optimizer, may_wait=True) as update_step, _updating_with(optimizer, on_plain_gradient):
         return original(optimizer, *args, **kwargs)
 
 
@@ -147,7 +147,8 @@ def _tf_keras_apply(
 
 
 def _tf_keras_update(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    with _updating_with(optimizer, once_for_each_kind(optimizer)):
+    may_wait = keeps_to_its_updates(optimizer)
+    with once_for_each_kind(optimizer, may_wait) as update_step, _updating_with(optimizer, update_step):
         return original(optimizer, *args, **kwargs)
 
 

@@ -1,7 +1,8 @@
 """Reads the ops that stand for a whole lookup or update, and unfolds those that no native op will replace.
 
 A folded update is a call. It takes the handles of a table and its slots, then the gradient, then scalars. Its function
-is elementwise, and serves all tables of one optimizer.
+is elementwise, and serves all tables of one optimizer. The trace holds one call for a whole group of tables, which is
+split into these only when the tables are planned.
 """
 
 import functools
@@ -13,7 +14,7 @@ import tensorflow as tf
 from graphfix._analysis.base import Facts
 from graphfix._analysis.op_kinds import ASSIGNS
 from graphfix._analysis.variables import handle_of
-from graphfix._ir.calls import is_folded_call
+from graphfix._ir.calls import FOR_EACH, is_folded_call
 from graphfix._ir.edit import Edit
 from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import skip
@@ -31,7 +32,7 @@ def written_by(write: Node) -> list[Value]:
 
 def applied_by(write: Node) -> Value | None:
     """The table-sized input of an assignment or a folded update. None for any other op."""
-    if is_folded_call(write):
+    if is_folded_call(write) and FOR_EACH not in write.attrs:
         return write.inputs[len(written_by(write))]
     return write.inputs[1] if write.op in ASSIGNS else None
 

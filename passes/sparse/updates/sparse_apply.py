@@ -18,6 +18,7 @@ from graphfix.passes.sparse.updates.dense_copy import dense_copies
 from graphfix.passes.sparse.updates.emitting import emit
 from graphfix.passes.sparse.updates.folded import unfold
 from graphfix.passes.sparse.updates.fused_updates import FUSED, spell_out
+from graphfix.passes.sparse.updates.group_calls import group_calls, split
 from graphfix.passes.sparse.updates.native_choice import missing_kernels
 from graphfix.passes.sparse.updates.plan import Method
 from graphfix.passes.sparse.updates.planning import make_plan, plan_table
@@ -30,6 +31,10 @@ from graphfix.passes.sparse.updates.wording import outcome_of, stays_dense, with
 def sparse_apply(node: Node, context: Context) -> Outcome | None:
     """Update only the rows that the batch touched, and catch the others up exactly when they are next read."""
     facts = context.facts
+    if groups := facts[group_calls]:
+        for group in groups:
+            split(group, context.edit)
+        return Restructured()
     if node.op in FUSED:
         return _spell_out_if_it_gains(node, context) or dense_gradient(node, facts)
     if node.op != SINK:

@@ -56,8 +56,7 @@ def assert_trains_as_dense(*args, options=None, **layer_options):
     ours, dense = Tables(*args, **layer_options), Tables(*args, **layer_options)
     step, reference = graphfix.optimize(ours.step, **options or {}), tf.function(dense.dense_step)
     np.testing.assert_allclose([step(ids) for ids in BATCHES], [reference(ids) for ids in BATCHES], rtol=2e-5)
-    for got, want in zip(ours.state(), dense.state(), strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-6)
+    assert_same_state(ours, dense)
     assert not [x for x in graphfix.report(step).remarks if "bug in graphfix" in x.advice]
     return step
 
@@ -119,10 +118,51 @@ def test_what_surrounds_the_update_keeps_its_order(options):
 
 
 @LIBRARIES
-def test_one_more_table_adds_one_lookup_and_one_update(library):
+def test_one_more_table_adds_one_lookup_and_no_update(library):
     few, more = (traced_ops(Tables(library, adam, LARGE[:count])) for count in (2, 3))
     assert not {"Sqrt", "ReadVariableOp", "AssignSubVariableOp"} & set(more - few)
-    assert (more - few)["StatefulPartitionedCall"] == (more - few)["ResourceGather"] == 1
+    assert (more - few)["ResourceGather"] == 1
+    assert more["StatefulPartitionedCall"] == few["StatefulPartitionedCall"] == 1
+
+
+def assert_same_state(ours, dense):
+    for got, want in zip(ours.state(), dense.state(), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-6)
+
+
+def test_the_trace_is_right_before_any_rule_has_run():
+    ours, dense = (Tables(keras, OPTIMIZERS["AdamW"]) for _ in range(2))
+    traced = variants_of(graphfix.optimize(ours.step).get_concrete_function(BATCHES[0])).traced
+    for ids in BATCHES[:3]:
+        traced(ids), dense.dense_step(ids)
+    assert_same_state(ours, dense)
+
+
+def test_a_table_that_is_listed_twice_is_updated_twice_in_turn():
+    def trained(decorate):
+        tables = Tables(keras, adam, LARGE[:3])
+
+        def step(ids):
+            a, b, c = zip(map(tf.convert_to_tensor, tables.gradients(ids)[1]), tables.weights)
+            tables.optimizer.apply_gradients([a, b, c, (b[0] * -3, b[1]), c])
+
+        list(map(decorate(step), BATCHES[:3]))
+        return tables
+
+    assert_same_state(trained(graphfix.optimize), trained(tf.function))
+
+
+class Shrinking(tf_keras.optimizers.Adam):
+    def _update_step(self, gradient, variable):
+        super()._update_step(gradient, variable)
+        variable.assign(variable * 0.5)
+
+
+@pytest.mark.parametrize(
+    "make", [OPTIMIZERS["use_ema"], OPTIMIZERS["AdamW"], lambda _: Shrinking(0.01)], ids=["ema", "decay", "a subclass"]
+)
+def test_what_tf_keras_does_beside_an_update_keeps_its_order(make):
+    assert_trains_as_dense(tf_keras, make, LARGE[:3])
 
 
 @pytest.mark.parametrize("options", [{"on_nonfinite": "skip"}, {"disable": ["native-kernels"]}, {"jit_compile": True}])
@@ -143,8 +183,7 @@ def test_a_step_that_is_called_from_another_function_is_unfolded():
     outer = tf.function(lambda ids: step(ids))
     for index, ids in enumerate(BATCHES):
         (outer if index % 2 else step)(ids), dense.dense_step(ids)
-    for got, want in zip(ours.state(), dense.state(), strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-6)
+    assert_same_state(ours, dense)
     assert op_types(outer.get_concrete_function(ids)).count("ResourceScatterUpdate") >= 2 * 3
 
 
