@@ -93,6 +93,15 @@ class Edit:
         """Inside `build`: the tensor that stands for a value."""
         return self._tracing[-1].tensor(value)
 
+    def finish_once(self, rest: Callable[..., Any], *args: Any) -> Any:
+        """Inside `build`, as what it returns: `rest(*args)`, which must depend on nothing but its arguments.
+
+        If an earlier `build` came here with the same ops and arguments, its sketch serves, and `rest` is not traced.
+        """
+        sketch = self._tracing[-1]
+        sketch.key = sketch.fingerprint(rest, args)
+        return None if sketch.key in self.module.sketches else rest(*args)
+
     def replay_path(self, path: Sequence[Value], start: tf.Tensor) -> tf.Tensor:
         """Inside `build`: what the last value of a path would be, were its first `start`."""
         for before, value in itertools.pairwise(path):
@@ -189,9 +198,11 @@ class Edit:
             sketch.trace(build, args)
         finally:
             self._tracing.pop()
-        if key is not None:
-            self.module.sketches[key] = sketch
-        return sketch
+        if (key := sketch.key or key) is None:
+            return sketch
+        first = self.module.sketches.setdefault(key, sketch)
+        first.stand_ins = {x: first.graph.get_tensor_by_name(own.name) for x, own in sketch.stand_ins.items()}
+        return first
 
     def _bind(self, tensor: tf.Tensor) -> Value:
         """The argument of the main graph through which an eager tensor, such as a variable's handle, arrives."""

@@ -306,7 +306,7 @@ class Module:
         self.loosened: dict[Node, None] = {}  # nodes that lost a use, and so may be dead
         self.rewired: dict[Node, list[Value] | None] = {}  # inputs before the current edit; None for a new node
         self.mentions: dict[str, dict[Node, None]] = {}  # every node that has ever used each name as a function
-        self.sketches: dict[Any, Any] = {}  # the rules' code that was traced, by its signature
+        self.sketches: dict[Any, Any] = {}  # the rules' code that was traced, by what decides its ops
         self.call_changes = 0  # goes up whenever the call graph may have changed
         # Goes up when facts cannot survive an edit: a function is inlined or specialized, an op with a side effect is
         # removed, or an edit is undone.

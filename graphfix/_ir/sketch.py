@@ -19,6 +19,7 @@ class Sketch:
         self.graph: Any = None
         self.result: Any = None
         self.arguments: Sequence[Any] = ()  # as `build` got them
+        self.key: Hashable | None = None  # the `fingerprint` under which it is kept, if it has no `signature`
 
     def trace(self, build: Callable[..., Any], args: Sequence[Any]) -> None:
         with _tf.context.eager_mode(), _tf.record.stop_recording(), _tf.without_op_callbacks():
@@ -42,6 +43,20 @@ class Sketch:
     def reuse(self, args: Sequence[Any]) -> None:
         """Make the same ops stand for another call that has the same `signature`."""
         self.stand_ins = {x: tensor for x, tensor in zip(args, self.arguments) if isinstance(x, Value)}
+
+    def fingerprint(self, code: Callable[..., Any], args: Any) -> Hashable | None:
+        """Equal where the ops so far are, and the code would go on alike. Values count only as the same or another."""
+        if self.graph.captures or not _sees_only_its_arguments(code):
+            return None
+        numbers: dict[Value, int] = {}
+
+        def described(item: Any) -> Any:
+            if isinstance(item, Value):
+                return numbers.setdefault(item, len(numbers))
+            return item.name if isinstance(item, tf.Tensor) else item
+
+        ops = self.graph.as_graph_def(add_shapes=True).SerializeToString(deterministic=True)
+        return code, ops, repr(tf.nest.map_structure(described, args))
 
 
 def signature(build: Callable[..., Any], args: Sequence[Any]) -> Hashable | None:

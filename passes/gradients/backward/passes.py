@@ -26,7 +26,7 @@ from graphfix._analysis.provenance import Provenance, is_float
 from graphfix._ir.graph import ARG, Node, Value
 from graphfix._ir.ops import SHAPES
 from graphfix._ir.paths import ancestors, bounded, walk, within_reach
-from graphfix.passes.gradients.backward.patterns import Equals, Match, Pattern, bare, real_users
+from graphfix.passes.gradients.backward.patterns import Equals, Match, Pattern, bare, kind_of, real_users
 from graphfix.passes.gradients.backward.reach import Reach
 from graphfix.passes.gradients.ranges.ranges import is_always_zero
 
@@ -78,7 +78,7 @@ class Backward:
 
 
 class Passes:
-    """Finds backward passes. Patterns are traced once for each op."""
+    """Finds backward passes. Patterns are traced once for each kind of op."""
 
     sees_unused = False  # a tape writes gradients that nobody takes
 
@@ -122,8 +122,11 @@ class Passes:
 
     def _pattern(self, node: Node, skipped: tuple[int, ...]) -> Pattern:
         if (key := (node, skipped, *node.inputs)) not in self._patterns:
-            with _tf.context.eager_mode(), _tf.record.stop_recording(), self._scratch.as_default():
-                self._patterns[key] = Pattern.of_gradient(self.facts, node, skipped)
+            kind, traced = kind_of(self.facts, node, skipped), self.facts.module.sketches
+            if kind not in traced:
+                with _tf.context.eager_mode(), _tf.record.stop_recording(), self._scratch.as_default():
+                    traced[kind] = Pattern.of_gradient(self.facts, node, skipped)
+            self._patterns[key] = traced[kind].for_node(node)
         return self._patterns[key]
 
     def candidates(self, nodes: Sequence[Node], result: Value, spreading: frozenset[str] = _SPREADING) -> list[Value]:

@@ -1,7 +1,7 @@
 """Looks in the graph for the gradient of one op, as TensorFlow's own gradient function writes it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from graphfix._analysis.links import Origins
 from graphfix._analysis.provenance import is_float
 from graphfix._ir.edit import replay
 from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import SHAPES, default_attrs
+from graphfix._ir.ops import SHAPES, default_attrs, operation_key
 from graphfix._ir.paths import walk
 from graphfix.passes.gradients.backward.reach import Reach
 
@@ -36,8 +36,7 @@ class Pattern:
     @classmethod
     def of_gradient(cls, facts: Facts, node: Node, skipped: tuple[int, ...]) -> "Pattern":
         """The gradient of one forward op. The seeds are its upstream gradients."""
-        known = [None if is_float(value) else facts[Constants](value) for value in node.inputs]
-        inputs = [_placeholder(v) if k is None else tf.constant(k) for v, k in zip(node.inputs, known)]
+        inputs = [_placeholder(v) if k is None else tf.constant(k) for v, k in zip(node.inputs, _known(facts, node))]
         outputs = replay(node, inputs)
         for tensor, value in zip(outputs, node.outputs):
             tensor.set_shape(value.shape)
@@ -48,6 +47,21 @@ class Pattern:
         differentiate = _tf.ops.get_gradient_function(operation)
         found = differentiate(operation, *seeds) if differentiate else [None] * len(inputs)
         return cls(forward, seeds, [dense(x) for x in (found if isinstance(found, list | tuple) else [found])])
+
+    def for_node(self, node: Node) -> "Pattern":
+        """The same ops, for another node of the same `kind_of`."""
+        return replace(self, forward=dict(zip(self.forward, node.inputs + node.outputs, strict=True)))
+
+
+def kind_of(facts: Facts, node: Node, skipped: tuple[int, ...]) -> Hashable:
+    """Equal for nodes whose gradients are written alike."""
+    constants = tuple(None if x is None else (x.shape, x.tobytes()) for x in _known(facts, node))
+    types = tuple((value.dtype, str(value.shape)) for value in node.inputs + node.outputs)
+    return Pattern, operation_key(node), types, constants, skipped
+
+
+def _known(facts: Facts, node: Node) -> list[Any]:
+    return [None if is_float(value) else facts[Constants](value) for value in node.inputs]
 
 
 def dense(gradient: Any) -> Any:

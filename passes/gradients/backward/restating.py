@@ -16,7 +16,7 @@ from graphfix._ir.graph import Node, Value
 from graphfix._ir.ops import SHAPES
 from graphfix._ir.paths import descendants
 from graphfix.passes.gradients.backward.crossing import carry_to_backward
-from graphfix.passes.gradients.backward.new_form import NewForm
+from graphfix.passes.gradients.backward.new_form import Derivation, NewForm, Way
 from graphfix.passes.gradients.backward.passes import Backward, Passes, UnusedPasses
 from graphfix.passes.gradients.backward.reach import Reach
 from graphfix.passes.gradients.backward.region import Region, Written
@@ -43,24 +43,24 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
     is_exposed = facts[Reach].is_exposed(result.node)
     is_quick = len(here) == len(passes) and may_take_shortcut(context, result.node)
 
-    def forward(inputs: Sequence[tf.Tensor]) -> NewForm:
+    def forward(inputs: Sequence[tf.Tensor]) -> tuple[NewForm, Written]:
         written = Written(region, inputs, bool(outer), is_exposed)
         built = build(written)
         new = tf.cast(built.general if isinstance(built, Shortcut) else built, result.dtype)
         new.set_shape(result.shape)
         if is_quick and isinstance(built, Shortcut):
-            return NewForm(edit, region, written, [built.usual(), new], tf.reduce_all(built.sound))
-        return NewForm(edit, region, written, [new])
+            return NewForm(result, [built.usual(), new], tf.reduce_all(built.sound)), written
+        return NewForm(result, [new]), written
 
     def both(*inputs: tf.Tensor) -> Any:
-        new = forward(inputs)
-        gradients = [*map(new.gradients, here), *map(new.second_gradients, outer)]
-        return new.value(), [new.written.tensors.get(region.name(x)) for x in inner], gradients
+        form, written = forward(inputs)
+        first, second = ([Way.of(backward, edit, region, written) for backward in each] for each in (here, outer))
+        return edit.finish_once(_derived, form, first, second, [written.tensors.get(region.name(x)) for x in inner])
 
     def again(backward: Backward, *inputs: tf.Tensor) -> list[tf.Tensor]:
         with tf.name_scope(SCOPE):
-            new = forward(inputs)
-        return new.gradients(backward)
+            form, written = forward(inputs)
+        return edit.finish_once(_derived_alone, form, Way.of(backward, edit, region, written))
 
     for backward in passes:
         if backward not in here:  # a backward function computes the new form again, from the region's inputs
@@ -79,6 +79,16 @@ def restate(context: Context, region: Region, build: Build, fault: str, advice: 
         edit.replace(value, new)
     edit.sweep()
     return replaced
+
+
+def _derived(form: NewForm, first: list[Way], second: list[Way], copies: list[tf.Tensor | None]) -> Any:
+    derivation = Derivation(form)
+    gradients = [*map(derivation.gradients, first), *map(derivation.second_gradients, second)]
+    return form.value(), copies, gradients
+
+
+def _derived_alone(form: NewForm, way: Way) -> list[tf.Tensor]:
+    return Derivation(form).gradients(way)
 
 
 def _passes(facts: Facts, region: Region) -> tuple[list[Backward], list[Backward]] | None:
@@ -135,9 +145,10 @@ def _sweep_dead_users(context: Context, region: Region, passes: Sequence[Backwar
     """A tape writes gradients that nobody takes. They would keep the old ops in the graph, for others to warn of.
 
     An unused result keeps its users: they hold the new forward ops in the graph, and the mask rules need those.
+    So does an unused loss, whose other formulas are yet to be repaired for the sake of their gradients.
     """
-    is_used, last = context.facts[Reach].is_used, region.result.node
+    reach, last = context.facts[Reach], region.result.node
     nodes = [*region.nodes[:-1], *(x.node for backward in passes for values in backward.ops for x in values)]
     outputs = (value for node in nodes for value in node.outputs)
-    dead = descendants(outputs, lambda node: node is not last and not is_used(node))
+    dead = descendants(outputs, lambda node: not (node is last or reach.is_used(node) or reach.is_differentiated(node)))
     context.edit.module.loosened.update(dict.fromkeys(value.node for value in dead))
