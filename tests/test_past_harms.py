@@ -183,6 +183,9 @@ PROGRAMS = {
         dtype="float16",
     ),
     "a weight beside an exponent with no digits after the point": rows("log1p(w * expm1(x))", [[2e28]], [[4e-8]]),
+    "a constant factor of a reshaped sum, beside a huge exponent": rows(
+        "e = square(cosh(x)) * square(1 / (1 + exp(x))); e / reshape(sum(e, 1, False), [-1, 1])", [[-6e8, -1e8, 3]]
+    ),
     "zeros and infinities in a long product of quotients": special("log(prod(x / w))"),
     "a numerator that has lost some digits": rows(
         "(sigmoid(-x) - 0.5) / (exp(-x) + 0.001)", [[-0.015633612775687922]], dtype="float64"

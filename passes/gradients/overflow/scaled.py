@@ -179,8 +179,9 @@ class LogArithmetic:
         return log, weight
 
     def move(self, x: Scaled, rearrange: Callable[[tf.Tensor], tf.Tensor]) -> Scaled:
-        log, weight = self.spread(x)
-        return Scaled(((rearrange(log), 1),), 0.0, None if weight is None else rearrange(weight), x.divides)
+        offset = x.offset if x.terms else 0.0  # kept apart, as a large log would round it away
+        log, weight = self.spread(replace(x, offset=x.offset - offset))
+        return Scaled(((rearrange(log), 1),), offset, None if weight is None else rearrange(weight), x.divides)
 
     def total(self, x: Scaled, axes: tf.Tensor, keep: bool, reduce: Callable[[tf.Tensor], tf.Tensor]) -> Scaled:
         # A constant factor stays outside the sum, where it can cancel exactly.
