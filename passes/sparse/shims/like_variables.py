@@ -94,12 +94,8 @@ def once_for_each_kind(optimizer: Any, may_wait: bool) -> Iterator[Callable[...,
 
 class _Application:
     def __init__(self, optimizer: Any, slots: list[Sequence[Any]], may_wait: bool) -> None:
-        self._optimizer, self._update_step, self._slots, self._may_wait = (
-            optimizer,
-            optimizer.update_step,
-            slots,
-            may_wait,
-        )
+        self._optimizer, self._slots, self._may_wait = optimizer, slots, may_wait
+        self._update_step = optimizer.update_step  # its own, before the shim takes that place
         self._recordings: dict[Any, _Recording | None] = {}
         self._groups: dict[_Recording, list[list[tf.Tensor]]] = {}  # the inputs of the updates that are waiting
         self._waiting: set[int] = set()  # the ids of their variables
