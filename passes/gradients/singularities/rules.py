@@ -49,11 +49,12 @@ def removable_singularity(node: Node, context: Context) -> Outcome | None:
     terms = Factored(facts, around.opened)
     if not around.opened or not (heads := _heads(terms, list(around.later))):
         return None
-    roots = [x for value, _ in heads for x in opened_region(facts, terms, value).nodes if x.op in kinds.ROOTS]
+    regions = [opened_region(facts, terms, value) for value, _ in heads]
+    roots = [x for region in regions for x in region.nodes if x.op in kinds.ROOTS]
     if any(widen_norm(root, context) for root in roots):  # no rule could reach its squares behind the gates
         facts.module.restructurings += 1
         return removable_singularity.apply(node, context)
-    if unmark(context, [x for value, _ in heads for x in opened_region(facts, terms, value).closed_to]):
+    if unmark(context, [x for region in regions for x in region.closed_to]):
         return removable_singularity.apply(node, context)
     for value, factoring in heads:
         if value.node.alive:

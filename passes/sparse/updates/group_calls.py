@@ -9,16 +9,12 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.op_kinds import READS, WRITES
 from graphfix._ir.calls import FOLDED, FOR_EACH, call_attrs, copy_node, is_folded_call
 from graphfix._ir.edit import Edit
-from graphfix._ir.graph import Node, Value
-from graphfix._ir.ops import skip
+from graphfix._ir.graph import Node
+from graphfix.passes.sparse.updates.folded import written_by
 
 
 def group_calls(facts: Facts) -> list[Node]:
     return [node for graph in facts.module.graphs() for node in graph.nodes.values() if FOR_EACH in node.attrs]
-
-
-def _handles(node: Node) -> list[Value]:
-    return [skip(value) for value in node.inputs if value.dtype is tf.resource]
 
 
 def split(group: Node, edit: Edit) -> None:
@@ -32,12 +28,13 @@ def split(group: Node, edit: Edit) -> None:
         parts.append(part := copy_node(group, graph))
         graph.assign(part, "attrs", attrs | {FOLDED: group.attrs[FOLDED]})
         graph.set_inputs(part, [*group.inputs[start : start + width], *group.inputs[end:]])
-        for handle in _handles(part):
+        for handle in written_by(part):
             owners[handle].append(part)
 
     def concerned(other: Node) -> Iterable[Node]:
         is_access = other.op in READS or other.op in WRITES or is_folded_call(other)
-        return dict.fromkeys(part for handle in _handles(other) if is_access for part in owners[handle]) or parts
+        handles = written_by(other) if is_access else []
+        return dict.fromkeys(part for handle in handles for part in owners[handle]) or parts
 
     for before in group.controls:
         for part in concerned(before):
