@@ -6,6 +6,7 @@ The folder gets a program for each contender, and `cases.json`, which says how t
 import argparse
 import dataclasses
 import gc
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ from graphfix._tracing.on_demand import variants_of
 from graphfix.passes.sparse.rows import costs
 from graphfix.passes.sparse.runtime import flushing
 from graphfix.passes.sparse.runtime.deferral import Deferral
+from graphfix.passes.sparse.runtime.store import OWN_STATE
 
 _LARGEST_STORED = 2**16  # a variable with more elements is made anew on the device
 _ALIAS = re.compile(r"parameter_number = (\d+) : i64}, output_index = array<i64(?:: (\d+))?>")
@@ -59,7 +61,7 @@ class Case:
     def lazy(self, *batch: tf.Tensor) -> tf.Tensor:
         """Adam on the touched rows alone. Every shape is static, which is what XLA runs best."""
         loss, gradients = self.gradients(*batch)
-        t = tf.cast(self.optimizer.iterations.value.assign_add(1), tf.float32)
+        t = tf.cast(self.optimizer.iterations.value.assign_add(1), self.weights[0].dtype)
         rate = 1e-3 * tf.sqrt(1 - 0.999**t) / (1 - 0.9**t)
         slots = zip(self.optimizer._momentums, self.optimizer._velocities)
         for weight, (m, v), g in zip(self.weights, slots, gradients):
@@ -93,14 +95,17 @@ def single_table(rows: int) -> Case:
     return Case(table, loss, single_table_batch(np.random.default_rng(0), rows), clip=1.0)
 
 
-def click() -> Case:
-    model = click_model()
+def click(rows: tuple[int, ...], dtype: str) -> Case:
+    """In float64, rounding stays so small that training does not amplify it past an error of graphfix's."""
+    keras.config.set_floatx(dtype)
+    keras.config.set_dtype_policy(dtype)
+    model = click_model(rows)
 
     def loss(ids: tf.Tensor, numbers: tf.Tensor, clicks: tf.Tensor) -> tf.Tensor:
-        predicted = model([*tf.split(ids, len(FIELD_ROWS), 1), numbers])
+        predicted = model([*tf.split(ids, len(rows), 1), tf.cast(numbers, dtype)])
         return tf.reduce_mean(keras.losses.binary_crossentropy(clicks, predicted))
 
-    return Case(model, loss, click_batch(np.random.default_rng(0)), clip=None)
+    return Case(model, loss, click_batch(np.random.default_rng(0), rows=rows), clip=None)
 
 
 class Export:
@@ -133,10 +138,11 @@ class Export:
             (kind,) = _tf.resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
             shape, dtype = tf.TensorShape(kind.shape), tf.as_dtype(kind.dtype)
             start = "uniform" if id(handle) in self._tables else "zeros"
-            is_weight = id(handle) in self._weights
-            if start == "zeros" and (is_weight or dtype != tf.float32 or shape.num_elements() <= _LARGEST_STORED):
+            is_weight, is_large = id(handle) in self._weights, shape.num_elements() > _LARGEST_STORED
+            is_history = hasattr(handle, OWN_STATE) and dtype == tf.float64
+            if start == "zeros" and (is_weight or not is_large or is_history):
                 start, self._stored[str(number)] = "stored", tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-            self.variables.append({"shape": shape.as_list(), "start": start, "weight": is_weight})
+            self.variables.append({"shape": shape.as_list(), "dtype": dtype.name, "start": start, "weight": is_weight})
         return self._numbers[id(handle)]
 
 
@@ -194,15 +200,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--rows", type=int, nargs="*", default=[30_000, 10**5, 300_000, 10**6, 10**7], help="of the single table"
     )
-    parser.add_argument("--no-click", action="store_true", help="leave out the click model")
     parser.add_argument(
-        "--click-threshold", type=int, default=costs.GPU.fixed, help="elements from which a table is sparse"
+        "--click-scales",
+        type=int,
+        nargs="*",
+        default=[1, 10],
+        help="factors on the lengths of the click model's tables",
     )
+    parser.add_argument(
+        "--click-thresholds",
+        type=int,
+        nargs="+",
+        default=[costs.GPU.fixed],
+        help="elements from which a table is sparse",
+    )
+    parser.add_argument("--click-dtypes", nargs="+", choices=["float32", "float64"], default=["float32"])
     arguments = parser.parse_args(argv)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     keras.utils.set_random_seed(0)
-    cases = [] if arguments.no_click else [export(arguments.folder, "click", click(), arguments.click_threshold)]
+    cases = []
     for rows in arguments.rows:
         gc.collect()
         cases.append(export(arguments.folder, f"table-{rows}", single_table(rows), 0) | {"rows": rows})
+    clicks = itertools.product(arguments.click_scales, arguments.click_thresholds, arguments.click_dtypes)
+    for scale, threshold, dtype in clicks:
+        gc.collect()
+        name, fields = f"click-{scale}x-from-{threshold}-{dtype}", tuple(scale * rows for rows in FIELD_ROWS)
+        cases.append(export(arguments.folder, name, click(fields, dtype), threshold) | {"fields": fields})
     (arguments.folder / "cases.json").write_text(json.dumps(cases), encoding="utf-8")

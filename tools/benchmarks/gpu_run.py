@@ -13,6 +13,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,8 @@ def initial(folder: Path, case: dict[str, Any], number: int) -> Any:
         with np.load(folder / f"{case['name']}.npz") as stored:
             return jax.numpy.array(stored[str(number)])
     if variable["start"] == "zeros":
-        return jax.numpy.zeros(variable["shape"], np.float32)
-    return jax.random.uniform(jax.random.key(number), variable["shape"], np.float32, -0.05, 0.05)
+        return jax.numpy.zeros(variable["shape"], variable["dtype"])
+    return jax.random.uniform(jax.random.key(number), variable["shape"], variable["dtype"], -0.05, 0.05)
 
 
 def seconds_each(action: Callable[[], object], wait: Callable[[], object], count: int) -> float:
@@ -93,17 +94,18 @@ def mean_step(step: Callable[..., object], batches: list[Any], wait: Callable[[]
 
 def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) -> dict[str, float]:
     """Seconds for each contender's step and for a flush, and how far each one's weights are from the dense step's."""
-    rng, rows = np.random.default_rng(0), case.get("rows")
-    drawn = [single_table_batch(rng, rows) if rows else click_batch(rng) for _ in range(_BATCHES)]
+    rng, rows, fields = np.random.default_rng(0), case.get("rows"), case.get("fields", ())
+    drawn = [single_table_batch(rng, rows) if rows else click_batch(rng, rows=fields) for _ in range(_BATCHES)]
     batches = jax.device_put(drawn)
-    flushes = [Program(folder, flush) for flush in case["flushes"]]
+    with ThreadPoolExecutor() as pool:
+        compiled = list(pool.map(functools.partial(Program, folder), [*case["programs"].values(), *case["flushes"]]))
+    programs, flushes = dict(zip(case["programs"], compiled)), compiled[len(case["programs"]) :]
     weights = [number for number, variable in enumerate(case["variables"]) if variable["weight"]]
     figures, trained = {}, {}
-    programs = {title: Program(folder, description) for title, description in case["programs"].items()}
     for title, program in (programs | {"control": programs["dense"]}).items():
         state = {number: initial(folder, case, number) for number in range(len(case["variables"]))}
         if title == "control":  # how far training alone carries a difference in the last bit
-            state |= {number: jax.numpy.nextafter(state[number], np.float32(1)) for number in weights}
+            state |= {number: jax.numpy.nextafter(state[number], 1.0) for number in weights}
         trainer = Trainer(program, flushes if title == "graphfix" else [], case["span"], state)
         for batch in itertools.islice(itertools.cycle(batches), checked_steps):
             trainer.step(*batch)
@@ -120,10 +122,12 @@ def measure(folder: Path, case: dict[str, Any], steps: int, checked_steps: int) 
 
     moved = farthest([initial(folder, case, number) for number in weights])
     figures |= {f"{title} distance": farthest(trained[title]) / moved for title in ("graphfix", "control", "lazy")}
-    return figures | (measure_pytorch(rows, drawn, steps) if importlib.util.find_spec("torch") else {})
+    return figures | (measure_pytorch(rows, fields, drawn, steps) if importlib.util.find_spec("torch") else {})
 
 
-def measure_pytorch(rows: int | None, drawn: list[list[np.ndarray]], steps: int) -> dict[str, float]:
+def measure_pytorch(
+    rows: int | None, fields: tuple[int, ...], drawn: list[list[np.ndarray]], steps: int
+) -> dict[str, float]:
     import torch
 
     from benchmarks.torch_models import click_step, single_table_step
@@ -133,7 +137,7 @@ def measure_pytorch(rows: int | None, drawn: list[list[np.ndarray]], steps: int)
     batches = [[torch.from_numpy(array).to(device) for array in batch] for batch in drawn]
     figures = {}
     for title, sparse in (("SparseAdam", True), ("fused Adam", False)):
-        step = single_table_step(rows, sparse, device) if rows else click_step(sparse, device)
+        step = single_table_step(rows, sparse, device) if rows else click_step(sparse, device, fields)
         figures[title] = mean_step(step, batches, wait, min(steps, 40))
         del step
         torch.cuda.empty_cache()
