@@ -24,6 +24,7 @@ from graphfix.passes.gradients.norms.half_norm import half_precision
 from graphfix.passes.gradients.norms.infinite_slope import infinite_slope
 from graphfix.passes.gradients.norms.safe_norm import safe_angle, safe_norm, weighted_norm
 from graphfix.passes.gradients.norms.unit_vector import inverse_norm, unit_vector
+from graphfix.passes.gradients.overflow.after_overflow import after_overflow
 from graphfix.passes.gradients.overflow.determinants import log_determinant
 from graphfix.passes.gradients.overflow.rules import (
     hidden_tanh,
@@ -123,6 +124,7 @@ RULES: tuple[Rule, ...] = (
     missing_bfloat16_kernel,
     known_height,
     current_table,
+    after_overflow,
     rare_fallback,
     native_merge,
     portable_ops,

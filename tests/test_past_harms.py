@@ -186,6 +186,17 @@ PROGRAMS = {
     "a constant factor of a reshaped sum, beside a huge exponent": rows(
         "e = square(cosh(x)) * square(1 / (1 + exp(x))); e / reshape(sum(e, 1, False), [-1, 1])", [[-6e8, -1e8, 3]]
     ),
+    "a slope that is 0 after squares have overflowed": Program.draw(2_000_034),
+    "a quotient that is 0 by underflow, under a root": Program.draw(2_000_287),
+    "a cube that underflows under a root": rows("sqrt((w * (x - w)) ** 3)", [[0]], [[7.6e-15]]),
+    "a base far below the singular point": rows("(1 - x ** w) / (1 - x)", [[2e-20, 3e-7]], [[0, 1e-4]]),
+    "an infinite factor in a long divisor": rows("prod(x) / prod(w)", [[2e9] * 4], [[INF] * 4], is_training=True),
+    "a huge factor that a whole row shares": rows(
+        "e = prod(exp(square(x))) * exp(w); e / sum(e)", [[1e16, 2e16, 3e16]], [[1, 5, 9]]
+    ),
+    "a large factor that a whole row shares, through a slice": rows(
+        "e = (prod(exp(square(x))) * exp(w))[:, ::-1]; e / sum(e)", [[1e3, 2e3, 1e3]], [[1.1, 1.2, 1.3]]
+    ),
     "zeros and infinities in a long product of quotients": special("log(prod(x / w))"),
     "a numerator that has lost some digits": rows(
         "(sigmoid(-x) - 0.5) / (exp(-x) + 0.001)", [[-0.015633612775687922]], dtype="float64"

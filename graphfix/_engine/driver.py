@@ -56,7 +56,11 @@ def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Rem
         if rules[index].runs_last and quiet < index:
             quiet = 0
             continue
+        functions = len(module.functions)
         remarks = sweeper.sweep(rules[index])
+        if (None, True) in remarks and len(module.functions) > functions:
+            # The rule has given some calls their own functions. It must see those before a later rule does.
+            remarks = [result for result in remarks if result[1]] + sweeper.sweep(rules[index])
         repaired = [remark for remark, with_repair in remarks if with_repair]
         repairs += filter(None, repaired)
         standing[index] = [remark for remark, with_repair in remarks if remark and not with_repair]

@@ -2,7 +2,7 @@
 
 import random
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -26,6 +26,8 @@ REPORTED = 1_000_000
 _REPORTED = [reported.infinite_masks, reported.clamped_powers, reported.determinants, reported.half_precision]
 _DIFFERENTIATED = [families.overflow, families.singularity, textbook.textbook, families.overflow, families.rounding]
 _DIFFERENTIATED += [textbook.guarded, families.overflow, masks.masks, families.spectrum, families.singularity]
+# A seed from this one on draws the program of the seed that is this much lower, on huge or tiny inputs.
+EXTREME = 2_000_000
 FAMILIES = sorted({family.__name__ for family in _CYCLE + _REPORTED})
 
 
@@ -41,7 +43,7 @@ def _family(seed):
 
 
 def family_of(seed):
-    return _family(seed).__name__
+    return _family(seed % EXTREME).__name__
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Program:
 
     @classmethod
     def draw(cls, seed):
+        if seed >= EXTREME:
+            return replace(cls.draw(seed - EXTREME), seed=seed)._at_extremes()
         rng, family = random.Random(f"program {seed}"), _family(seed)
         dtype = rng.choices(["float32", "float64", "float16", "bfloat16"], [55, 25, 12, 8])[0]
         if family in (families.spectrum, reported.determinants) and "16" in dtype:
@@ -76,6 +80,17 @@ class Program:
         is_training = inside == order and rng.random() < 0.5
         has_open_batch = formula.by_rows and rng.random() < 0.2
         return cls(formula, dtype, order, inside, is_training, route, has_open_batch, rng.random() < 0.04, seed)
+
+    def _at_extremes(self):
+        """Each call's x, w or both are scaled until their squares, or at least their fourth powers, leave the range."""
+        draw, calls = Draws(f"extremes {self.seed}", PRECISIONS[self.dtype]), []
+        decades = draw.decades / (2 if self.formula.uses("eigh") else 1)  # it raises on an infinite `x @ transpose(x)`
+        for call in self.formula.calls:
+            factor = 10.0 ** (draw.choice([-1, 1]) * draw.uniform(0.3, 0.8) * decades)
+            powers = draw.choice([(1, 0), (1, 1), (1, 1), (0, 1)])
+            with np.errstate(over="ignore"):
+                calls.append(tuple(x * factor**power for x, power in zip(call, powers)))
+        return replace(self, formula=replace(self.formula, calls=calls))
 
     def __str__(self):
         tapes = f"order {self.order}, {self.tapes_inside} tape(s) inside"

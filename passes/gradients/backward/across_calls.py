@@ -9,7 +9,7 @@ from graphfix._analysis.base import Facts
 from graphfix._analysis.provenance import Provenance
 from graphfix._engine.rules import Context
 from graphfix._ir.calls import bodies, is_compiled
-from graphfix._ir.graph import ARG, Node, Value
+from graphfix._ir.graph import ARG, Graph, Node, Value
 from graphfix._ir.ops import CALLS
 
 
@@ -33,8 +33,12 @@ def can_inline(facts: Facts, call: Node) -> bool:
         return False
     if is_compiled(call) and not facts.sites.compiles(call):
         return False
-    # A custom gradient that was read from a file finds its tensors by the name of their function.
-    return not any("_gradient_op_type" in node.attrs and node.origin is None for node in bodies(call)[0].nodes.values())
+    return not has_stored_gradient(bodies(call)[0])
+
+
+def has_stored_gradient(body: Graph) -> bool:
+    """A custom gradient that was read from a file finds its tensors by the name of their function."""
+    return any("_gradient_op_type" in node.attrs and node.origin is None for node in body.nodes.values())
 
 
 def inline_across(crossings: Iterable[Value], context: Context) -> bool:

@@ -19,6 +19,7 @@ from graphfix.passes.gradients.backward.lanes import Lanes
 from graphfix.passes.gradients.backward.promises import CHOSEN, FINITE, NONZERO, RESTATED
 from graphfix.passes.gradients.backward.region import Region, Written, copy_op, is_elementwise
 from graphfix.passes.gradients.ranges.norm_forms import NormForms
+from graphfix.passes.gradients.ranges.squares import Squares, or_overflowed
 
 # The name scope that holds for a value of the user's formula, where it is used.
 PromiseOf = Callable[[Value], str | None]
@@ -39,10 +40,15 @@ class Choice:
     def __init__(self, facts: Facts, region: Region, written: Written) -> None:
         self.region, self.written = region, written
         self.lanes, self.is_fixed = Lanes(facts, region), facts[NormForms].is_fixed
+        self._follows_squares = facts[Squares].lie_behind(*region.inputs)
 
     def probing(self) -> contextlib.AbstractContextManager:
         """The scope of ops that only find out where the user's formula is sound. No rule need guard them."""
         return tf.name_scope(f"{RESTATED}/{NONZERO}")
+
+    def or_spoilt(self, sound: tf.Tensor) -> tf.Tensor:
+        """The user's formula also stays where its inputs come after an overflow, and so are wrong already."""
+        return or_overflowed(sound) if self._follows_squares else sound
 
     def new_form(self, build: Callable[[Written], tf.Tensor], sound: tf.Tensor) -> tf.Tensor:
         """What `build` computes, with no gradient from the elements that do not need it."""

@@ -52,16 +52,16 @@ def select(all_sound: tf.Tensor, usual: list[tf.Tensor], general: list[tf.Tensor
         return [tf.where(all_sound, *sides) for sides in zip(usual, general)]
 
 
-def _is_shortcut(node: Node) -> bool:
+def is_shortcut(node: Node) -> bool:
     return node.op == "SelectV2" and _SCOPE in node.name
 
 
 @rule("rare-fallback", on="SelectV2", promise=Promise.SAME_VALUES, group=FORMULAS, stage=Stage.TARGET)
 def rare_fallback(node: Node, context: Context) -> Outcome | None:
     """In a training step on a CPU, compute the safe form of a formula only for the batches that need it."""
-    if not _is_shortcut(node):
+    if not is_shortcut(node):
         return None
-    selects = list(filter(_is_shortcut, node.inputs[0].users))
+    selects = list(filter(is_shortcut, node.inputs[0].users))
     groups = defaultdict(list)
     for each in selects:
         groups[each.name.rpartition("/")[0]].append(each)

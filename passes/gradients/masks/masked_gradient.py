@@ -36,6 +36,7 @@ from graphfix.passes.gradients.ranges.ingredients import Ingredients
 from graphfix.passes.gradients.ranges.intervals import Range
 from graphfix.passes.gradients.ranges.ranges import Ranges, is_steep
 from graphfix.passes.gradients.ranges.real_zeros import Part, Query, Supports
+from graphfix.passes.gradients.ranges.squares import Squares, or_overflowed
 
 _DIVIDING = frozenset({"RealDiv", "Div", "SqrtGrad"})
 
@@ -147,11 +148,13 @@ def _absorb_gradient(step: Step, context: Context) -> bool:
         return False
     if step.forward.op == "Pow" and not _is_as_flat_as_a_square(facts, step.forward):
         return False
-    is_product = step.forward.op == "Mul" and node.op == "Mul"
-    zeros = facts[Supports].real_zeros(context.edit, Query(step.factor, 1, Part.FACTOR)) if is_product else None
+    zeros = facts[Supports].real_zeros(context.edit, Query(step.factor, 1, Part.FACTOR)) if node.op == "Mul" else None
+    follows_squares = facts[Squares].lie_behind(step.factor)
 
     def finite(gradient: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
         flat = context.edit.tensor(zeros) if zeros else is_zero(slope_of(node, step.position, factor))
+        if follows_squares and not zeros:
+            flat = ~or_overflowed(~flat)
         return tf.where(flat & tf.math.is_inf(gradient), number(0, gradient), gradient)
 
     patch(context.edit, node, step.position, finite, step.factor)

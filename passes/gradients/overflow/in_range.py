@@ -65,6 +65,12 @@ class InRange:
                 found.append(tf.equal(self.lanes.to_result(tf.abs(self.probe(x)) < large, x), False))
         return found
 
+    def has_no_log(self) -> list[tf.Tensor]:
+        """For each long product of an input, the elements of the result that an infinite factor reaches."""
+        factors = (node.inputs[0] for node in self.region.nodes if node.op in kinds.LONG_PRODUCTS)
+        given = [x for x in factors if x in self.region.inputs]
+        return [tf.equal(self.lanes.to_result(is_finite(self.probe(x)), x), False) for x in given]
+
     def keeps_digits(self) -> tf.Tensor:
         """True for each element of the result that no cancellation reaches."""
         return self._everywhere(self._cancellation_tests, tf.constant(True))

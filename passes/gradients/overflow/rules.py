@@ -97,7 +97,8 @@ def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.T
         with choice.probing():
             tests = InRange(context.facts, choice.lanes, probe)
             keeps_digits = tests.keeps_digits()
-            sound = functools.reduce(tf.logical_or, tests.hides_curvature(), tests.stays_in_range() & keeps_digits)
+            hopeless = [*tests.hides_curvature(), *tests.has_no_log()]
+            sound = choice.or_spoilt(functools.reduce(tf.logical_or, hopeless, tests.stays_in_range() & keeps_digits))
         new = choice.new_form(lambda gated: in_logs(LogForm(context, region, gated)), sound)
         with choice.probing():  # infinite inputs can spoil the logarithms alone
             old = probe(region.result)

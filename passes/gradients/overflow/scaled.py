@@ -14,6 +14,8 @@ import tensorflow as tf
 
 from graphfix.passes.gradients.backward.promises import FINITE, NONZERO
 
+_DWARFS = 2**16
+
 
 @dataclass(frozen=True, eq=False)
 class Scaled:
@@ -89,7 +91,9 @@ class LogArithmetic:
             return total
         with tf.name_scope(NONZERO):
             error = functools.reduce(tf.add, errors)
-            error = tf.stop_gradient(tf.where(tf.abs(error) < 1, error, self.number(0)))
+            # A shift did not allow for so large an error. Unless the total dwarfs it, no digit of the number is known.
+            unknown = tf.where(tf.abs(total) < _DWARFS * tf.abs(error), self.number(math.nan), self.number(0))
+            error = tf.stop_gradient(tf.where(tf.abs(error) < 1, error, unknown))
         return total - error  # Grappler would merge an addition with the one before it, and change their order
 
     def _scaled_term(self, tensor: tf.Tensor, scale: float) -> tf.Tensor:
@@ -180,8 +184,22 @@ class LogArithmetic:
 
     def move(self, x: Scaled, rearrange: Callable[[tf.Tensor], tf.Tensor]) -> Scaled:
         offset = x.offset if x.terms else 0.0  # kept apart, as a large log would round it away
-        log, weight = self.spread(replace(x, offset=x.offset - offset))
-        return Scaled(((rearrange(log), 1),), offset, None if weight is None else rearrange(weight), x.divides)
+        logs, weight = self._spread_apart(replace(x, offset=x.offset - offset))
+        terms = tuple((rearrange(log), 1.0) for log in logs)
+        return Scaled(terms, offset, None if weight is None else rearrange(weight), x.divides)
+
+    def _spread_apart(self, x: Scaled) -> tuple[list[tf.Tensor], tf.Tensor | None]:
+        """A log for each shape of term. A factor that a whole row shares may cancel later, and leave the others."""
+        whole, weight = self.spread(x)
+        shapes = dict.fromkeys(str(tensor.shape) for tensor, _ in x.terms)
+        if len(shapes) < 2:
+            return [whole], weight
+        groups = [Scaled(tuple(term for term in x.terms if str(term[0].shape) == shape)) for shape in shapes]
+        groups[0] = replace(groups[0], offset=x.offset)
+        logs = [tf.broadcast_to(self.exponent(group), tf.shape(whole)) for group in groups]
+        for log in logs:
+            log.set_shape(whole.shape)
+        return logs, weight
 
     def total(self, x: Scaled, axes: tf.Tensor, keep: bool, reduce: Callable[[tf.Tensor], tf.Tensor]) -> Scaled:
         # A constant factor stays outside the sum, where it can cancel exactly.
@@ -195,13 +213,14 @@ class LogArithmetic:
         """A cumulative sum in log2(length) rounds, each of which adds in the sums that lie twice as far back."""
 
         def delayed(part: Scaled, steps: int) -> Scaled:
-            log, weight = self.spread(replace(part, weight=self.factor(part), divides=False))
-            kept = [slice(None)] * log.shape.rank
+            logs, weight = self._spread_apart(replace(part, weight=self.factor(part), divides=False))
+            kept = [slice(None)] * logs[0].shape.rank
             kept[axis] = slice(steps, None) if reverse else slice(None, length - steps)
             padding = [[0, 0] for _ in kept]
             padding[axis][reverse] = steps
             assert weight is not None
-            return exp(tf.pad(log[tuple(kept)], padding), tf.pad(weight[tuple(kept)], padding))
+            *logs, weight = (tf.pad(tensor[tuple(kept)], padding) for tensor in (*logs, weight))
+            return Scaled(tuple((log, 1.0) for log in logs), weight=weight)
 
         with tf.name_scope(NONZERO if x.weight is None else FINITE):
             for steps in (2**round for round in range((length - 1).bit_length())):

@@ -28,6 +28,7 @@ from graphfix.passes.gradients.backward.edits import in_float32, is_zero, number
 from graphfix.passes.gradients.ranges.ingredients import Ingredients
 from graphfix.passes.gradients.ranges.norm_forms import NormForms
 from graphfix.passes.gradients.ranges.ranges import Ranges
+from graphfix.passes.gradients.ranges.squares import Squares, or_overflowed
 from graphfix.passes.gradients.ranges.underflow import Nonzero, Underflows, is_bare_root, saturating_arguments
 
 _LOG_OF_SMALLEST = {tf.float16: math.log(2**-25), tf.float64: -745.2}  # what lies below rounds to 0
@@ -64,10 +65,10 @@ class Supports:
         self._built: dict[Query, Value] = {}
 
     def real_zeros(self, edit: Edit, query: Query) -> Value:
-        """True where the value is 0, and not by underflow."""
-        if self._rule(query) == Nonzero.AS_COMPUTED:
+        """True where the value is 0, and not by underflow or after an overflow."""
+        if (support := self._needed(edit, query, self._rule(query) != Nonzero.AS_COMPUTED)) is None:
             return edit.emit(is_zero, query.value, like=_place(edit, query.value))
-        return edit.emit(_is_real_zero, query.value, self.of(edit, query), like=_place(edit, query.value))
+        return edit.emit(_is_real_zero, query.value, support, like=_place(edit, query.value))
 
     def of_weight(self, edit: Edit, weight: Value, term: Value) -> Value | None:
         """The support of a weight, or None if all of its zeros count.
@@ -79,9 +80,15 @@ class Supports:
         together = ingredients.are_related(weight, term) and self.facts[Ranges](weight).low >= 0
         together &= not self.facts[NormForms](weight).bases
         both_small = ingredients.may_underflow(weight) and ingredients.may_underflow(term)
-        if together or both_small or self._rule(query) == Nonzero.AS_COMPUTED:
-            return None
-        return self.of(edit, query)
+        return self._needed(edit, query, not (together or both_small or self._rule(query) == Nonzero.AS_COMPUTED))
+
+    def _needed(self, edit: Edit, query: Query, may_underflow: bool) -> Value | None:
+        """The support, or None if the value's own zeros tell it."""
+        value, support = query.value, self.of(edit, query) if may_underflow else None
+        if not self.facts[Squares].lie_behind(support or value):
+            return support
+        emit = functools.partial(edit.emit, like=_place(edit, value))
+        return emit(or_overflowed, support or emit(_is_nonzero, value))
 
     def of(self, edit: Edit, query: Query) -> Value:
         for wanted in self._missing(query):

@@ -194,9 +194,14 @@ class NearPoint(Tensors):
             return series
         with tf.name_scope(f"{CHOSEN}/{NONZERO}"):
             far = tf.where(near, self.number(1), offset)
-            return tf.where(near, series, self._divided(part, tf.sqrt(far) if part.in_square else far))
+            far, point = tf.sqrt(far) if part.in_square else far, part.variable.point
+            if point:  # an x that is far smaller than the point has left no digits in its offset
+                x = tf.where(near, self.number(point + part.scale), self(part.variable.monomial))
+            else:
+                x = far * self.number(part.scale)
+            return tf.where(near, series, self._divided(part, x, far))
 
-    def _divided(self, part: Smooth, offset: tf.Tensor) -> tf.Tensor:
+    def _divided(self, part: Smooth, x: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         """The part away from its point, for the elements that another zero has brought here."""
 
         def power(base: tf.Tensor, times: Fraction) -> tf.Tensor:
@@ -210,7 +215,6 @@ class NearPoint(Tensors):
                 return functools.reduce(tf.add, tensors + ([self.number(number)] if number else []))
             return functools.reduce(tf.multiply, tensors + ([self.number(number)] if number != 1 else []))
 
-        x = offset * self.number(part.scale) + self.number(part.variable.point)
         factors = evaluate(self.terms, part.factors, part.variable.monomial, x, function, power)
         whole = factors * self.number(1 / (part.first * part.scale**part.order))
         return whole * power(offset, Fraction(-part.order)) if part.order else whole

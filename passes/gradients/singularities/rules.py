@@ -162,6 +162,7 @@ def _build(
     choice = Choice(facts, region, written)
     with choice.probing():
         sound = tf.equal(NearPoint(region, written.again(), terms, factoring, parts, gaps).is_needed(), False)
+        sound = choice.or_spoilt(sound)
     promise_of = _promises(terms, region, factoring).get
     general = choice.choose(sound, choice.new_form(new_form, sound), KEPT, promise_of)
     # The rules for overflow could not follow the gradient of a shortcut.

@@ -54,6 +54,7 @@ def formulas(x, y):
         tf.sqrt(tf.reduce_sum(y * tf.square(x), 1)),
         tf.reduce_sum(tf.abs(x) ** 3, 1) ** (1 / 3),
         x / norm(x),
+        norm(tf.matmul(tf.math.l2_normalize(x, 1), y)),
         x * tf.math.rsqrt(squares),
         tf.sqrt(squares - 2 * tf.matmul(x, x, transpose_b=True) + tf.transpose(squares)),
         tf.atan2(x, y),
