@@ -56,11 +56,7 @@ def _settle(module: Module, rules: Sequence[Rule], options: Options) -> list[Rem
         if rules[index].runs_last and quiet < index:
             quiet = 0
             continue
-        functions = len(module.functions)
-        remarks = sweeper.sweep(rules[index])
-        if (None, True) in remarks and len(module.functions) > functions:
-            # The rule has given some calls their own functions. It must see those before a later rule does.
-            remarks = [result for result in remarks if result[1]] + sweeper.sweep(rules[index])
+        remarks = sweeper.sweep_with_copies(rules[index])
         repaired = [remark for remark, with_repair in remarks if with_repair]
         repairs += filter(None, repaired)
         standing[index] = [remark for remark, with_repair in remarks if remark and not with_repair]
@@ -87,6 +83,16 @@ class _Sweeper:
         nodes = (node for graph in self.module.graphs() for node in (*graph.nodes.values(), graph.sink))
         self.nodes = [node for node in nodes if not is_final(node)]
         self.ops = {node.op for node in self.nodes}
+
+    def sweep_with_copies(self, rule: Rule) -> list[_Result]:
+        """A rule that has given some calls their own functions must see those before a later rule changes them."""
+        remarks: list[_Result] = []
+        for _ in range(_MOST_ROUNDS):
+            functions, found = len(self.module.functions), self.sweep(rule)
+            remarks = [(remark, with_repair) for remark, with_repair in remarks if with_repair] + found
+            if (None, True) not in found or len(self.module.functions) == functions:
+                break
+        return remarks
 
     def sweep(self, rule: Rule) -> list[_Result]:
         """Offer each node to the rule once. Cycles are looked for once at the end, and edit by edit only if found."""

@@ -1,6 +1,6 @@
 """How values cross into and out of calls, conditionals and loops."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -195,34 +195,46 @@ def specialize(node: Node, sites: CallSites | None = None) -> list[Graph]:
 
 def add_operand(node: Node, value: Value) -> dict[Graph, Value]:
     """Pass one more value to a specialized node. Returns the new argument of each of its functions."""
-    graph, arguments = node.graph, {}
-    for body in dict.fromkeys(bodies(node)):
-        arguments[body] = add_argument(body, value.dtype, value.shape)
-    if node.op in WHILES:
-        body = graph.module.functions[node.attr("body")]
+    return add_operand_to_all({node: value})
+
+
+def add_operand_to_all(passed: Mapping[Node, Value]) -> dict[Graph, Value]:
+    """The same for nodes that have the same functions, which no one else calls."""
+    first, like = next(iter(passed.items()))
+    functions = bodies(first)
+    arguments = {body: add_argument(body, like.dtype, like.shape) for body in dict.fromkeys(functions)}
+    if first.op in WHILES:
+        body = functions[1]
         body.set_inputs(body.sink, [*body.results, arguments[body]])
-        output = Value(node, len(node.outputs), value.dtype, value.shape, f"output:{len(node.outputs)}")
-        graph.assign(node, "outputs", [*node.outputs, output])
-        if node.attr("output_shapes"):
-            shapes = [output.shape.as_proto() for output in node.outputs]
-            graph.set_attr(node, "output_shapes", _tf.AttrValue(list={"shape": shapes}))
-        graph.assign(node, "proto", None)  # its full type describes the old outputs
-    graph.set_inputs(node, [*node.inputs, value])
-    _retype_operands(node)
+    for node, value in passed.items():
+        if node.op in WHILES:
+            _add_output(node, value.dtype, value.shape)
+        node.graph.set_inputs(node, [*node.inputs, value])
+        _retype_operands(node)
     return arguments
 
 
 def add_result(site: Node, results: Sequence[Value], shape: tf.TensorShape) -> Value:
     """Make a call or a conditional return one more value, given that of each of its functions."""
-    for body, result in zip(bodies(site), results, strict=True):
+    return add_result_to_all([site], results, shape)[0]
+
+
+def add_result_to_all(sites: Sequence[Node], results: Sequence[Value], shape: tf.TensorShape) -> list[Value]:
+    """The same for nodes that have the same functions, which no one else calls."""
+    for body, result in dict(zip(bodies(sites[0]), results, strict=True)).items():
         body.set_inputs(body.sink, [*body.results, result])
+    for site in sites:
+        _add_output(site, results[0].dtype, shape)
+        site.graph.set_attr(site, "Tout", type_list(site.outputs))
+    return [site.outputs[-1] for site in sites]
+
+
+def _add_output(site: Node, dtype: tf.DType | None, shape: tf.TensorShape) -> None:
     graph, position = site.graph, len(site.outputs)
-    graph.assign(site, "outputs", [*site.outputs, Value(site, position, results[0].dtype, shape, f"output:{position}")])
+    graph.assign(site, "outputs", [*site.outputs, Value(site, position, dtype, shape, f"output:{position}")])
     graph.assign(site, "proto", None)  # its full type describes the old outputs
-    graph.set_attr(site, "Tout", type_list(site.outputs))
     if site.attr("output_shapes"):
         graph.set_attr(site, "output_shapes", _tf.AttrValue(list={"shape": [x.shape.as_proto() for x in site.outputs]}))
-    return site.outputs[-1]
 
 
 def remove_operand(node: Node, index: int) -> None:

@@ -244,9 +244,11 @@ class Edit:
         return nodes
 
     def _share(self, nodes: dict[str, Node]) -> None:
-        fresh = set(nodes.values())
+        excluded = set(nodes.values())  # those that are yet to come, and those that were dropped
         for name, node in nodes.items():
-            if (existing := existing_equal(node, fresh)) is not None:
+            if (existing := existing_equal(node, excluded)) is None:
+                excluded.remove(node)
+            else:
                 for own, other in zip(node.outputs, existing.outputs):
                     for user, index in list(own.uses):
                         node.graph.set_input(user, index, other)

@@ -46,9 +46,9 @@ class Choice:
         """The scope of ops that only find out where the user's formula is sound. No rule need guard them."""
         return tf.name_scope(f"{RESTATED}/{NONZERO}")
 
-    def or_spoilt(self, sound: tf.Tensor) -> tf.Tensor:
-        """The user's formula also stays where its inputs come after an overflow, and so are wrong already."""
-        return or_overflowed(sound) if self._follows_squares else sound
+    def or_spoilt(self, test: tf.Tensor) -> tf.Tensor:
+        """The test, or true throughout if the region's inputs come after an overflow, and so are wrong already."""
+        return or_overflowed(test) if self._follows_squares else test
 
     def new_form(self, build: Callable[[Written], tf.Tensor], sound: tf.Tensor) -> tf.Tensor:
         """What `build` computes, with no gradient from the elements that do not need it."""

@@ -98,11 +98,11 @@ def _restate(context: Context, region: Region, in_logs: Callable[[LogForm], tf.T
             tests = InRange(context.facts, choice.lanes, probe)
             keeps_digits = tests.keeps_digits()
             hopeless = [*tests.hides_curvature(), *tests.has_no_log()]
-            sound = choice.or_spoilt(functools.reduce(tf.logical_or, hopeless, tests.stays_in_range() & keeps_digits))
+            sound = functools.reduce(tf.logical_or, hopeless, tests.stays_in_range() & keeps_digits)
         new = choice.new_form(lambda gated: in_logs(LogForm(context, region, gated)), sound)
-        with choice.probing():  # infinite inputs can spoil the logarithms alone
+        with choice.probing():  # infinite inputs can spoil the logarithms alone, and overflowed ones give no true slope
             old = probe(region.result)
-            kept = sound | (is_finite(old) & tf.equal(is_finite(new), False)) | tf.math.is_nan(new)
+            kept = sound | (choice.or_spoilt(is_finite(old)) & tf.equal(is_finite(new), False)) | tf.math.is_nan(new)
         if new.dtype.size > 2:  # in half precision, the new form has the more digits
             new = with_digits_of(old, new, keeps_digits, is_log=region.result.op in _LOGS)
         return Shortcut(choice.choose(kept, new, RESTATED, lambda _: NONZERO), sound, lambda: old)

@@ -64,6 +64,11 @@ def _rounded_on(a: tf.Tensor, b: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         return ((total - from_b) - a) - (b - from_b)
 
 
+def _long_axes(x: tf.Tensor) -> tuple[int, ...]:
+    """Counted from the last, as tensors broadcast."""
+    return tuple(axis for axis in range(-(x.shape.rank or 0), 0) if x.shape[axis] != 1)
+
+
 class LogArithmetic:
     def __init__(self, dtype: tf.DType) -> None:
         self.dtype, self.limits = dtype, np.finfo(dtype.as_numpy_dtype)
@@ -191,10 +196,10 @@ class LogArithmetic:
     def _spread_apart(self, x: Scaled) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """A log for each shape of term. A factor that a whole row shares may cancel later, and leave the others."""
         whole, weight = self.spread(x)
-        shapes = dict.fromkeys(str(tensor.shape) for tensor, _ in x.terms)
+        shapes = dict.fromkeys(_long_axes(tensor) for tensor, _ in x.terms)
         if len(shapes) < 2:
             return [whole], weight
-        groups = [Scaled(tuple(term for term in x.terms if str(term[0].shape) == shape)) for shape in shapes]
+        groups = [Scaled(tuple(term for term in x.terms if _long_axes(term[0]) == shape)) for shape in shapes]
         groups[0] = replace(groups[0], offset=x.offset)
         logs = [tf.broadcast_to(self.exponent(group), tf.shape(whole)) for group in groups]
         for log in logs:

@@ -87,7 +87,7 @@ class Supports:
         value, support = query.value, self.of(edit, query) if may_underflow else None
         if not self.facts[Squares].lie_behind(support or value):
             return support
-        emit = functools.partial(edit.emit, like=_place(edit, value))
+        emit = functools.partial(edit.emit, like=_place(edit, value), share=True)
         return emit(or_overflowed, support or emit(_is_nonzero, value))
 
     def of(self, edit: Edit, query: Query) -> Value:

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from judge.examples import run
-from support import remarks
+from support import op_types, remarks
 
 import graphfix
 
@@ -57,6 +57,8 @@ PLACES = {
     "the norm in a loop": lambda: [looped(guarded), unit],
     "the repair in a loop": lambda: [guarded, looped(unit)],
     "the turn before": lambda: [looped(unit)],
+    "nested loops": lambda: [looped(looped(guarded)), unit],
+    "a function with a loop, called twice": lambda: [twice(tf.function(looped(unit)))],
     "the norm in a call in a loop": lambda: [looped(tf.function(guarded)), unit],
 }
 
@@ -168,3 +170,60 @@ def test_a_mask_still_drops_rows_that_are_padded_with_huge_numbers():
 
     found = loss(tf.concat([HUGE, ORDINARY[:1]], 0), tf.constant([[0.0], [1.0]]))
     np.testing.assert_allclose(found, np.log(0.6 * 0.8), rtol=1e-6)
+
+
+def _forces(points):
+    gaps = points[:, None] - points[None]
+    squares = tf.reduce_sum(gaps * gaps, -1) + np.diag(np.float32([np.inf] * 3))
+    return unit(tf.einsum("ij,ijk->ik", 1 / squares, gaps))
+
+
+def _nearest(points):
+    weights = tf.exp(-tf.norm(points, axis=-1))
+    return weights / tf.reduce_sum(weights)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (_forces, [[-1, 0], [0, 0], [1, 0]], [[-1, 0], [0, 0], [1, 0]]),
+        (lambda x: unit(tf.where([[True], [False]], guarded(x), 0.0)), [[3, 4], [np.inf] * 2], [[0.6, 0.8], [0, 0]]),
+        (lambda x: unit(x[1:] / tf.square(x[0])), [[1, np.inf], [3, 4], [0, 0]], [[1, 0], [0, 0]]),
+        (_nearest, [[300, 400], [400, 300], [np.inf] * 2], [0.5, 0.5, 0]),
+        (_nearest, [[300, 400], [400, 300], [1e30] * 2], [0.5, 0.5, 0]),
+        (lambda x: tf.math.log(tf.nn.softmax(200 * guarded(x)))[0], [[3, -4], [1e30] * 2], [0, -280]),
+        (lambda x: tf.cast(tf.norm(x[0]) < 9, tf.float32) * tf.math.log(x[1]), [[1e30] * 2, [0, 0]], [0, 0]),
+    ],
+    ids=["a diagonal", "a masked row", "a variance", "infinite padding", "huge padding", "a log-softmax", "a test"],
+)
+def test_an_infinity_that_spoils_nothing_leaves_the_repairs_on(function, x, expected):
+    np.testing.assert_allclose(graphfix.optimize(function)(tf.constant(x, tf.float32)), expected, rtol=1e-6)
+
+
+def test_an_overflow_shows_beside_a_masked_infinity():
+    step = graphfix.optimize(lambda x: unit(tf.where([[True], [False]], guarded(x), 1.0)))
+    assert np.isnan(step(tf.concat([HUGE, [[np.inf, 0]]], 0))[0]).all()
+
+
+def test_a_result_that_the_caller_drops_is_still_not_computed():
+    both = tf.function(lambda x, ids: (guarded(x), guarded(tf.gather(x, ids))))
+    step = graphfix.optimize(lambda x, ids: unit(both(x, ids)[0]))
+    np.testing.assert_allclose(step(tf.constant(ORDINARY), tf.constant([-1])), [[0.6, -0.8], [0, 0]], rtol=1e-6)
+
+
+def test_a_function_with_many_callers_is_not_copied():
+    concrete = graphfix.optimize(network_of([*[tf.function(guarded)] * 30, unit])).get_concrete_function(HUGE)
+    assert op_types(concrete).count("Sum") == 2
+    assert np.isnan(graphfix.optimize(network_of([*[tf.function(guarded)] * 30, unit]))(HUGE)).all()
+
+
+def test_a_fused_norm_still_converts_to_tflite():
+    step = graphfix.optimize(network_of([tf_keras.layers.LayerNormalization(), unit]))
+    concrete = step.get_concrete_function(tf.TensorSpec([2, 2]))
+    model = tf.lite.TFLiteConverter.from_concrete_functions([concrete], step).convert()
+    lite = tf.lite.Interpreter(model_content=model)
+    lite.allocate_tensors()
+    lite.set_tensor(lite.get_input_details()[0]["index"], ORDINARY)
+    lite.invoke()
+    found = lite.get_tensor(lite.get_output_details()[0]["index"])
+    np.testing.assert_allclose(found, [[0.5**0.5, -(0.5**0.5)], [0, 0]], rtol=1e-5)
