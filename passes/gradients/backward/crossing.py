@@ -60,7 +60,7 @@ class _Route:
         return self.copies[value]
 
     def _copy(self, value: Value, node: Node) -> Value:
-        cargo, emit = self.cargo, self.edit.emit
+        emit = self.edit.emit
         if node.op == ARG:
             if (site := self.sites.only(node.graph)) is None:
                 raise _NoRoute
@@ -82,32 +82,28 @@ class _Route:
                     lambda x: tf.raw_ops.OptionalFromValue(components=[x]), self.copy(node.inputs[0]), like=node
                 )
             case "OptionalGetValue":
-                kind = {"output_types": [cargo.dtype], "output_shapes": [cargo.shape]}
+                content = self._content(value.dtype)
+                kind = {"output_types": [content.dtype], "output_shapes": [content.shape]}
                 optional = self.copy(node.inputs[0])
                 return emit(lambda x: tf.raw_ops.OptionalGetValue(optional=x, **kind)[0], optional, like=node)
             case "EmptyTensorList":
-                return emit(self._empty_stack, node.inputs[1], like=node)
+                return emit(_empty_stack, node.inputs[1], self._content(node.attr("element_dtype")), like=node)
             case "TensorListPushBack":
                 push = tf.raw_ops.TensorListPushBack
                 return emit(lambda s, x: push(input_handle=s, tensor=x), *map(self.copy, node.inputs), like=node)
             case "TensorListPopBack":
-                self.copies.update(zip(node.outputs, emit(self._pop, self.copy(node.inputs[0]), like=node)))
+                popped = emit(_pop, self.copy(node.inputs[0]), self._content(node.outputs[1].dtype), like=node)
+                self.copies.update(zip(node.outputs, popped))
                 return self.copies[value]
         raise _NoRoute
 
-    def _element_shape(self) -> tf.Tensor:
-        shape = self.cargo.shape
-        return tf.constant(-1 if shape.rank is None else [-1 if n is None else n for n in shape], tf.int32)
-
-    def _empty_stack(self, limit: tf.Tensor) -> tf.Tensor:
-        shape, dtype = self._element_shape(), self.cargo.dtype
-        return tf.raw_ops.EmptyTensorList(element_shape=shape, max_num_elements=limit, element_dtype=dtype)
-
-    def _pop(self, stack: tf.Tensor) -> list[tf.Tensor]:
-        shape, dtype = self._element_shape(), self.cargo.dtype
-        rest, top = tf.raw_ops.TensorListPopBack(input_handle=stack, element_shape=shape, element_dtype=dtype)
-        top.set_shape(self.cargo.shape)
-        return [rest, top]
+    def _content(self, original: tf.DType | None) -> tf.TensorSpec:
+        """What the copy of a stack or an optional holds. Round an inner loop or branch, that is another of these."""
+        return (
+            tf.TensorSpec([], tf.variant)
+            if original == tf.variant
+            else tf.TensorSpec(self.cargo.shape, self.cargo.dtype)
+        )
 
     def _loop_variable(self, loop: Node, index: int) -> None:
         test, body = calls.bodies(loop)
@@ -135,6 +131,22 @@ class _Route:
             result if body is own else self.edit.emit(lambda: _filler(result), like=body.sink) for body in functions
         ]
         return calls.add_result(site, results, result.shape)
+
+
+def _element_shape(content: tf.TensorSpec) -> tf.Tensor:
+    return tf.constant(-1 if content.shape.rank is None else [-1 if n is None else n for n in content.shape], tf.int32)
+
+
+def _empty_stack(limit: tf.Tensor, content: tf.TensorSpec) -> tf.Tensor:
+    shape = _element_shape(content)
+    return tf.raw_ops.EmptyTensorList(element_shape=shape, max_num_elements=limit, element_dtype=content.dtype)
+
+
+def _pop(stack: tf.Tensor, content: tf.TensorSpec) -> list[tf.Tensor]:
+    shape = _element_shape(content)
+    rest, top = tf.raw_ops.TensorListPopBack(input_handle=stack, element_shape=shape, element_dtype=content.dtype)
+    top.set_shape(content.shape)
+    return [rest, top]
 
 
 def _filler(like: Value) -> tf.Tensor:

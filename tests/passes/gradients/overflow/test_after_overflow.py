@@ -38,7 +38,7 @@ def looped(*layers):
 
 
 def branched(layer):
-    return lambda x: tf.cond(x[0, 0] > 0, lambda: layer(x), lambda: x)
+    return lambda x: tf.cond(x[0, 0] >= 0, lambda: layer(x), lambda: x)
 
 
 def twice(layer):
@@ -58,6 +58,9 @@ PLACES = {
     "the repair in a loop": lambda: [guarded, looped(unit)],
     "the turn before": lambda: [looped(unit)],
     "nested loops": lambda: [looped(looped(guarded)), unit],
+    "the repair in nested loops": lambda: [looped(looped(unit))],
+    "the repair in a branch in a loop": lambda: [looped(branched(unit))],
+    "the repair in a loop in a branch": lambda: [branched(looped(unit))],
     "a function with a loop, called twice": lambda: [twice(tf.function(looped(unit)))],
     "the norm in a call in a loop": lambda: [looped(tf.function(guarded)), unit],
 }
@@ -103,7 +106,9 @@ def test_a_false_zero_stays_loud_and_a_real_one_is_repaired(place, inside):
     np.testing.assert_array_equal(built(unchecked)(tf.constant(HUGE))[0], [[0, 0]])
 
 
-@pytest.mark.parametrize("place", ["one graph", "the norm in a branch", "the turn before"])
+@pytest.mark.parametrize(
+    "place", ["one graph", "the norm in a branch", "the turn before", "the repair in nested loops"]
+)
 def test_under_xla(place):
     check(graphfix.optimize(with_gradient(network_of(PLACES[place]())), jit_compile=True))
 
