@@ -208,11 +208,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="factors on the lengths of the click model's tables",
     )
     parser.add_argument(
-        "--click-thresholds",
+        "--click-threshold",
         type=int,
         nargs="+",
         default=[costs.GPU.fixed],
-        help="elements from which a table is sparse",
+        help="elements from which a table is sparse; one case for each",
     )
     parser.add_argument("--click-dtypes", nargs="+", choices=["float32", "float64"], default=["float32"])
     arguments = parser.parse_args(argv)
@@ -222,7 +222,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for rows in arguments.rows:
         gc.collect()
         cases.append(export(arguments.folder, f"table-{rows}", single_table(rows), 0) | {"rows": rows})
-    clicks = itertools.product(arguments.click_scales, arguments.click_thresholds, arguments.click_dtypes)
+    clicks = itertools.product(arguments.click_scales, arguments.click_threshold, arguments.click_dtypes)
     for scale, threshold, dtype in clicks:
         gc.collect()
         name, fields = f"click-{scale}x-from-{threshold}-{dtype}", tuple(scale * rows for rows in FIELD_ROWS)
