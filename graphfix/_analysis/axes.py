@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import tensorflow as tf
+
 from graphfix._analysis import op_kinds as kinds
 from graphfix._analysis.base import Facts
 from graphfix._analysis.constants import Constants
@@ -12,7 +14,7 @@ from graphfix._ir.graph import Node, Value
 AxisMap = dict[int, int]  # an axis that the op sums, cuts or mixes is left out
 
 
-def long_axes(value: Value) -> tuple[int, ...]:
+def long_axes(value: Value | tf.Tensor) -> tuple[int, ...]:
     """The axes whose length may be other than 1. The rank must be known."""
     return tuple(axis - value.shape.rank for axis, size in enumerate(value.shape) if size != 1)
 

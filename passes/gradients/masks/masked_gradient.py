@@ -149,11 +149,10 @@ def _absorb_gradient(step: Step, context: Context) -> bool:
     if step.forward.op == "Pow" and not _is_as_flat_as_a_square(facts, step.forward):
         return False
     zeros = facts[Supports].real_zeros(context.edit, Query(step.factor, 1, Part.FACTOR)) if node.op == "Mul" else None
-    follows_squares = facts[Squares].lie_behind(step.factor)
 
     def finite(gradient: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
         flat = context.edit.tensor(zeros) if zeros else is_zero(slope_of(node, step.position, factor))
-        if follows_squares and not zeros:
+        if not zeros and facts[Squares].lie_behind(step.factor):
             flat = ~or_overflowed(~flat)
         return tf.where(flat & tf.math.is_inf(gradient), number(0, gradient), gradient)
 

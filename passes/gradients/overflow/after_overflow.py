@@ -77,9 +77,8 @@ class _Flags:
         self.edit, self.facts, self.squares = context.edit, context.facts, context.facts[Squares]
         self._of_start: dict[Value, Value | None] = {}
         self._joined: dict[Graph, dict[int, Value | None]] = defaultdict(dict)
-        self._open: list[
-            tuple[Node, int, Value]
-        ] = []  # an input of a call or a sink, and the value whose flag it takes
+        # An input of a call or a sink, and the value whose flag it takes.
+        self._open: list[tuple[Node, int, Value]] = []
 
     def of(self, value: Value, like: Node) -> Value | None:
         """For use beside `like`. Each layer of a stack adds one test to the flag of the layer before."""

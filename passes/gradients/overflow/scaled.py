@@ -5,6 +5,7 @@ The weight is an ordinary number. It carries the sign and any exact zero, and wi
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -12,6 +13,7 @@ from fractions import Fraction
 import numpy as np
 import tensorflow as tf
 
+from graphfix._analysis.axes import long_axes
 from graphfix.passes.gradients.backward.promises import FINITE, NONZERO
 
 _DWARFS = 2**16
@@ -62,11 +64,6 @@ def _rounded_on(a: tf.Tensor, b: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     with tf.name_scope(NONZERO):
         from_b = total - a
         return ((total - from_b) - a) - (b - from_b)
-
-
-def _long_axes(x: tf.Tensor) -> tuple[int, ...]:
-    """Counted from the last, as tensors broadcast."""
-    return tuple(axis for axis in range(-(x.shape.rank or 0), 0) if x.shape[axis] != 1)
 
 
 class LogArithmetic:
@@ -196,10 +193,12 @@ class LogArithmetic:
     def _spread_apart(self, x: Scaled) -> tuple[list[tf.Tensor], tf.Tensor | None]:
         """A log for each shape of term. A factor that a whole row shares may cancel later, and leave the others."""
         whole, weight = self.spread(x)
-        shapes = dict.fromkeys(_long_axes(tensor) for tensor, _ in x.terms)
-        if len(shapes) < 2:
+        by_shape = defaultdict(list)
+        for tensor, scale in x.terms:
+            by_shape[long_axes(tensor) if tensor.shape.rank else ()].append((tensor, scale))
+        if len(by_shape) < 2:
             return [whole], weight
-        groups = [Scaled(tuple(term for term in x.terms if _long_axes(term[0]) == shape)) for shape in shapes]
+        groups = [Scaled(tuple(terms)) for terms in by_shape.values()]
         groups[0] = replace(groups[0], offset=x.offset)
         logs = [tf.broadcast_to(self.exponent(group), tf.shape(whole)) for group in groups]
         for log in logs:

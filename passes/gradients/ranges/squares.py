@@ -68,10 +68,10 @@ class Squares(Analysis[int]):
             bits ^= 1 << place
             yield self._starts[graph][place]
 
-    def behind(self, values: Iterable[Value]) -> list[Value]:
-        return [start for value in values for start in self.starts(value.node.graph, self(value))]
+    def behind(self, values: Iterable[Value]) -> Iterator[Value]:
+        return (start for value in values for start in self.starts(value.node.graph, self(value)))
 
-    def earlier(self, start: Value) -> list[Value]:
+    def earlier(self, start: Value) -> Iterator[Value]:
         """The starts in other functions that a crossing follows from."""
         node = start.node
         if node.op in WHILES and is_crossing(start):
@@ -92,15 +92,14 @@ class Squares(Analysis[int]):
         return False
 
     def lie_behind(self, *values: Value) -> bool:
-        starts = (start for value in values for start in self.starts(value.node.graph, self(value)))
-        return any(map(self.may_be_spoilt, starts))
+        return any(map(self.may_be_spoilt, self.behind(values)))
 
 
 def _data(node: Node) -> list[Value]:
     """A mask of the user's does not count, since an infinite norm compares as a huge one does."""
     if is_shortcut(node):
         return node.inputs[1:2]  # the other side is seldom computed
-    if node.op in SHAPES or is_emitted(node):
-        return [] if node.op in SHAPES else node.inputs
-    is_masking = node.op in kinds.SELECTS or node.op == "Cast"
+    if node.op in SHAPES:
+        return []
+    is_masking = (node.op in kinds.SELECTS or node.op == "Cast") and not is_emitted(node)
     return [x for x in node.inputs if not (is_masking and x.dtype == tf.bool)]
